@@ -1,0 +1,49 @@
+"""Measure quantplan beside the copy, torch eager and torch.compile, and print Markdown tables."""
+
+import argparse
+import json
+import os
+import re
+from datetime import date
+from pathlib import Path
+
+import torch
+from llvmlite.binding import get_host_cpu_name
+from rich.console import Console
+from rich.progress import track
+
+from benchmarks import overhead, throughput
+from benchmarks.report import report
+
+
+def describe_machine(device: str) -> str:
+    cpu = f"{len(os.sched_getaffinity(0))} {get_host_cpu_name()} cores"
+    hardware = cpu if device == "cpu" else f"{torch.cuda.get_device_name()} with {cpu}"
+    return f"{hardware}, torch {torch.__version__}, {date.today()}."
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("device", choices=["cuda", "cpu"])
+    parser.add_argument("--only", default="", metavar="REGEX", help='only cases whose family and name match, or "host"')
+    parser.add_argument(
+        "--no-compile", action="store_true", help="leave out torch.compile, which takes most of the time"
+    )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also save the figures")
+    options = parser.parse_args()
+
+    run = {"device": options.device, "machine": describe_machine(options.device), "overhead": []}
+    if re.search(options.only, "host"):
+        run["overhead"] = list(overhead.measure(options.device))
+    rows = throughput.measure(
+        options.device, options.only, compile_=options.device == "cuda" and not options.no_compile
+    )
+    total = len(throughput.cases(options.device, options.only))
+    run["throughput"] = list(track(rows, "Timing", total, auto_refresh=False, console=Console(stderr=True)))
+    if options.json:
+        options.json.write_text(json.dumps(run))
+    print(report(run))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""The host's time in `plan.run` and in `select`."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from functools import partial
+from statistics import median
+from typing import Any
+
+import torch
+
+import quantplan as qp
+from benchmarks.timing import host_times
+
+FIRST_SELECT = """
+import sys, time, quantplan as qp
+device = sys.argv[1]
+if device == "cuda":
+    qp.runtime.driver.gpu(0)
+if sys.argv[2] == "compile":
+    __import__(f"quantplan_kernels.{device}.compiler")
+desc = qp.QuantizeDescriptor(kind="per_token", element="bf16", shape=(64, 4096))
+start = time.perf_counter()
+qp.select(desc, device=device)
+print(time.perf_counter() - start)
+"""
+
+
+def measure(device: str) -> Iterator[dict[str, Any]]:
+    if device != "cpu":
+        yield from _run_times(device)
+    yield from _select_times(device)
+
+
+def _run_times(device: str) -> Iterator[dict[str, Any]]:
+    x = torch.randn(8, 4096, dtype=torch.bfloat16, device=device)
+    y, codes = torch.empty_like(x), torch.empty_like(x, dtype=torch.int8)
+    scale, zero_point = torch.ones(8, device=device), torch.zeros(8, dtype=torch.int32, device=device)
+
+    def run(op: str, kind: str, **operands: Any) -> Any:
+        desc = getattr(qp, f"{op}Descriptor")(kind=kind, element=x.dtype, shape=x.shape)
+        return partial(qp.select(desc, device=device).run, getattr(qp, f"{op}Args")(input=x, **operands))
+
+    scales = {"scale": scale, "zero_point": zero_point}
+    calls = {
+        "torch.neg(out=)": partial(torch.neg, x, out=y),
+        "run, 2 tensors and a number": run("Quantize", "per_tensor", scale=0.5, output=codes),
+        "run, 3 tensors": run("Quantize", "per_token", scale=scale, output=codes),
+        "run, 4 tensors": run("Quantize", "per_token", **scales, output=codes),
+        "run, 5 tensors": run("FakeQuantizeBackward", "per_token", **scales, d_output=y, d_input=y),
+    }
+    times = host_times(calls, device)
+    for name, taken in times.items():
+        yield {"name": name, "time": taken, "limit": 1.25 * times["torch.neg(out=)"] if "run" in name else None}
+
+
+def _select_times(device: str) -> Iterator[dict[str, Any]]:
+    descs = [qp.QuantizeDescriptor(kind="per_token", element="bf16", shape=(rows, 4096)) for rows in range(2, 502)]
+    for name in ("select, a new shape", "select, a shape seen before"):
+        times = []
+        for desc in descs:
+            start = time.perf_counter()
+            qp.select(desc, device=device)
+            times.append(time.perf_counter() - start)
+        yield {"name": name, "time": median(times) * 1e6, "limit": 50}
+    with tempfile.TemporaryDirectory() as folder:
+        env = os.environ | {"QUANTPLAN_CACHE_DIR": folder}
+        for name, mode, limit in (
+            ("select, first compile", "compile", 2e6),
+            ("select, from the disk cache", "load", 5e4),
+        ):
+            seconds = subprocess.check_output([sys.executable, "-c", FIRST_SELECT, device, mode], env=env)
+            yield {"name": name, "time": float(seconds) * 1e6, "limit": limit}

@@ -1,0 +1,74 @@
+"""A run's figures as Markdown tables, each row beside its target."""
+
+from collections.abc import Iterable
+from itertools import groupby
+from math import prod
+from typing import Any
+
+from benchmarks.case import GPU_SHAPE
+
+Row = dict[str, Any]
+COPY_BYTES = 4 * prod(GPU_SHAPE)  # bf16, read and written
+
+
+def report(run: dict[str, Any]) -> str:
+    parts = [run["machine"]]
+    for family, group in groupby(run["throughput"], lambda row: row["family"]):
+        rows = list(group)
+        table = _cpu_table(rows) if run["device"] == "cpu" else _gpu_table(rows)
+        parts.append(f"### {family}\n\nThe copy took {_us(rows[0]['copy'])} µs.\n\n{table}")
+    if run["overhead"]:
+        rows = [
+            [r["name"], _us(r["time"]), _us(r["limit"]), _verdict(r["time"] > (r["limit"] or 1e99))]
+            for r in run["overhead"]
+        ]
+        parts.append(f"### Host time\n\n{_table(['Call', 'µs', 'Target', 'Met'], rows)}")
+    return "\n\n".join(parts)
+
+
+def _gpu_table(rows: list[Row]) -> str:
+    def cells(row: Row) -> list[str]:
+        share = row["bytes"] / row["time"] / (COPY_BYTES / row["copy"])
+        missed = share < (row["target"] or 0) or _behind_a_peer(row)
+        return [f"{share:.0%}", f"{row['target']:.0%}" if row["target"] else "", _verdict(missed)]
+
+    return _throughput_table(rows, ["Of copy bandwidth", "Target", "Met"], map(cells, rows))
+
+
+def _cpu_table(rows: list[Row]) -> str:
+    times = {row["name"]: row["time"] for row in rows}
+
+    def cells(row: Row) -> list[str]:
+        in_f32 = row["name"].replace(" bf16", " f32").replace(" f16", " f32")
+        target, limit = f"{row['target']}×" if row["target"] else "", (row["target"] or 1e99) * row["copy"]
+        if row["target"] and in_f32 != row["name"] and in_f32 in times:
+            target, limit = "f32's time", times[in_f32]
+        return [f"{row['time'] / row['copy']:.2f}×", target, _verdict(row["time"] > limit or _behind_a_peer(row))]
+
+    return _throughput_table(rows, ["Of the copy's time", "Target", "Met"], map(cells, rows))
+
+
+def _throughput_table(rows: list[Row], headings: list[str], cells: Iterable[list[str]]) -> str:
+    peers = list(dict.fromkeys(peer for row in rows for peer in row["peers"]))
+    lines = [
+        [row["name"], _us(row["time"]), *(_us(row["peers"].get(peer)) for peer in peers), *more]
+        for row, more in zip(rows, cells, strict=True)
+    ]
+    return _table(["Case", "µs", *peers, *headings], lines)
+
+
+def _behind_a_peer(row: Row) -> bool:
+    margins = row["margins"]
+    return any(row["time"] > time * margins.get(peer, margins.get("any", 1e99)) for peer, time in row["peers"].items())
+
+
+def _us(time: float | None) -> str:
+    return "" if time is None else f"{time:,.{1 if time < 100 else 0}f}"
+
+
+def _verdict(missed: bool) -> str:
+    return "**no**" if missed else "yes"
+
+
+def _table(headings: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (headings, ["---"] * len(headings), *rows))

@@ -1,0 +1,61 @@
+"""Clocks. Each takes calls that work on different memory, and gives the median time of one, in microseconds."""
+
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from statistics import median
+
+import torch
+
+Calls = Sequence[Callable[[], object]]
+
+
+def gpu_time(calls: Calls, replays: int = 9) -> float:
+    """Events around replays of a CUDA graph that makes the calls several times over."""
+    calls = [*calls] * -(-6 // len(calls))
+    calls[0]()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(_capture_stream()):  # `torch.cuda.graph` would collect garbage, which takes longer than this
+        graph.capture_begin()
+        results = [call() for call in calls[:2]]  # held, so that peers that allocate do not write to one buffer only
+        for turn, call in enumerate(calls[2:]):
+            results[turn % 2] = call()
+        graph.capture_end()
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
+    for mark in marks:
+        graph.replay()
+        mark.record()
+    torch.cuda.synchronize()
+    return median(a.elapsed_time(b) for a, b in itertools.pairwise(marks)) * 1e3 / len(calls)
+
+
+def cpu_time(calls: Calls, seconds: float = 0.2) -> float:
+    time.sleep(0.05)  # lets the last library's threads stop spinning
+    for call in calls:
+        call()
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < seconds:
+        start = time.perf_counter()
+        calls[len(times) % len(calls)]()
+        times.append(time.perf_counter() - start)
+    return median(times) * 1e6
+
+
+def host_times(calls: dict[str, Callable[[], object]], device: str, batch: int = 200) -> dict[str, float]:
+    """The time until each call returns. They take turns, in batches short enough never to fill the GPU's queue."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(41):
+        for name, call in calls.items():
+            if device != "cpu":
+                torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(batch):
+                call()
+            times[name].append((time.perf_counter() - start) / batch)
+    return {name: median(samples) * 1e6 for name, samples in times.items()}
+
+
+def _capture_stream() -> torch.cuda.Stream:
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    return stream

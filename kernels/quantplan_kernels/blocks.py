@@ -1,0 +1,49 @@
+"""Which scale an element has.
+
+Every granularity is one picture: a batch of `rows` × `columns` matrices, cut into blocks of `block_rows` ×
+`block_columns` that share a scale. Scales are numbered in row-major order, and those of one matrix follow the last's
+by `batch_step`, which is 0 if all matrices share them. A *run* is the part of a row that lies in one block.
+"""
+
+from typing import NamedTuple, Protocol
+
+from quantplan_kernels.lanes import Lanes, each, i64, u32, u64
+from quantplan_kernels.primitives import at_most, branch, multiply_high
+from quantplan_kernels.tracing import Arguments
+
+
+class Divisor(Protocol):
+    """A launch argument that the host has prepared for division by multiplication (Granlund and Montgomery, 1994)."""
+
+    value: Lanes
+    multiplier32: Lanes
+    multiplier64: Lanes
+    shift: Lanes
+
+
+def divide(n: Lanes, divisor: Divisor) -> tuple[Lanes, Lanes]:
+    """The quotient and remainder of a u32 or u64 whose top bit is clear."""
+    multiplier = divisor.multiplier32 if n.dtype == u32 else divisor.multiplier64
+    whole = multiply_high(n << 1, multiplier.to(n.dtype)) >> divisor.shift.to(n.dtype)
+    return whole, n - whole * divisor.value.to(n.dtype)
+
+
+class Place(NamedTuple):
+    block: Lanes  # the index of the element's scale
+    run_left: Lanes  # elements from this one to the end of its run
+
+
+def locate(p: Arguments, index: Lanes) -> Place:
+    """The place of each flat element index. Tensors that allow it get 32-bit arithmetic, a third of the work."""
+
+    def place(n: Lanes) -> Place:
+        stacked_row, column = divide(n, p.columns)
+        matrix, row = divide(stacked_row, p.rows)
+        down, _ = divide(row, p.block_rows)
+        across, into_run = divide(column, p.block_columns)
+        block = matrix * p.batch_step.to(n.dtype) + down * p.blocks_across.to(n.dtype) + across
+        run_left = at_most(p.block_columns.value.to(n.dtype) - into_run, p.columns.value.to(n.dtype) - column)
+        result: Place = each(lambda field: field.to(i64), Place(block, run_left))
+        return result
+
+    return branch(p.count < 2**31, lambda: place(index.to(u32)), lambda: place(index.to(u64)))

@@ -1,0 +1,1 @@
+"""The CPU schedules, and the compiler that makes object files of them."""

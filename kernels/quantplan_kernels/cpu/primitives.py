@@ -1,0 +1,41 @@
+"""The CPU's own instructions, where it has them, and its floating-point mode."""
+
+from llvmlite import ir
+from numba.core.cgutils import alloca_once_value
+
+from quantplan_kernels import minifloat
+from quantplan_kernels.cpu.machine import host_cpu
+from quantplan_kernels.lanes import Lanes, builder, constant, f32, llvm_type, u16, u32
+from quantplan_kernels.primitives import call
+
+_DEFAULT_MXCSR = 0x1F80  # round to nearest, keep subnormals, mask every exception
+
+
+def _half_type(count: int) -> ir.Type | None:
+    """Without these features LLVM would call helper functions that a Python process does not have."""
+    if not {"+f16c", "+fp-armv8"} & set(host_cpu().features.split(",")):
+        return None
+    return ir.HalfType() if count == 1 else ir.VectorType(ir.HalfType(), count)
+
+
+@minifloat.to_f16.overload("cpu")
+def _to_f16(x: Lanes) -> Lanes | None:
+    half = _half_type(len(x))
+    return half and Lanes(builder().bitcast(builder().fptrunc(x.ir, half), llvm_type(u16, len(x))), u16)
+
+
+@minifloat.from_f16.overload("cpu")
+def _from_f16(raw: Lanes) -> Lanes | None:
+    half = _half_type(len(raw))
+    return half and Lanes(builder().fpext(builder().bitcast(raw.ir, half), llvm_type(f32, len(raw))), f32)
+
+
+def swap_float_mode(mode: Lanes | None = None) -> Lanes:
+    """Set x86's float mode, by default to IEEE's, and return the old one. Other libraries leave flush-to-zero on."""
+    new = constant(_DEFAULT_MXCSR, u32) if mode is None else mode
+    if not host_cpu().triple.startswith("x86_64"):
+        return new
+    old_slot, new_slot = (alloca_once_value(builder(), new.ir) for _ in range(2))
+    call("llvm.x86.sse.stmxcsr", ir.VoidType(), old_slot)
+    call("llvm.x86.sse.ldmxcsr", ir.VoidType(), new_slot)
+    return Lanes(builder().load(old_slot), u32)

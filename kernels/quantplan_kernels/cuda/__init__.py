@@ -1,0 +1,1 @@
+"""The numba.cuda schedules, the PTX behind the primitives, and the compiler that makes cubins of them."""

@@ -1,0 +1,170 @@
+"""The GPU's instructions for the primitives and the narrow conversions."""
+
+from operator import add
+
+import numpy as np
+
+from quantplan_kernels import minifloat, primitives
+from quantplan_kernels.cuda.ptx import instruction, ptx
+from quantplan_kernels.lanes import DType, Lanes, Value, constant, f32, interleave, join, multiply, u8, u16, u32, unify
+from quantplan_kernels.minifloat import Minifloat
+from quantplan_kernels.primitives import branch, fma, fold, is_nan, where
+from quantplan_kernels.target import target
+
+
+@multiply.overload("cuda")
+def _multiply(a: Lanes, b: Value) -> Lanes | None:
+    return instruction("mul.rn", *unify(a, b)) if a.dtype.kind == "f" else None
+
+
+@primitives.absolute.overload("cuda")
+def _absolute(x: Lanes) -> Lanes:
+    return instruction("abs", x)
+
+
+@primitives.rint.overload("cuda")
+def _rint(x: Lanes) -> Lanes:
+    return instruction(f"cvt.rni.f{8 * x.dtype.itemsize}", x)
+
+
+@primitives.fma.overload("cuda")
+def _fma(a: Value, b: Value, c: Value) -> Lanes:
+    return instruction("fma.rn", *unify(a, b, c))
+
+
+@primitives.at_least.overload("cuda")
+def _at_least(x: Lanes, bound: Value) -> Lanes | None:
+    return instruction("max", *unify(x, bound)) if x.dtype.kind == "f" else None
+
+
+@primitives.at_most.overload("cuda")
+def _at_most(x: Lanes, bound: Value) -> Lanes | None:
+    return instruction("min", *unify(x, bound)) if x.dtype.kind == "f" else None
+
+
+@primitives.maximum.overload("cuda")
+def _maximum(a: Lanes, b: Value) -> Lanes | None:
+    return instruction("max.NaN", *unify(a, b)) if a.dtype == f32 else None
+
+
+@primitives.minimum.overload("cuda")
+def _minimum(a: Lanes, b: Value) -> Lanes | None:
+    return instruction("min.NaN", *unify(a, b)) if a.dtype == f32 else None
+
+
+@primitives.multiply_high.overload("cuda")
+def _multiply_high(a: Lanes, b: Lanes) -> Lanes:
+    return instruction("mul.hi", a, b)
+
+
+def permute(a: Lanes, b: Lanes, selector: int) -> Lanes:
+    """Four of the eight bytes of two words, one for each nibble of `selector`. Adding 8 gives the byte's sign."""
+    return ptx(f"prmt.b32 $0, $1, $2, {selector:#x};", u32, a, b)
+
+
+@primitives.low_bytes.overload("cuda")
+def _low_bytes(x: Lanes) -> Lanes | None:
+    if len(x) % 4:
+        return None
+    words = x.to(u32)
+    pairs = permute(words[0::2], words[1::2], 0x40)
+    return permute(pairs[0::2], pairs[1::2], 0x5410).view(u8)
+
+
+@primitives.extend.overload("cuda")
+def _extend(x: Lanes, dtype: DType) -> Lanes | None:
+    if x.dtype.itemsize > 1 or len(x) % 4:
+        return None
+    selectors = [byte | ((8 + byte) * 0x1110 if x.dtype.kind == "i" else 0x4440) for byte in range(4)]
+    return join([permute(word, constant(0, u32), s) for word in x.view(u32) for s in selectors]).view(dtype)
+
+
+def _reciprocal(x: Lanes) -> Lanes:
+    """Correctly rounded for a positive f32 within 2^±60. NaN for 0 and infinity."""
+    rough = instruction("rcp.approx.ftz", x)
+    return fma(fma(-x, rough, 1), rough, rough)
+
+
+def _refined_quotient(x: Lanes, scale: Lanes, inverse: Lanes) -> Lanes:
+    """The steps of `div.rn`, with the reciprocal shared. NaN where the quotient is infinite."""
+    guess = x * inverse
+    return fma(-fma(guess, scale, -x), inverse, guess)  # in this order, -0 keeps its sign
+
+
+@primitives.quotient_inverse.overload("cuda")
+def _quotient_inverse(scale: Lanes) -> Lanes | None:
+    if scale.dtype != f32:
+        return None
+    return where((scale >= 2.0**-60) & (scale <= 2.0**60), _reciprocal(scale), np.nan)
+
+
+@primitives.quotient.overload("cuda")
+def _quotient(x: Lanes, scale: Lanes, inverse: Lanes) -> Lanes | None:
+    """`div.rn` costs a sixth of a kernel's time, and its subroutine for odd operands a third of its registers."""
+    if x.dtype != f32:
+        return None
+
+    def with_care() -> Lanes:
+        size = primitives.absolute(scale)
+        factor = where(size < 2.0**-60, 2.0**90, where(size > 2.0**60, 2.0**-68, constant(1, f32)))
+        factor = (factor.bits | scale.bits & 0x80000000).view(f32)
+        top, bottom = x * factor, scale * factor
+        refined = _refined_quotient(top, bottom, _reciprocal(bottom))
+        return where(is_nan(refined), top * instruction("rcp.approx.ftz", bottom), refined)
+
+    quick = _refined_quotient(x, scale, inverse)
+    return branch(is_nan(fold(add, quick)), with_care, lambda: quick)
+
+
+def _pack_pairs(x: Lanes, name: str) -> Lanes:
+    if len(x) == 1:
+        return ptx(f"cvt.rn.{name}.f32 $0, $1;", u16, x)
+    return ptx(f"cvt.rn.{name}x2.f32 $0, $2, $1;", u32, x[0::2], x[1::2]).view(u16)
+
+
+@minifloat.to_f16.overload("cuda")
+def _to_f16(x: Lanes) -> Lanes:
+    return _pack_pairs(x, "f16")
+
+
+@minifloat.to_bf16.overload("cuda")
+def _to_bf16(x: Lanes) -> Lanes:
+    return _pack_pairs(x, "bf16")
+
+
+@minifloat.from_f16.overload("cuda")
+def _from_f16(raw: Lanes) -> Lanes:
+    if len(raw) == 1:
+        return ptx("cvt.f32.f16 $0, $1;", f32, raw)
+    text = "{{.reg .b16 low, high; mov.b32 {{low, high}}, $1; cvt.f32.f16 $0, {};}}"
+    return interleave(*(ptx(text.format(half), f32, raw.view(u32)) for half in ("low", "high")))
+
+
+@minifloat.from_bf16.overload("cuda")
+def _from_bf16(raw: Lanes) -> Lanes | None:
+    if len(raw) == 1:
+        return None
+    words = raw.view(u32)
+    return interleave(words << 16, words & 0xFFFF0000).view(f32)
+
+
+def _fp8_name(small: Minifloat) -> str:
+    return f"e{small.exponent_bits}m{small.mantissa_bits}x2"
+
+
+@minifloat.to_fp8.overload("cuda")
+def _to_fp8(x: Lanes, small: Minifloat) -> Lanes | None:
+    if target().sm < 89 or x.dtype != f32:
+        return None
+    if len(x) == 1:
+        return minifloat.to_fp8(join([x, x]), small)[0]
+    return ptx(f"cvt.rn.satfinite.{_fp8_name(small)}.f32 $0, $2, $1;", u16, x[0::2], x[1::2]).view(u8)
+
+
+@minifloat.from_fp8.overload("cuda")
+def _from_fp8(raw: Lanes, small: Minifloat) -> Lanes | None:
+    if target().sm < 89:
+        return None
+    pairs = raw.to(u16) if len(raw) == 1 else raw.view(u16)
+    halves = ptx(f"cvt.rn.f16x2.{_fp8_name(small)} $0, $1;", u32, pairs).view(u16)
+    return minifloat.from_f16(halves)[: len(raw)]

@@ -1,0 +1,1 @@
+"""The arithmetic of every op, with no word of memory or threads."""

@@ -1,0 +1,75 @@
+"""Quantize, dequantize, fake quantize and their gradients."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from quantplan_kernels.formats import Format
+from quantplan_kernels.lanes import Lanes
+from quantplan_kernels.primitives import absolute, clamp, is_nan, quotient, quotient_inverse, rint, where
+
+
+class Grid(NamedTuple):
+    """The values that codes stand for: `(code - zero) * scale`, for codes from `low` to `high`."""
+
+    scale: Lanes
+    inverse: Lanes  # what the division rule makes of the scale beforehand
+    zero: Lanes
+    low: Lanes
+    high: Lanes
+
+
+@dataclass(frozen=True)
+class Affine:
+    """The formulas for integer codes, under one division rule."""
+
+    exact: bool
+
+    def invert(self, scale: Lanes) -> Lanes:
+        return quotient_inverse(scale) if self.exact else 1 / scale
+
+    def steps(self, grid: Grid, x: Lanes) -> Lanes:
+        return quotient(x, grid.scale, grid.inverse) if self.exact else x * grid.inverse
+
+    def in_range(self, grid: Grid, x: Lanes) -> Lanes:
+        code = rint(self.steps(grid, x)) + grid.zero
+        return (code >= grid.low) & (code <= grid.high)
+
+    def quantize(self, grid: Grid, x: Lanes) -> Lanes:
+        t = self.steps(grid, x)
+        return clamp(rint(where(is_nan(t), 0, t)) + grid.zero, grid.low, grid.high)
+
+    def dequantize(self, grid: Grid, code: Lanes) -> Lanes:
+        return (code - grid.zero) * grid.scale
+
+    def fake_quantize(self, grid: Grid, x: Lanes) -> Lanes:
+        return where(is_nan(x), x, self.dequantize(grid, self.quantize(grid, x)))
+
+    def quantize_backward(self, grid: Grid, x: Lanes, dy: Lanes) -> Lanes:
+        # Unlike a code, a gradient needs every bit of a tiny quotient.
+        return where(self.in_range(grid, x), dy / grid.scale if self.exact else dy * grid.inverse, 0)
+
+    def dequantize_backward(self, grid: Grid, dy: Lanes) -> Lanes:
+        return dy * grid.scale
+
+    def fake_quantize_backward(self, grid: Grid, x: Lanes, dy: Lanes) -> Lanes:
+        return where(self.in_range(grid, x), dy, 0)
+
+
+@dataclass(frozen=True)
+class FloatAffine(Affine):
+    """The formulas for float codes, which have no zero point and whose format does the rounding and the saturating."""
+
+    codes: Format
+
+    def in_range(self, grid: Grid, x: Lanes) -> Lanes:
+        return absolute(self.steps(grid, x)) <= grid.high
+
+    def quantize(self, grid: Grid, x: Lanes) -> Lanes:
+        return self.steps(grid, x)
+
+    def dequantize(self, grid: Grid, code: Lanes) -> Lanes:
+        return code * grid.scale
+
+    def fake_quantize(self, grid: Grid, x: Lanes) -> Lanes:
+        code = self.codes.decode(self.codes.encode(self.quantize(grid, x)))
+        return self.dequantize(grid, code.to(x.dtype))

@@ -1,0 +1,1 @@
+"""Formulas joined to operands: what a schedule runs."""

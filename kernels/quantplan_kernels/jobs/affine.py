@@ -1,0 +1,62 @@
+"""The jobs of the six affine ops."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from quantplan_kernels.formats import FORMATS
+from quantplan_kernels.formulas.affine import Affine, FloatAffine, Grid
+from quantplan_kernels.jobs.elementwise import Elementwise
+from quantplan_kernels.jobs.lookup import LOOKUPS
+from quantplan_kernels.lanes import Lanes
+from quantplan_kernels.memory import from_word
+from quantplan_kernels.tensors import OptionalTensor, Tensor
+from quantplan_kernels.tracing import Arguments
+
+
+class Stored(NamedTuple):
+    scale: Lanes
+    zero_point: Lanes
+
+
+@dataclass(frozen=True)
+class AffineScales:
+    """A scale and a zero point for each block."""
+
+    formulas: Affine
+    scale: Tensor
+    zero_point: Tensor
+
+    def misalignment(self, p: Arguments, lanes: int) -> Lanes:
+        return self.scale.misalignment(p, lanes) | self.zero_point.misalignment(p, lanes)
+
+    def load(self, p: Arguments, block: Lanes, lanes: int = 1) -> Stored:
+        return Stored(self.scale.load(p, block, lanes), self.zero_point.load(p, block, lanes))
+
+    def prepare(self, p: Arguments, stored: Stored) -> Grid:
+        scale = self.scale.format.decode(stored.scale)
+        low, high = from_word((p.q_min, p.q_max), scale.dtype)
+        return Grid(scale, self.formulas.invert(scale), stored.zero_point.to(scale.dtype), low, high)
+
+
+def affine_scales(quantized: str, scale_element: str, division: str, *, single: bool = False) -> AffineScales:
+    exact, codes, scale_format = division == "exact", FORMATS[quantized], FORMATS[scale_element]
+    return AffineScales(
+        FloatAffine(exact, codes) if codes.small else Affine(exact),
+        (OptionalTensor if single else Tensor)("scale", scale_format),
+        OptionalTensor("zero_point", FORMATS["i32"]),
+    )
+
+
+def mapping(op: str, element: str, quantized: str, scale_element: str, division: str, lookup: str) -> Elementwise:
+    data, codes = FORMATS[element], FORMATS[quantized]
+    x, y, dy, dx = (Tensor(name, data) for name in ("input", "output", "d_output", "d_input"))
+    *inputs, output = {
+        "quantize": (x, Tensor("output", codes)),
+        "dequantize": (Tensor("input", codes), y),
+        "fake_quantize": (x, y),
+        "quantize_backward": (x, dy, dx),
+        "dequantize_backward": (dy, dx),
+        "fake_quantize_backward": (x, dy, dx),
+    }[op]
+    scales = affine_scales(quantized, scale_element, division, single=lookup == "tensor")
+    return Elementwise(getattr(scales.formulas, op), LOOKUPS[lookup](scales), inputs, [output], data.arithmetic)

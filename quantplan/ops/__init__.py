@@ -1,0 +1,1 @@
+"""The op families, a module each: descriptors, Args and plans."""

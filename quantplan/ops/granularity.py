@@ -1,0 +1,129 @@
+"""Which elements share a scale. Every `QuantizeKind` comes down to one picture, `Blocks`."""
+
+from math import prod
+from typing import NamedTuple, Self
+
+from pydantic import model_validator
+
+from quantplan.models import FloatElement, Integer, Model, PositiveExtent, Shape
+from quantplan.runtime.launch import Divisor, divisor
+from quantplan.vocabulary import QuantizeKind
+
+_FIELDS_OF_KIND = {
+    QuantizeKind.PER_TENSOR: (),
+    QuantizeKind.PER_CHANNEL: ("axis",),
+    QuantizeKind.PER_TOKEN: (),
+    QuantizeKind.PER_GROUP: ("axis", "group_size"),
+    QuantizeKind.PER_BLOCK: ("block_shape",),
+}
+_LEAST_RANK = {QuantizeKind.PER_TENSOR: 0, QuantizeKind.PER_BLOCK: 2}
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+class Blocks(NamedTuple):
+    """A batch of matrices, each cut into blocks that share a scale. A *run* is a block's part of one row."""
+
+    batch: int
+    rows: int
+    columns: int
+    block_rows: int
+    block_columns: int
+    shared: bool = False  # every matrix has the same scales
+
+    @property
+    def elements(self) -> int:
+        return self.batch * self.rows * self.columns
+
+    @property
+    def down(self) -> int:
+        return ceil_div(self.rows, self.block_rows)
+
+    @property
+    def across(self) -> int:
+        return ceil_div(self.columns, self.block_columns)
+
+    @property
+    def scales(self) -> int:
+        return self.down * self.across * (1 if self.shared else self.batch)
+
+    @property
+    def shortest_run(self) -> int:
+        return self.columns % self.block_columns or self.block_columns
+
+    def arguments(self) -> dict[str, int | Divisor]:
+        """The picture as `quantplan_kernels.blocks` takes it."""
+        across = self.across
+        return {
+            "count": self.elements,
+            "rows": divisor(self.rows),
+            "columns": divisor(self.columns),
+            "block_rows": divisor(self.block_rows),
+            "block_columns": divisor(self.block_columns),
+            "blocks_across": across,
+            "batch_step": 0 if self.shared else self.down * across,
+        }
+
+
+def cut(batch: int, rows: int, columns: int, block_rows: int, block_columns: int, *, shared: bool = False) -> Blocks:
+    """The picture of these blocks that has the longest runs. An empty tensor is a batch of none."""
+    if not batch * rows * columns:
+        return Blocks(0, 1, 1, 1, 1)
+    block_rows, block_columns = min(block_rows, rows), min(block_columns, columns)
+    if shared and columns == 1:
+        return cut(1, batch, rows, batch, 1)
+    if shared and rows == 1:
+        return cut(1, 1, batch * columns, 1, batch * columns)
+    if block_columns == columns and block_rows > 1:  # whole rows, so a block is one stretch of memory
+        return cut(1, batch, rows * columns, 1, block_rows * columns)
+    return Blocks(batch, rows, columns, block_rows, block_columns, shared and batch > 1)
+
+
+class Granularity(Model):
+    """The fields of a descriptor that say what the tensor is and which of its elements share a scale."""
+
+    kind: QuantizeKind
+    element: FloatElement
+    shape: Shape
+    axis: Integer | None = None
+    """Required for `per_channel`; -1 unless given for `per_group`."""
+    group_size: PositiveExtent | None = None
+    block_shape: tuple[PositiveExtent, PositiveExtent] | None = None
+
+    @model_validator(mode="after")
+    def _check_granularity(self) -> Self:
+        rank = len(self.shape)
+        if self.kind is QuantizeKind.PER_GROUP:
+            self._default("axis", -1)
+        for name in ("axis", "group_size", "block_shape"):
+            used, given = name in _FIELDS_OF_KIND[self.kind], getattr(self, name) is not None
+            if used != given:
+                raise ValueError(f"{self.kind} {'needs' if used else 'does not use'} {name}")
+        if rank < _LEAST_RANK.get(self.kind, 1):
+            raise ValueError(f"shape {self.shape} has too few axes for {self.kind}")
+        if self.axis is not None and not -rank <= self.axis < rank:
+            raise ValueError(f"axis {self.axis} is out of range for shape {self.shape}")
+        return self
+
+
+def scale_layout(desc: Granularity) -> tuple[tuple[int, ...], Blocks]:
+    """The shape of the scales, and the blocks that they stand for."""
+    shape = desc.shape
+    if desc.block_shape:
+        *batch, rows, columns = shape
+        down, across = ceil_div(rows, desc.block_shape[0]), ceil_div(columns, desc.block_shape[1])
+        return (*batch, down, across), cut(prod(batch), rows, columns, *desc.block_shape)
+    if desc.axis is None:
+        kept = shape[:-1] if desc.kind is QuantizeKind.PER_TOKEN else ()
+        width = prod(shape[len(kept) :])
+        return kept, cut(1, prod(kept), width, 1, width)
+    axis = desc.axis % len(shape)
+    before, extent, after = shape[:axis], shape[axis], shape[axis + 1 :]
+    if desc.group_size:
+        groups = ceil_div(extent, desc.group_size)
+        if prod(after) == 1:
+            return (*before, groups, *after), cut(1, prod(before), extent, 1, desc.group_size)
+        return (*before, groups, *after), cut(prod(before), extent, prod(after), desc.group_size, 1)
+    return (extent,), cut(prod(before), extent, prod(after), 1, prod(after), shared=True)

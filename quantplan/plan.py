@@ -1,0 +1,160 @@
+"""`Plan`, the base of every op, and `select`, which makes one."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property, lru_cache
+from types import MappingProxyType
+from typing import Any, ClassVar, Generic, NoReturn, Self, TypeVar, get_args
+
+from quantplan.binding import Binder, word_names
+from quantplan.devices import device_name, open_device
+from quantplan.errors import InvalidProblemError, UnsupportedError
+from quantplan.frameworks import HOST
+from quantplan.models import Model
+from quantplan.operands import Operand
+from quantplan.runtime import cpu, cuda
+from quantplan.runtime.launch import Execute
+from quantplan.selection import Candidate, Cost, Program, Setting, choose, sm_number, verdicts, workspace_size
+from quantplan.sku import KernelSku, PlanPreference, PrecisionGuarantee
+
+D = TypeVar("D", bound=Model)
+A = TypeVar("A")
+P = TypeVar("P", bound="Plan[Any, Any]", covariant=True)
+
+_NO_PREFERENCE = PlanPreference()
+_plan_types: dict[type, type["Plan[Any, Any]"]] = {}
+
+
+class Plan(Generic[D, A]):
+    """A kernel chosen and loaded for one problem on one device. Immutable, safe to share between threads, picklable."""
+
+    descriptor: D
+    preference: PlanPreference
+    device: str
+    sku: KernelSku
+    operands: Mapping[str, Operand]
+    """What each argument must be, by name: enough to allocate from."""
+    workspace_size: int
+    """The bytes of `u8` scratch memory that `run` needs, at any address and in any state."""
+
+    _args_type: ClassVar[type]
+    _candidates: ClassVar[Sequence[Candidate[Any]]]
+    _program: Program
+    _setting: Setting
+    _execute: Execute
+
+    def __init_subclass__(cls) -> None:
+        descriptor_type, args_type = get_args(cls.__orig_bases__[0])  # type: ignore[attr-defined]
+        if isinstance(descriptor_type, type):
+            _plan_types[descriptor_type], cls._args_type = cls, args_type
+
+    def _pose(self, setting: Setting) -> tuple[dict[str, Operand], Any]:
+        """The operands, and the problem as this family's candidates take it."""
+        raise NotImplementedError
+
+    @classmethod
+    def select(cls, desc: D, preference: PlanPreference | None = None, *, device: Any) -> Self:
+        """Like `quantplan.select`, for this plan's own descriptor only."""
+        if _plan_type(desc) is not cls:
+            raise InvalidProblemError(f"desc: expected a descriptor for {cls.__name__}, got {type(desc).__name__}")
+        plan: Self = select(desc, preference, device=device)  # type: ignore[arg-type]
+        return plan
+
+    def __init__(self, desc: D, preference: PlanPreference, device: str) -> None:
+        setting = Setting(open_device(device), preference)
+        state = self.__dict__
+        state.update(descriptor=desc, preference=preference, device=device, _setting=setting)
+        operands, problem = self._pose(setting)
+        program: Any = choose(self._candidates, problem, setting).outcome
+        state.update(
+            sku=program.sku,
+            operands=MappingProxyType(operands),
+            workspace_size=workspace_size(program),
+            _program=program,
+        )
+        words, gpu = word_names(tuple(operands)), setting.device.gpu
+        if gpu is not None:
+            state["_execute"] = cuda.prepare(program.launches, words, gpu, sm_number(program.sku.arch))
+        elif device == "cpu":
+            state["_execute"] = cpu.prepare(program.launches, words, self.cost.bytes_moved + self.cost.operations)
+
+    @property
+    def precision_guarantee(self) -> PrecisionGuarantee:
+        return self.sku.precision_guarantee
+
+    @cached_property
+    def cost(self) -> Cost:
+        stored = sum(operand.nbytes for operand in self.operands.values() if not operand.optional)
+        return Cost(stored + self._program.bytes_read_again, self._program.operations)
+
+    def can_implement(self, args: A) -> None:
+        """Return if `run` would accept `args`, and raise what it would raise if not."""
+        self._binder.bind(args, None)
+
+    def run(self, args: A, *, stream: Any = None, workspace: Any = None) -> None:
+        """Check `args`, then launch. It never compiles or waits for the GPU, so a CUDA graph can capture it.
+
+        `stream` defaults to the current stream of the first torch or CuPy operand, or else to the default stream.
+        """
+        binder = self._binder
+        words, handle, owners = binder.bind(args, stream)
+        if self.workspace_size:
+            binder.bind_workspace(workspace, words, handle, owners)
+        self._execute(words, handle, owners)
+
+    def explain(self) -> str:
+        """The kernel that was chosen, and why each other candidate was not."""
+        lines = [f"{self.sku.id} on {self.device}"]
+        for candidate, outcome in verdicts(self._candidates, self._pose(self._setting)[1], self._setting):
+            if candidate.variant == self.sku.variant:
+                outcome = "chosen"
+            elif not isinstance(outcome, str):
+                outcome = "would serve, but is slower"
+            lines.append(f"  {candidate.variant} ({candidate.method}): {outcome}")
+        return "\n".join(lines)
+
+    @cached_property
+    def _binder(self) -> Binder:
+        gpu = self._setting.device.gpu
+        if gpu is None and self.device != "cpu":
+            raise UnsupportedError(f'a plan for {self.device} can only be inspected: select for "cuda" to run one')
+        return Binder(self._args_type, self.operands, HOST if gpu is None else gpu, self.workspace_size)
+
+    def __setattr__(self, name: str, value: object = None) -> NoReturn:
+        raise AttributeError(f"a plan is immutable: select another one rather than change its {name}")
+
+    __delattr__ = __setattr__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _select, (self.descriptor, self.preference, self.device)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.sku.id} on {self.device}>"
+
+
+class Descriptor(Model, Generic[P]):
+    """A problem, in plain values. Its type parameter tells editors which plan `select` returns."""
+
+
+def select(desc: Descriptor[P], preference: PlanPreference | None = None, *, device: Any) -> P:
+    """Choose a kernel for `desc`, and compile or load it.
+
+    `device` is `"cpu"`, `"cuda"` (the GPU that is current now), `"cuda:1"`, or an array's `.device`. An architecture
+    such as `"sm_90"` gives a plan that can be inspected without a GPU, but not run.
+    """
+    _plan_type(desc)
+    if not isinstance(preference, PlanPreference | None):
+        raise InvalidProblemError(f"preference: expected a PlanPreference or None, got {type(preference).__name__}")
+    plan: P = _select(desc, preference or _NO_PREFERENCE, device_name(device))
+    return plan
+
+
+@lru_cache(maxsize=1024)
+def _select(desc: Model, preference: PlanPreference, device: str) -> Any:
+    return _plan_type(desc)(desc, preference, device)
+
+
+def _plan_type(desc: object) -> type[Plan[Any, Any]]:
+    for kind in type(desc).__mro__:
+        if kind in _plan_types:
+            return _plan_types[kind]
+    raise InvalidProblemError(f"desc: expected a descriptor, got {type(desc).__name__}")

@@ -1,0 +1,62 @@
+"""Load CPU kernels from object files, and call them."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from llvmlite import binding
+
+from quantplan.runtime import cache
+from quantplan.runtime.launch import Execute, Launch, Words, packing
+from quantplan.runtime.threads import share_out
+from quantplan_kernels.cpu.machine import ENTRY, host_cpu, target_machine
+from quantplan_kernels.recipe import Layout, Recipe
+
+TOOLS = ("numba", "llvmlite")
+_TASK_EFFORT = 2**20  # bytes and operations that are worth waking a thread for: some tens of microseconds
+_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
+
+
+class _Kernel(NamedTuple):
+    function: Callable[[bytes, int, int], None]
+    engine: Any  # owns the function's code
+
+
+def prepare(launches: Sequence[Launch], word_names: tuple[str, ...], effort: int) -> Execute:
+    """A function that runs the launches in order. `effort` is the bytes that they move plus their operations."""
+    steps = [_step(launch, word_names, effort // len(launches)) for launch in launches]
+
+    def execute(words: Words, stream: int, owners: object) -> None:
+        for step in steps:
+            step(words, owners)
+
+    return execute
+
+
+def _step(launch: Launch, word_names: tuple[str, ...], effort: int) -> Callable[[Words, object], None]:
+    layout, struct, pick, constants = packing(launch, word_names)
+    function = cache.once(("cpu", launch.recipe, layout), lambda: _load(launch.recipe, layout)).function
+    work = launch.work
+    most_tasks = min(work, effort // _TASK_EFFORT)
+
+    def step(words: Words, owners: object) -> None:
+        arguments = struct.pack(*pick(words), constants)
+        if most_tasks < 2:
+            function(arguments, 0, work)
+        else:  # tasks hold the operands, which must outlive them even if the caller is interrupted
+            share_out(lambda start, stop, owners=owners: function(arguments, start, stop), work, most_tasks)  # type: ignore[misc]
+
+    return step
+
+
+def _load(recipe: Recipe, layout: Layout) -> _Kernel:
+    def compile_() -> bytes:
+        from quantplan_kernels.cpu.compiler import compile_object
+
+        return compile_object(recipe, layout)
+
+    content = cache.binary((recipe, layout, host_cpu()), TOOLS, compile_)
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine())
+    engine.add_object_file(binding.ObjectFileRef.from_data(content))
+    engine.finalize_object()
+    return _Kernel(_SIGNATURE(engine.get_function_address(ENTRY)), engine)

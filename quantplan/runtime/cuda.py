@@ -1,0 +1,80 @@
+"""Load GPU kernels from cubins, and launch them."""
+
+import ctypes
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from quantplan.errors import UnsupportedError
+from quantplan.runtime import cache, driver
+from quantplan.runtime.launch import Execute, Launch, Words, packing
+from quantplan_kernels.recipe import Layout, Recipe
+
+TOOLS = ("numba", "llvmlite", "numba-cuda", "nvidia-nvvm", "nvidia-nvjitlink")
+TOOLS_CU12 = ("nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink-cu12")
+_MOST_WORDS = 128
+
+
+class _Arguments(threading.local):
+    """Each thread's room for one launch's arguments, with the table of pointers to them that the driver copies from."""
+
+    def __init__(self) -> None:
+        words = (ctypes.c_uint64 * _MOST_WORDS)()
+        self._table = (ctypes.c_void_p * _MOST_WORDS)(*(ctypes.addressof(words) + 8 * i for i in range(_MOST_WORDS)))
+        self.room = memoryview(words).cast("B"), ctypes.addressof(self._table)
+
+
+_arguments = _Arguments()
+
+
+def prepare(launches: Sequence[Launch], word_names: tuple[str, ...], index: int, instructions: int) -> Execute:
+    """A function that puts the launches on a stream of GPU `index`. Its own time is most of a small op's cost."""
+    steps = []
+    for launch in launches:
+        layout, struct, pick, constants = packing(launch, word_names)
+        function = _function(launch.recipe, layout, index, instructions)
+        steps.append((function, launch.work, launch.recipe.threads, struct.pack_into, pick, constants))
+    context = int(driver.gpu(index).context)
+    current_context, launch_kernel = driver.api().cuCtxGetCurrent, driver.api().cuLaunchKernel
+
+    def enqueue(words: Words, stream: int) -> None:
+        room, table = _arguments.room
+        for function, blocks, threads, pack_into, pick, constants in steps:
+            pack_into(room, 0, *pick(words), constants)
+            (status,) = launch_kernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, table, 0)
+            if status:
+                raise driver.failure("cuLaunchKernel", status)
+
+    def execute(words: Words, stream: int, owners: object) -> None:
+        status, current = current_context()
+        if not status and int(current) == context:
+            enqueue(words, stream)
+        else:
+            with driver.on_gpu(index):
+                enqueue(words, stream)
+
+    return execute
+
+
+def entry_name(recipe: Recipe) -> str:
+    """What profilers call the kernel."""
+    options = [str(value) for _, value in recipe.job_options if value]
+    return "_".join(["quantplan", recipe.schedule, *options])
+
+
+def _function(recipe: Recipe, layout: Layout, index: int, instructions: int) -> Any:
+    def load() -> Any:
+        sm = driver.gpu(index).sm
+        cubin = cache.binary((recipe, layout, instructions, sm), TOOLS + TOOLS_CU12, lambda: compile_(sm))
+        with driver.on_gpu(index):
+            module = driver.call("cuModuleLoadData", cubin)
+            return driver.call("cuModuleGetFunction", module, entry_name(recipe).encode())
+
+    def compile_(sm: int) -> bytes:
+        try:
+            from quantplan_kernels.cuda.compiler import compile_ptx, link
+        except ImportError as error:
+            raise UnsupportedError(f"the CUDA compiler is not installed ({error}): {driver.INSTALL}") from error
+        return link(compile_ptx(recipe, layout, instructions, entry_name(recipe)), sm)
+
+    return cache.once((index, instructions, recipe, layout), load)

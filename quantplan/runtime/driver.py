@@ -1,0 +1,74 @@
+"""The CUDA driver: its errors, the GPUs and their contexts."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+from quantplan.errors import DriverError, UnsupportedError
+
+INSTALL = 'install quantplan with its "cu13" extra, or with "cu12" for a driver older than 580'
+
+
+class Gpu(NamedTuple):
+    context: Any  # the primary one, which torch, CuPy, JAX and numba use too
+    sm: int
+
+
+@cache
+def api() -> Any:
+    """The driver's bindings, initialised."""
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise UnsupportedError(f"CUDA support is not installed ({error}): {INSTALL}") from error
+    try:
+        (status,) = driver.cuInit(0)
+    except (RuntimeError, OSError) as error:
+        raise UnsupportedError('no NVIDIA driver was found: install one, or select for device="cpu"') from error
+    if status:
+        raise UnsupportedError(f'no GPU is usable ({status.name}): check nvidia-smi, or select for device="cpu"')
+    return driver
+
+
+def call(name: str, *arguments: Any) -> Any:
+    """The result of a driver function, if it has one."""
+    status, *results = getattr(api(), name)(*arguments)
+    if status:
+        raise failure(name, status)
+    return results[0] if results else None
+
+
+def failure(name: str, status: Any) -> DriverError:
+    return DriverError(f"{name} failed with {status.name}")
+
+
+@cache
+def gpu(index: int) -> Gpu:
+    count = call("cuDeviceGetCount")
+    if index >= count:
+        raise UnsupportedError(f"there is no cuda:{index}: this process sees {count} GPU{'s' * (count != 1)}")
+    device, names = call("cuDeviceGet", index), api().CUdevice_attribute
+    major = call("cuDeviceGetAttribute", names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
+    minor = call("cuDeviceGetAttribute", names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
+    return Gpu(call("cuDevicePrimaryCtxRetain", device), 10 * major + minor)
+
+
+def current_index() -> int:
+    """The calling thread's GPU. A thread that has not used one starts on the first."""
+    return int(call("cuCtxGetDevice")) if int(call("cuCtxGetCurrent")) else 0
+
+
+def index_of(address: int) -> int:
+    """The GPU that holds an address."""
+    return int(call("cuPointerGetAttribute", api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address))
+
+
+@contextmanager
+def on_gpu(index: int) -> Iterator[None]:
+    """Make a GPU current, then put back whatever was."""
+    call("cuCtxPushCurrent", gpu(index).context)
+    try:
+        yield
+    finally:
+        call("cuCtxPopCurrent")

@@ -1,0 +1,44 @@
+"""The string enums that descriptors and SKUs are written in."""
+
+from enum import StrEnum
+from typing import Self
+
+
+class Term(StrEnum):
+    """An enum that reads its values in any letter case."""
+
+    @classmethod
+    def _missing_(cls, value: object) -> Self | None:
+        return next((term for term in cls if isinstance(value, str) and term.lower() == value.lower()), None)
+
+
+class OpCategory(Term):
+    QUANTIZATION = "quantization"
+
+
+class ArchSku(Term):
+    """The instructions that a kernel needs. It also runs on any later GPU."""
+
+    CPU = "cpu"
+    SM80 = "sm_80"
+    SM89 = "sm_89"
+
+
+class BackendKind(Term):
+    CPU = "cpu"
+    CUDA = "cuda"
+
+
+class MathPrecision(Term):
+    F32 = "f32"
+    F64 = "f64"
+
+
+class QuantizeKind(Term):
+    """Which elements share a scale."""
+
+    PER_TENSOR = "per_tensor"
+    PER_CHANNEL = "per_channel"
+    PER_TOKEN = "per_token"
+    PER_GROUP = "per_group"
+    PER_BLOCK = "per_block"
