@@ -50,7 +50,7 @@ def _run_times(device: str) -> Iterator[dict[str, Any]]:
         "run, 2 tensors and a number": run("Quantize", "per_tensor", scale=0.5, output=codes),
         "run, 3 tensors": run("Quantize", "per_token", scale=scale, output=codes),
         "run, 4 tensors": run("Quantize", "per_token", **scales, output=codes),
-        "run, 5 tensors": run("FakeQuantizeBackward", "per_token", **scales, d_output=y, d_input=y),
+        "run, 5 tensors": run("FakeQuantizeBackward", "per_token", **scales, d_output=y, d_input=y.clone()),
     }
     times = host_times(calls, device)
     for name, taken in times.items():

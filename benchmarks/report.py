@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from itertools import groupby
 from math import prod
+from statistics import median
 from typing import Any
 
 from benchmarks.case import GPU_SHAPE
@@ -16,7 +17,7 @@ def report(run: dict[str, Any]) -> str:
     for family, group in groupby(run["throughput"], lambda row: row["family"]):
         rows = list(group)
         table = _cpu_table(rows) if run["device"] == "cpu" else _gpu_table(rows)
-        parts.append(f"### {family}\n\nThe copy took {_us(rows[0]['copy'])} µs.\n\n{table}")
+        parts.append(f"### {family}\n\nThe copy took {_us(median(row['copy'] for row in rows))} µs.\n\n{table}")
     if run["overhead"]:
         rows = [
             [r["name"], _us(r["time"]), _us(r["limit"]), _verdict(r["time"] > (r["limit"] or 1e99))]

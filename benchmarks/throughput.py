@@ -7,22 +7,25 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib import import_module
 from multiprocessing import get_context
+from pkgutil import iter_modules
 from typing import Any
 
 import torch
 
 import quantplan as qp
+from benchmarks import families
 from benchmarks.case import CPU_SHAPE, GPU_SHAPE, Case, Tensors, allocate
 from benchmarks.timing import cpu_time, gpu_time
 
-FAMILIES = ("affine",)
+FAMILIES = [module.name for module in iter_modules(families.__path__)]
 PAST_CACHE = 256 * 2**20  # bytes to rotate over
 MOST_SETS = 64  # which leaves the smallest problems in the cache, as they would be in a model
 
 
 def cases(device: str, pattern: str) -> list[tuple[str, Case]]:
     suite = "cpu_cases" if device == "cpu" else "gpu_cases"
-    every = [(family, case) for family in FAMILIES for case in getattr(import_module(f"benchmarks.{family}"), suite)()]
+    modules = {family: import_module(f"benchmarks.families.{family}") for family in FAMILIES}
+    every = [(family, case) for family, module in modules.items() for case in getattr(module, suite)()]
     return [(family, case) for family, case in every if re.search(pattern, f"{family} {case.name}")]
 
 
@@ -32,7 +35,7 @@ def copy_time(device: str) -> float:
         (CPU_SHAPE, torch.float32, cpu_time) if device == "cpu" else (GPU_SHAPE, torch.bfloat16, gpu_time)
     )
     sources = [torch.randn(shape, dtype=dtype, device=device) for _ in range(2)]
-    return min(clock([partial(torch.empty_like(x).copy_, x) for x in sources]) for _ in range(3))
+    return clock([partial(torch.empty_like(x).copy_, x) for x in sources])
 
 
 def our_calls(case: Case, plan: qp.Plan) -> tuple[list[Callable[[], None]], list[Tensors]]:
@@ -55,6 +58,8 @@ def measure(device: str, pattern: str, *, compile_: bool) -> Iterator[dict[str, 
         _compile_ahead(device, pattern)
     copy = copy_time(device)
     for family, case in cases(device, pattern):
+        if device == "cpu":  # whose memory is shared with whatever else runs, so the copy's speed drifts
+            copy = copy_time(device)
         plan = qp.select(case.desc, device=device)
         calls, sets = our_calls(case, plan)
         row = {"family": family, "name": case.name, "variant": plan.sku.variant, "time": clock(calls), "copy": copy}

@@ -11,26 +11,12 @@ from quantplan.errors import (
     WorkspaceTooSmallError,
 )
 from quantplan.operands import Operand
-from quantplan.ops.affine import (
-    DequantizeArgs,
-    DequantizeBackwardArgs,
-    DequantizeBackwardDescriptor,
-    DequantizeBackwardPlan,
-    DequantizeDescriptor,
-    DequantizePlan,
-    FakeQuantizeArgs,
-    FakeQuantizeBackwardArgs,
-    FakeQuantizeBackwardDescriptor,
-    FakeQuantizeBackwardPlan,
-    FakeQuantizeDescriptor,
-    FakeQuantizePlan,
-    QuantizeArgs,
-    QuantizeBackwardArgs,
-    QuantizeBackwardDescriptor,
-    QuantizeBackwardPlan,
-    QuantizeDescriptor,
-    QuantizePlan,
-)
+from quantplan.ops import affine, gated, gguf, nf4, unary
+from quantplan.ops.affine import *
+from quantplan.ops.gated import *
+from quantplan.ops.gguf import *
+from quantplan.ops.nf4 import *
+from quantplan.ops.unary import *
 from quantplan.plan import Plan, select
 from quantplan.selection import Cost
 from quantplan.sku import KernelSku, PlanPreference, PrecisionGuarantee
@@ -44,20 +30,8 @@ __all__ = [
     "BackendKind",
     "BufferTooSmallError",
     "Cost",
-    "DequantizeArgs",
-    "DequantizeBackwardArgs",
-    "DequantizeBackwardDescriptor",
-    "DequantizeBackwardPlan",
-    "DequantizeDescriptor",
-    "DequantizePlan",
     "DriverError",
     "ElementKind",
-    "FakeQuantizeArgs",
-    "FakeQuantizeBackwardArgs",
-    "FakeQuantizeBackwardDescriptor",
-    "FakeQuantizeBackwardPlan",
-    "FakeQuantizeDescriptor",
-    "FakeQuantizePlan",
     "InvalidProblemError",
     "KernelSku",
     "MathPrecision",
@@ -68,15 +42,14 @@ __all__ = [
     "PlanPreference",
     "PrecisionGuarantee",
     "QuantPlanError",
-    "QuantizeArgs",
-    "QuantizeBackwardArgs",
-    "QuantizeBackwardDescriptor",
-    "QuantizeBackwardPlan",
-    "QuantizeDescriptor",
     "QuantizeKind",
-    "QuantizePlan",
     "TensorRef",
     "UnsupportedError",
     "WorkspaceTooSmallError",
     "select",
 ]
+__all__ += affine.__all__
+__all__ += gated.__all__
+__all__ += gguf.__all__
+__all__ += nf4.__all__
+__all__ += unary.__all__

@@ -125,8 +125,15 @@ def _find_framework(kind: type) -> Framework | None:
 framework_of: Callable[[type], Framework | None] = cache(_find_framework)
 
 
+def is_torch_tensor(value: object) -> bool:
+    framework = framework_of(type(value))
+    return framework is not None and framework.view is _view_torch
+
+
 def stream_handle(stream: Any) -> int:
     """The driver's handle for a torch, CuPy, numba or cuda-core stream, or for a handle."""
+    if type(stream) is int and 0 <= stream < 2**64:
+        return stream
     if hasattr(stream, "cuda_stream"):
         return int(stream.cuda_stream)
     if hasattr(stream, "__cuda_stream__"):

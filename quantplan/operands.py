@@ -15,6 +15,9 @@ class Leeway(NamedTuple):
     """The ways in which an argument may differ from a dense array of just the stated shape and element."""
 
     unit_axes: bool = False  # axes of extent 1 are ignored
+    any_shape: bool = False  # only the number of elements counts
+    row_gaps: bool = False  # rows of the last axis may lie any fixed distance apart
+    other_dtype: str | None = None  # a second name for the same bytes
     in_place: bool = False  # an output may be exactly an input, if both have this
     number: Callable[[Any], int] | None = None  # it may be a Python number, which this checks and turns into bits
 
@@ -34,28 +37,39 @@ class Operand:
         return prod(self.shape) * TRAITS[self.element].dtype.itemsize
 
 
-def check(name: str, operand: Operand, place: int, address: int, form: Form, owner: object) -> None:
-    """Raise the error that an array deserves, if any, as the argument `name` of a plan on `place`."""
-    dtype = TRAITS[operand.element].dtype
+def span(operand: Operand, gap: int) -> int:
+    """The bytes from the first element to the last, with `gap` elements after each row."""
+    return operand.nbytes + gap * (prod(operand.shape[:-1]) - 1) * TRAITS[operand.element].dtype.itemsize
+
+
+def check(name: str, operand: Operand, place: int, address: int, form: Form, owner: object) -> int:
+    """Raise the error that an array deserves as the argument `name` of a plan on `place`, or return its row gap."""
+    dtype, leeway = TRAITS[operand.element].dtype, operand._leeway
     if form.place != place:
         raise InvalidProblemError(f"{name}: expected an array on {_place_name(place)}, got {_place_name(form.place)}")
-    if form.dtype != dtype.name:
+    if form.dtype not in (dtype.name, leeway.other_dtype):
         raise InvalidProblemError(f"{name}: expected {operand.element} ({dtype.name}), got {form.dtype}")
-    if _significant(form.shape, operand) != _significant(operand.shape, operand):
+    if leeway.any_shape:
+        if (size := prod(form.shape) * dtype.itemsize) != operand.nbytes:
+            raise InvalidProblemError(f"{name}: expected {operand.nbytes} bytes, got {size}")
+    elif _significant(form.shape, operand) != _significant(operand.shape, operand):
         raise InvalidProblemError(f"{name}: expected shape {operand.shape}, got {tuple(form.shape)}")
     if operand.role == "output" and not form.writable:
         raise InvalidProblemError(f"{name}: expected a writable array, got a read-only one")
     if not operand.nbytes:
-        return
-    if not _is_dense(form):
+        return 0
+    gap = _row_gap(form)
+    if gap is None or (gap and not leeway.row_gaps):
         strides = ", ".join(f"{stride:g}" for stride in form.strides or ())
-        raise UnsupportedError(f"{name}: expected a dense row-major array, got strides ({strides}): make it contiguous")
-    if isinstance(owner, TensorRef) and owner.byte_length < operand.nbytes:
-        raise BufferTooSmallError(name, operand.nbytes, owner.byte_length)
+        layout = "dense rows a fixed distance apart" if leeway.row_gaps else "a dense row-major array"
+        raise UnsupportedError(f"{name}: expected {layout}, got strides ({strides}): make it contiguous")
+    if isinstance(owner, TensorRef) and owner.byte_length < span(operand, gap):
+        raise BufferTooSmallError(name, span(operand, gap), owner.byte_length)
     if not address:
         raise InvalidProblemError(f"{name}: expected an array with memory behind it, got a null address")
     if address % dtype.itemsize:
         raise MisalignedOperandError(f"{name}: expected an address divisible by {dtype.itemsize}, got {address:#x}")
+    return gap
 
 
 def _place_name(place: int | str) -> str:
@@ -66,6 +80,11 @@ def _significant(shape: tuple[int, ...], operand: Operand) -> list[int]:
     return [extent for extent in shape if extent != 1 or not operand._leeway.unit_axes]
 
 
-def _is_dense(form: Form) -> bool:
-    axes = enumerate(form.strides or ())
-    return all(form.shape[axis] == 1 or stride == prod(form.shape[axis + 1 :]) for axis, stride in axes)
+def _row_gap(form: Form) -> int | None:
+    """The elements between one dense row and the next, or `None` if no one number says it."""
+    if not form.strides:
+        return 0
+    *outer, width = form.shape
+    pitches = {form.strides[axis] / prod(outer[axis + 1 :]) for axis, extent in enumerate(outer) if extent > 1}
+    gap = max(pitches, default=width) - width
+    return int(gap) if len(pitches) < 2 and gap >= 0 == gap % 1 and (width == 1 or form.strides[-1] == 1) else None

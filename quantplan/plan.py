@@ -8,7 +8,6 @@ from typing import Any, ClassVar, Generic, NoReturn, Self, TypeVar, get_args
 from quantplan.binding import Binder, word_names
 from quantplan.devices import device_name, open_device
 from quantplan.errors import InvalidProblemError, UnsupportedError
-from quantplan.frameworks import HOST
 from quantplan.models import Model
 from quantplan.operands import Operand
 from quantplan.runtime import cpu, cuda
@@ -37,6 +36,9 @@ class Plan(Generic[D, A]):
     """The bytes of `u8` scratch memory that `run` needs, at any address and in any state."""
 
     _args_type: ClassVar[type]
+    _spare: ClassVar[
+        tuple[str, ...]
+    ] = ()  # arguments that are ignored, not refused, where the plan has no use for them
     _candidates: ClassVar[Sequence[Candidate[Any]]]
     _program: Program
     _setting: Setting
@@ -98,7 +100,7 @@ class Plan(Generic[D, A]):
         binder = self._binder
         words, handle, owners = binder.bind(args, stream)
         if self.workspace_size:
-            binder.bind_workspace(workspace, words, handle, owners)
+            owners = owners, binder.bind_workspace(workspace, words, handle)
         self._execute(words, handle, owners)
 
     def explain(self) -> str:
@@ -117,7 +119,7 @@ class Plan(Generic[D, A]):
         gpu = self._setting.device.gpu
         if gpu is None and self.device != "cpu":
             raise UnsupportedError(f'a plan for {self.device} can only be inspected: select for "cuda" to run one')
-        return Binder(self._args_type, self.operands, HOST if gpu is None else gpu, self.workspace_size)
+        return Binder(self._args_type, self._spare, self.operands, gpu, self.workspace_size)
 
     def __setattr__(self, name: str, value: object = None) -> NoReturn:
         raise AttributeError(f"a plan is immutable: select another one rather than change its {name}")

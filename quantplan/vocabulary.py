@@ -14,6 +14,8 @@ class Term(StrEnum):
 
 class OpCategory(Term):
     QUANTIZATION = "quantization"
+    UNARY_ELEMENTWISE = "unary_elementwise"
+    GATED_ACTIVATION = "gated_activation"
 
 
 class ArchSku(Term):

@@ -13,7 +13,7 @@ DIVISIONS = ["exact", "reciprocal"]
 PROBLEMS = {  # each is more than one block of threads, and has a tail where it can
     "tensor": {"kind": "per_tensor", "shape": (3, 7010)},
     "runs": {"kind": "per_block", "shape": (2, 37, 288), "block_shape": (5, 64)},
-    "columns": {"kind": "per_group", "shape": (3, 45, 160), "axis": 1, "group_size": 4},
+    "columns": {"kind": "per_group", "shape": (3, 44, 160), "axis": 1, "group_size": 8},
     "ragged": {"kind": "per_channel", "shape": (3, 391, 18), "axis": 1},
     "gather": {"kind": "per_group", "shape": (601, 34), "group_size": 3},
 }

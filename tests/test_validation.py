@@ -44,7 +44,7 @@ class OnlyDlpack:
 
 
 def assert_refused(plan, args, error, message):
-    before = np.array(args.output)
+    before = np.asarray(args.output).copy()
     for call in (plan.can_implement, plan.run):
         with pytest.raises(error, match=message) as caught:
             call(args)
@@ -158,3 +158,31 @@ def test_operands_of_every_kind_are_used_in_place(changes):
     assert plan.can_implement(args) is None
     plan.run(args)
     np.testing.assert_array_equal(args.output, CODES)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "error", "message"),
+    [
+        (lambda args: args.input.resize_(2, 8), qp.InvalidProblemError, "input: expected shape"),
+        (lambda args: args.input.as_strided_((4, 8), (1, 4)), qp.UnsupportedError, "input: expected a dense"),
+        (lambda args: setattr(args.input, "data", args.input.half()), qp.InvalidProblemError, "input: expected f32"),
+        (lambda args: args.input.untyped_storage().resize_(0), qp.InvalidProblemError, "input: .* null address"),
+        (lambda args: setattr(args, "input", args.input.to("meta")), qp.InvalidProblemError, "got meta"),
+        (lambda args: setattr(args, "input", torch._neg_view(args.input)), qp.UnsupportedError, "resolve_neg"),
+        (lambda args: setattr(args, "input", misaligned_tensor()), qp.MisalignedOperandError, "input"),
+        (lambda args: setattr(args, "scale", -0.5), qp.InvalidProblemError, "scale: expected a number"),
+        (lambda args: args.input.set_(args.output.untyped_storage(), 0, (4, 8)), qp.InvalidProblemError, "overlap"),
+    ],
+)
+def test_a_call_like_an_earlier_good_one_is_still_checked(spoil, error, message):
+    plan = qp.select(qp.QuantizeDescriptor(kind="per_tensor", element="f32", shape=(4, 8)), device="cpu")
+    for scale in (1.0, 0.5):
+        args = qp.QuantizeArgs(input=torch.tensor(X), scale=scale, output=torch.zeros(16, 8, dtype=torch.int8)[:4])
+        plan.run(args)
+        np.testing.assert_array_equal(args.output, X / scale)
+    spoil(args)
+    assert_refused(plan, args, error, message)
+
+
+def misaligned_tensor():
+    return torch.frombuffer(bytearray(X.nbytes + 1), dtype=torch.float32, offset=1).view(X.shape)

@@ -3,11 +3,13 @@
 Every granularity is one picture: a batch of `rows` × `columns` matrices, cut into blocks of `block_rows` ×
 `block_columns` that share a scale. Scales are numbered in row-major order, and those of one matrix follow the last's
 by `batch_step`, which is 0 if all matrices share them. A *run* is the part of a row that lies in one block.
+
+Most shapes are `cyclic`: all runs are equally long, they take the `scales` in turn, and indices fit in 31 bits.
 """
 
 from typing import NamedTuple, Protocol
 
-from quantplan_kernels.lanes import Lanes, each, i64, u32, u64
+from quantplan_kernels.lanes import Lanes, i64, u32, u64
 from quantplan_kernels.primitives import at_most, branch, multiply_high
 from quantplan_kernels.tracing import Arguments
 
@@ -34,16 +36,22 @@ class Place(NamedTuple):
 
 
 def locate(p: Arguments, index: Lanes) -> Place:
-    """The place of each flat element index. Tensors that allow it get 32-bit arithmetic, a third of the work."""
+    """The place of each flat element index, by the shortest way that the shape allows."""
 
-    def place(n: Lanes) -> Place:
+    def in_cycle(n: Lanes) -> Place:
+        run, into_run = divide(n, p.block_columns)
+        return Place(divide(run, p.scales)[1].to(i64), (p.block_columns.value.to(n.dtype) - into_run).to(i64))
+
+    def in_matrix(n: Lanes) -> Place:
         stacked_row, column = divide(n, p.columns)
         matrix, row = divide(stacked_row, p.rows)
         down, _ = divide(row, p.block_rows)
         across, into_run = divide(column, p.block_columns)
         block = matrix * p.batch_step.to(n.dtype) + down * p.blocks_across.to(n.dtype) + across
         run_left = at_most(p.block_columns.value.to(n.dtype) - into_run, p.columns.value.to(n.dtype) - column)
-        result: Place = each(lambda field: field.to(i64), Place(block, run_left))
-        return result
+        return Place(block.to(i64), run_left.to(i64))
 
-    return branch(p.count < 2**31, lambda: place(index.to(u32)), lambda: place(index.to(u64)))
+    def in_any_shape() -> Place:
+        return branch(p.count < 2**31, lambda: in_matrix(index.to(u32)), lambda: in_matrix(index.to(u64)))
+
+    return branch(p.cyclic.to(u32) != 0, lambda: in_cycle(index.to(u32)), in_any_shape)

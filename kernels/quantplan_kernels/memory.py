@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from quantplan_kernels.lanes import DType, Lanes, builder, each, join, llvm_type, u32, unsigned
+from quantplan_kernels.lanes import DType, Lanes, builder, constant, each, join, llvm_type, u32, unsigned
 from quantplan_kernels.target import target
 
 WIDEST = 16  # bytes in a GPU thread's widest access
@@ -21,19 +21,17 @@ def load(address: Lanes, dtype: DType, count: int = 1) -> Lanes:
     return join(pieces).view(dtype)
 
 
-def store(address: Lanes, x: Lanes) -> None:
-    """Write neighbours, aligned as for `load`."""
+def store(address: Lanes, x: Lanes, *, streaming: bool = False) -> None:
+    """Write neighbours, aligned as for `load`. Streaming ones skip the CPU's caches, and are aligned as on the GPU."""
     size = len(x) * x.dtype.itemsize
     unit, piece = _access(x.dtype, size)
     units = x.view(unit)
     for offset in range(0, size, piece):
         part = units[offset // unit.itemsize : (offset + piece) // unit.itemsize]
-        builder().store(part.ir, _pointer(address + offset, unit, piece), align=_alignment(piece))
-
-
-def gather(addresses: Lanes, dtype: DType) -> Lanes:
-    """One value from each address."""
-    return join([load(address, dtype) for address in addresses])
+        written = builder().store(part.ir, _pointer(address + offset, unit, piece), align=_alignment(piece))
+        if streaming:
+            written.align = min(piece, WIDEST)
+            written.set_metadata("nontemporal", builder().module.add_metadata([constant(1, u32).ir]))
 
 
 def misalignment(address: Lanes, size: int) -> Lanes:

@@ -76,6 +76,10 @@ def is_nan(x: Lanes) -> Lanes:
     return Lanes(builder().fcmp_unordered("uno", x.ir, x.ir), np.dtype(bool))
 
 
+def replace_nan(x: Lanes, stand_in: "Value | None") -> Lanes:
+    return x if stand_in is None else where(is_nan(x), stand_in, x)
+
+
 @Primitive
 def absolute(x: Lanes) -> Lanes:
     return llvm_math("fabs", x)
@@ -151,6 +155,6 @@ def quotient_inverse(scale: Lanes) -> Lanes:
 
 
 @Primitive
-def quotient(x: Lanes, scale: Lanes, inverse: Lanes) -> Lanes:
+def quotient(x: Lanes, scale: Lanes, inverse: Lanes, nan: float | None = None) -> Lanes:
     """`x / scale`, correctly rounded within 2^±40. Beyond that it is just as far out, and so has the same code."""
-    return x / scale
+    return replace_nan(x / scale, nan)

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 from quantplan_kernels import memory
+from quantplan_kernels.blocks import divide
 from quantplan_kernels.formats import Format
-from quantplan_kernels.lanes import Lanes, broadcast
-from quantplan_kernels.primitives import branch
+from quantplan_kernels.lanes import Lanes, broadcast, i64, join, u64
+from quantplan_kernels.primitives import branch, where
 from quantplan_kernels.tracing import Arguments
 
 
@@ -15,6 +16,7 @@ class Tensor:
 
     name: str
     format: Format
+    streaming: bool = False  # stores bypass the CPU's caches
 
     def address(self, p: Arguments, index: Lanes) -> Lanes:
         bits = self.format.bits
@@ -30,14 +32,38 @@ class Tensor:
         return memory.misalignment(self.base(p), lanes * self.format.bits // 8)
 
     def load(self, p: Arguments, index: Lanes, lanes: int = 1) -> Lanes:
-        """The stored bits of `lanes` elements from each index."""
-        address, storage = self.address(p, index), self.format.storage
+        """The stored bits of an aligned vector of `lanes` elements, or of one element from each of several indices."""
+        storage, per_byte = self.format.storage, self.format.per_byte
         if len(index) > 1:
-            return memory.gather(address, storage)
-        return memory.load(address, storage, lanes // self.format.per_byte)
+            return join([memory.load(self.address(p, one), storage) for one in index[::per_byte]])
+        return memory.load(self.address(p, index), storage, lanes // per_byte)
 
     def store(self, p: Arguments, index: Lanes, raw: Lanes) -> None:
-        memory.store(self.address(p, index), raw)
+        """The inverse of `load`."""
+        if len(index) == 1:
+            memory.store(self.address(p, index), raw, streaming=self.streaming)
+            return
+        for one, bits in zip(index[:: self.format.per_byte], raw, strict=True):
+            memory.store(self.address(p, one), bits)
+
+
+@dataclass(frozen=True)
+class GappedTensor(Tensor):
+    """An operand whose rows of `width` elements each have `<name>_gap` more before the next."""
+
+    after_gap: bool = False  # the gaps come first: this is the other half of a tensor that is split down its rows
+
+    def address(self, p: Arguments, index: Lanes) -> Lanes:
+        row = divide(index.to(u64), p.width)[0].to(i64)
+        return super().address(p, index + (row + self.after_gap) * self._gap(p))
+
+    def misalignment(self, p: Arguments, lanes: int) -> Lanes:
+        of_gap = memory.misalignment(self._gap(p) * (self.format.bits // 8), lanes * self.format.bits // 8)
+        return super().misalignment(p, lanes) | where(self._gap(p) == 0, 0, of_gap | p.width.value & (lanes - 1))
+
+    def _gap(self, p: Arguments) -> Lanes:
+        gap: Lanes = getattr(p, f"{self.name}_gap")
+        return gap
 
 
 class OptionalTensor(Tensor):

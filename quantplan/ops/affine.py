@@ -25,6 +25,27 @@ from quantplan.sku import KernelSku, exact_guarantee, name_kernel
 from quantplan.vocabulary import ArchSku, BackendKind, OpCategory, QuantizeKind
 from quantplan_kernels.recipe import Recipe
 
+__all__ = [
+    "DequantizeArgs",
+    "DequantizeBackwardArgs",
+    "DequantizeBackwardDescriptor",
+    "DequantizeBackwardPlan",
+    "DequantizeDescriptor",
+    "DequantizePlan",
+    "FakeQuantizeArgs",
+    "FakeQuantizeBackwardArgs",
+    "FakeQuantizeBackwardDescriptor",
+    "FakeQuantizeBackwardPlan",
+    "FakeQuantizeDescriptor",
+    "FakeQuantizePlan",
+    "QuantizeArgs",
+    "QuantizeBackwardArgs",
+    "QuantizeBackwardDescriptor",
+    "QuantizeBackwardPlan",
+    "QuantizeDescriptor",
+    "QuantizePlan",
+]
+
 D = TypeVar("D", bound=Quantization)
 A = TypeVar("A")
 
@@ -171,14 +192,16 @@ class AffineProblem(NamedTuple):
 def _objection(lookup: flat.Lookup, problem: AffineProblem) -> str | None:
     if problem.desc.kind is QuantizeKind.PER_TENSOR and lookup.name != "tensor":
         return "it cannot take a scale given as a number"
-    return lookup.objection(problem.blocks, _kernel(problem.kernel, lookup.name).tiling.lanes)
+    return lookup.objection(problem.blocks, _kernel(problem.kernel, lookup.name).tiling)
 
 
 def _build(lookup: flat.Lookup, problem: AffineProblem) -> Program:
     sku, recipe, tiling, operands = _kernel(problem.kernel, lookup.name)
     count = problem.blocks.elements
-    constants = {"count": count} if lookup.name == "tensor" else problem.blocks.arguments()
-    launch = Launch(recipe, tiling.work(count), operands, {**constants, **range_arguments(problem.desc)})
+    work, constants = tiling.walk(count, problem.blocks.columns)
+    if lookup.name != "tensor":
+        constants |= problem.blocks.arguments()
+    launch = Launch(recipe, work, operands, constants | range_arguments(problem.desc))
     return Program(sku, [launch] if count else [], count * problem.kernel.op.operations)
 
 

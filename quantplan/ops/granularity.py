@@ -55,15 +55,18 @@ class Blocks(NamedTuple):
 
     def arguments(self) -> dict[str, int | Divisor]:
         """The picture as `quantplan_kernels.blocks` takes it."""
-        across = self.across
+        count, down, across = self.elements, self.down, self.across
+        in_turn = self.block_rows == 1 or (down == 1 and self.batch == 1)
         return {
-            "count": self.elements,
+            "count": count,
+            "cyclic": int(in_turn and self.columns % self.block_columns == 0 and count < 2**31),
+            "scales": divisor(self.scales or 1),
             "rows": divisor(self.rows),
             "columns": divisor(self.columns),
             "block_rows": divisor(self.block_rows),
             "block_columns": divisor(self.block_columns),
             "blocks_across": across,
-            "batch_step": 0 if self.shared else self.down * across,
+            "batch_step": 0 if self.shared else down * across,
         }
 
 

@@ -37,21 +37,18 @@ def prepare(launches: Sequence[Launch], word_names: tuple[str, ...], index: int,
     context = int(driver.gpu(index).context)
     current_context, launch_kernel = driver.api().cuCtxGetCurrent, driver.api().cuLaunchKernel
 
-    def enqueue(words: Words, stream: int) -> None:
+    def execute(words: Words, stream: int, owners: object) -> None:
+        status, current = current_context()
+        if status or int(current) != context:
+            with driver.on_gpu(index):
+                return execute(words, stream, owners)
         room, table = _arguments.room
         for function, blocks, threads, pack_into, pick, constants in steps:
             pack_into(room, 0, *pick(words), constants)
             (status,) = launch_kernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, table, 0)
             if status:
                 raise driver.failure("cuLaunchKernel", status)
-
-    def execute(words: Words, stream: int, owners: object) -> None:
-        status, current = current_context()
-        if not status and int(current) == context:
-            enqueue(words, stream)
-        else:
-            with driver.on_gpu(index):
-                enqueue(words, stream)
+        return None
 
     return execute
 

@@ -4,35 +4,52 @@ from collections.abc import Callable
 
 from numba import cuda
 
+from quantplan_kernels.blocks import divide
 from quantplan_kernels.jobs.elementwise import Elementwise
-from quantplan_kernels.lanes import Lanes
-from quantplan_kernels.primitives import at_most, branch
+from quantplan_kernels.lanes import Lanes, constant, i64, u64
+from quantplan_kernels.primitives import at_most
 from quantplan_kernels.tracing import Arguments, traced
 
 
-def schedule(job: Elementwise, threads: int, lanes: int, steps: int) -> Callable[..., None]:
-    """A thread takes `steps` vectors of `lanes` elements. Tails and misaligned operands go element by element."""
-    stretch, unit = threads * lanes * steps, job.unit
+def schedule(job: Elementwise, threads: int, lanes: int, steps: int, banded: bool = False) -> Callable[..., None]:
+    """A thread takes up to `steps` vectors of `lanes` elements. Tails and misaligned operands go element by element.
+
+    A block's `stretch` is a launch argument, so that a small problem can spread over more threads. If `banded`, a
+    thread's vectors instead lie one `band` apart, which the host picks so that they share their scales.
+    """
+    unit = job.unit
 
     @traced
-    def map_vectors(p: Arguments, first: Lanes, end: Lanes) -> None:
-        # A step past the end loads the last vector again: that is cheaper than a branch between the loads.
-        indices = [first + step * threads * lanes for step in range(steps)]
-        finishers = job.fetch(p, [first, *(at_most(index, end - lanes) for index in indices[1:])], lanes)
-        for index, finish in zip(indices, finishers, strict=True):
-            branch(index < end, finish)
+    def vectors_of(p: Arguments, block: Lanes, thread: Lanes) -> tuple[Lanes, Lanes, Lanes]:
+        """The first index, the stride, and the index to stop at."""
+        block, thread, end = block.to(i64), thread.to(i64), job.vector_end(p, lanes)
+        if banded:
+            stack, column = (n.to(i64) for n in divide(((block * threads + thread) * lanes).to(u64), p.band))
+            first = stack * steps * p.band.value + column
+            return first, p.band.value, at_most(end, first + steps * p.band.value)
+        start = block * p.stretch
+        return start + thread * lanes, constant(threads * lanes, i64), at_most(end, start + p.stretch)
+
+    @traced
+    def map_all(p: Arguments, first: Lanes, stride: Lanes) -> None:
+        job.apply(p, [first + step * stride for step in range(steps)], lanes, one_context=banded)
 
     find_vector_end = traced(lambda p: job.vector_end(p, lanes))
-    map_unit = traced(lambda p, index: job.apply(p, index, unit))
+    map_vector = traced(lambda p, index: job.apply(p, [index], lanes))
+    map_unit = traced(job.apply_to_unit)
 
     def kernel(p: Arguments) -> None:
-        start, thread = cuda.blockIdx.x * stretch, cuda.threadIdx.x
-        vector_end = find_vector_end(p)
-        if start + thread * lanes < vector_end:
-            map_vectors(p, start + thread * lanes, vector_end)
-        if start + stretch > vector_end:
-            index = max(start, vector_end) + thread * unit
-            while index < min(start + stretch, p.count):
+        index, stride, end = vectors_of(p, cuda.blockIdx.x, cuda.threadIdx.x)
+        if index + (steps - 1) * stride < end:
+            map_all(p, index, stride)
+        else:
+            while index < end:
+                map_vector(p, index)
+                index += stride
+        vector_end, start = find_vector_end(p), cuda.blockIdx.x * p.stretch
+        if vector_end < p.count:
+            index = max(start, vector_end) + cuda.threadIdx.x * unit
+            while index < min(start + p.stretch, p.count):
                 map_unit(p, index)
                 index += threads * unit
 

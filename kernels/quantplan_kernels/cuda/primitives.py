@@ -8,7 +8,7 @@ from quantplan_kernels import minifloat, primitives
 from quantplan_kernels.cuda.ptx import instruction, ptx
 from quantplan_kernels.lanes import DType, Lanes, Value, constant, f32, interleave, join, multiply, u8, u16, u32, unify
 from quantplan_kernels.minifloat import Minifloat
-from quantplan_kernels.primitives import branch, fma, fold, is_nan, where
+from quantplan_kernels.primitives import branch, fma, fold, is_nan, replace_nan, where
 from quantplan_kernels.target import target
 
 
@@ -99,7 +99,7 @@ def _quotient_inverse(scale: Lanes) -> Lanes | None:
 
 
 @primitives.quotient.overload("cuda")
-def _quotient(x: Lanes, scale: Lanes, inverse: Lanes) -> Lanes | None:
+def _quotient(x: Lanes, scale: Lanes, inverse: Lanes, nan: float | None = None) -> Lanes | None:
     """`div.rn` costs a sixth of a kernel's time, and its subroutine for odd operands a third of its registers."""
     if x.dtype != f32:
         return None
@@ -110,7 +110,7 @@ def _quotient(x: Lanes, scale: Lanes, inverse: Lanes) -> Lanes | None:
         factor = (factor.bits | scale.bits & 0x80000000).view(f32)
         top, bottom = x * factor, scale * factor
         refined = _refined_quotient(top, bottom, _reciprocal(bottom))
-        return where(is_nan(refined), top * instruction("rcp.approx.ftz", bottom), refined)
+        return replace_nan(replace_nan(refined, top * instruction("rcp.approx.ftz", bottom)), nan)
 
     quick = _refined_quotient(x, scale, inverse)
     return branch(is_nan(fold(add, quick)), with_care, lambda: quick)

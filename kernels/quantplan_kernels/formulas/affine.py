@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from quantplan_kernels.formats import Format
 from quantplan_kernels.lanes import Lanes
-from quantplan_kernels.primitives import absolute, clamp, is_nan, quotient, quotient_inverse, rint, where
+from quantplan_kernels.primitives import absolute, clamp, is_nan, quotient, quotient_inverse, replace_nan, rint, where
 
 
 class Grid(NamedTuple):
@@ -27,16 +27,15 @@ class Affine:
     def invert(self, scale: Lanes) -> Lanes:
         return quotient_inverse(scale) if self.exact else 1 / scale
 
-    def steps(self, grid: Grid, x: Lanes) -> Lanes:
-        return quotient(x, grid.scale, grid.inverse) if self.exact else x * grid.inverse
+    def steps(self, grid: Grid, x: Lanes, nan: float | None = None) -> Lanes:
+        return quotient(x, grid.scale, grid.inverse, nan) if self.exact else replace_nan(x * grid.inverse, nan)
 
     def in_range(self, grid: Grid, x: Lanes) -> Lanes:
         code = rint(self.steps(grid, x)) + grid.zero
         return (code >= grid.low) & (code <= grid.high)
 
     def quantize(self, grid: Grid, x: Lanes) -> Lanes:
-        t = self.steps(grid, x)
-        return clamp(rint(where(is_nan(t), 0, t)) + grid.zero, grid.low, grid.high)
+        return clamp(rint(self.steps(grid, x, nan=0)) + grid.zero, grid.low, grid.high)
 
     def dequantize(self, grid: Grid, code: Lanes) -> Lanes:
         return (code - grid.zero) * grid.scale

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
 from operator import or_
 from typing import Any, Protocol
 
-from quantplan_kernels.lanes import DType, Lanes
-from quantplan_kernels.primitives import where
+from quantplan_kernels.lanes import DType, Lanes, i64
+from quantplan_kernels.primitives import lane_numbers, where
 from quantplan_kernels.tensors import Tensor
 from quantplan_kernels.tracing import Arguments
 
@@ -42,18 +42,19 @@ class Elementwise:
         misalignment = of_tensors | self.context.misalignment(p, lanes)
         return where(misalignment == 0, p.count & -lanes, 0)
 
-    def fetch(self, p: Arguments, indices: Sequence[Lanes], lanes: int) -> list[Callable[[], None]]:
-        """Start every load for a vector at each index, so that they overlap. Each function finishes one vector."""
+    def apply(self, p: Arguments, indices: Sequence[Lanes], lanes: int, *, one_context: bool = False) -> None:
+        """Do a vector at each index. All the loads come first, so that they overlap."""
         loaded = [[tensor.load(p, index, lanes) for tensor in self.inputs] for index in indices]
+        if one_context:
+            contexts: Sequence[Callable[[], Any]] = [cache(self.context.fetch(p, indices[0], lanes))] * len(indices)
+        else:
+            contexts = [self.context.fetch(p, index, lanes) for index in indices]
+        for index, context, raw in zip(indices, contexts, loaded, strict=True):
+            self._finish(p, index, context(), raw)
 
-        def start(index: Lanes, raw: Sequence[Lanes]) -> Callable[[], None]:
-            context = self.context.fetch(p, index, lanes)
-            return lambda: self._finish(p, index, context(), raw)
-
-        return [start(index, raw) for index, raw in zip(indices, loaded, strict=True)]
-
-    def apply(self, p: Arguments, index: Lanes, lanes: int) -> None:
-        self.fetch(p, [index], lanes)[0]()
+    def apply_to_unit(self, p: Arguments, index: Lanes) -> None:
+        """Do one `unit`, at any alignment."""
+        self.apply(p, [index + lane_numbers(self.unit, i64)], 1)
 
     def _finish(self, p: Arguments, index: Lanes, context: Any, raw: Sequence[Lanes]) -> None:
         values = [tensor.format.decode(bits).to(self.arithmetic) for tensor, bits in zip(self.inputs, raw, strict=True)]

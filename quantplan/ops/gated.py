@@ -1,0 +1,3 @@
+"""Gated activations and their gradients."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Decoding GGUF weights."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""NF4, as bitsandbytes stores it."""
+
+__all__: list[str] = []

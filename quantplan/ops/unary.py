@@ -1,0 +1,3 @@
+"""Elementwise functions and their gradients."""
+
+__all__: list[str] = []
