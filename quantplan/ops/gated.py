@@ -1,3 +1,169 @@
 """Gated activations and their gradients."""
 
-__all__: list[str] = []
+from dataclasses import dataclass
+from functools import cache, partial
+from math import prod
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+
+from pydantic import model_validator
+
+from quantplan.elements import ElementKind
+from quantplan.models import FloatElement, Integer, Model, Shape
+from quantplan.operands import Operand
+from quantplan.ops.flat import Tiling
+from quantplan.ops.unary import IN_PLACE, guarantee, vector_tiling
+from quantplan.plan import Descriptor, Plan
+from quantplan.runtime.launch import Launch, divisor
+from quantplan.selection import Candidate, Program, Setting
+from quantplan.sku import KernelSku, name_kernel
+from quantplan.vocabulary import ArchSku, BackendKind, OpCategory, Term
+from quantplan_kernels.formulas.unary import GATES, Bound
+from quantplan_kernels.recipe import Recipe
+
+__all__ = [
+    "GatedActivationArgs",
+    "GatedActivationBackwardArgs",
+    "GatedActivationBackwardDescriptor",
+    "GatedActivationBackwardPlan",
+    "GatedActivationDescriptor",
+    "GatedActivationKind",
+    "GatedActivationPlan",
+]
+
+
+class GatedActivationKind(Term):
+    """The gate `g`: sigmoid, relu, silu or gelu."""
+
+    GLU = "glu"
+    REGLU = "reglu"
+    SWIGLU = "swiglu"
+    GEGLU = "geglu"
+
+
+class GatedActivation(Model):
+    """A gate, and a tensor `x` whose halves along `axis` are `a` and `b`."""
+
+    kind: GatedActivationKind
+    element: FloatElement
+    shape: Shape
+    """That of `x`."""
+    axis: Integer = -1
+
+    @model_validator(mode="after")
+    def _check_axis(self) -> Self:
+        if not -len(self.shape) <= self.axis < len(self.shape):
+            raise ValueError(f"shape {self.shape} has no axis {self.axis}")
+        if self.shape[self.axis] % 2:
+            raise ValueError(f"axis {self.axis} of shape {self.shape} is split in halves, so it must be even")
+        return self
+
+
+class GatedActivationDescriptor(GatedActivation, Descriptor["GatedActivationPlan"]):
+    """`y = a * g(b)`."""
+
+
+class GatedActivationBackwardDescriptor(GatedActivation, Descriptor["GatedActivationBackwardPlan"]):
+    """The halves of `dx` are `dy * g(b)` and `dy * a * g'(b)`."""
+
+
+@dataclass(kw_only=True, slots=True)
+class GatedActivationArgs:
+    """`y` has the shape of one half of `x`."""
+
+    x: Any
+    y: Any
+
+
+@dataclass(kw_only=True, slots=True)
+class GatedActivationBackwardArgs:
+    """`x` is the forward op's. `dx` may be `x`."""
+
+    dy: Any
+    x: Any
+    dx: Any
+
+
+class _Kernel(NamedTuple):
+    """All that the kernel is specialised on, but for its variant."""
+
+    kind: GatedActivationKind
+    element: ElementKind
+    backward: bool
+    arch: ArchSku
+
+
+class _Problem(NamedTuple):
+    kernel: _Kernel
+    elements: int  # in a half
+    width: int  # the halves take turns in memory, this many elements at a time
+
+
+@cache
+def _kernel(kernel: _Kernel, variant: str) -> tuple[KernelSku, Recipe, Tiling]:
+    kind, element, backward, arch = kernel
+    row, on_cpu = GATES[kind], arch is ArchSku.CPU
+    op, bound = kind.value, row.forward_bound
+    if backward:
+        op, bound = f"{kind}_backward", Bound(*map(max, bound, row.gradient_bound))
+    sku = name_kernel(OpCategory.GATED_ACTIVATION, op, element, None, arch, guarantee(bound, element), variant)
+    tiling = vector_tiling(arch, element) if variant == "vectors" else Tiling(8) if on_cpu else Tiling(1, 128, 8)
+    job = {"kind": kind.value, "element": element.value, "backward": backward, "ragged": on_cpu and variant == "ragged"}
+    return sku, Recipe.of("unary.gating", job, "flat", tiling.options()), tiling
+
+
+def _objection(variant: str, problem: _Problem) -> str | None:
+    lanes = _kernel(problem.kernel, variant)[2].lanes
+    if variant == "vectors" and problem.width % lanes:
+        return f"a half's run of {problem.width} elements is not whole vectors of {lanes}"
+    return None
+
+
+def _build(variant: str, problem: _Problem) -> Program:
+    kernel, count, width = problem
+    sku, recipe, tiling = _kernel(kernel, variant)
+    halves = {"a": "x", "b": "x"} | ({"da": "dx", "db": "dx"} if kernel.backward else {})
+    dense = "dy" if kernel.backward else "y"
+    work, constants = tiling.walk(count)
+    constants |= {"width": divisor(width or 1)} | {f"{name}_gap": width for name in halves}
+    launch = Launch(recipe, work, halves | {dense: dense}, constants)
+    return Program(sku, [launch] if count else [], count * (5 if kernel.backward else 2))
+
+
+_METHODS = {"vectors": "no vector passes the end of a run", "ragged": "runs of any length"}
+
+D = TypeVar("D", bound=GatedActivation)
+A = TypeVar("A")
+
+
+class _GatedPlan(Plan[D, A]):
+    _backward: ClassVar[bool]
+    _candidates = tuple(
+        Candidate(variant, backend, method, partial(_objection, variant), partial(_build, variant))
+        for backend in BackendKind
+        for variant, method in _METHODS.items()
+    )
+
+    def _pose(self, setting: Setting) -> tuple[dict[str, Operand], _Problem]:
+        desc = self.descriptor
+        axis, element = desc.axis % len(desc.shape), desc.element
+        half = (*desc.shape[:axis], desc.shape[axis] // 2, *desc.shape[axis + 1 :])
+        x = Operand(desc.shape, element, "input", False, IN_PLACE)
+        if self._backward:
+            dx = Operand(desc.shape, element, "output", False, IN_PLACE)
+            operands = {"dy": Operand(half, element, "input"), "x": x, "dx": dx}
+        else:
+            operands = {"x": x, "y": Operand(half, element, "output")}
+        kernel = _Kernel(desc.kind, element, self._backward, setting.arch())
+        return operands, _Problem(kernel, prod(half), prod(half[axis:]))
+
+
+class GatedActivationPlan(_GatedPlan[GatedActivationDescriptor, GatedActivationArgs]):
+    """One half of a tensor times an activation of the other."""
+
+    _backward = False
+
+
+class GatedActivationBackwardPlan(_GatedPlan[GatedActivationBackwardDescriptor, GatedActivationBackwardArgs]):
+    """The gradient of `GatedActivationPlan`."""
+
+    _backward = True

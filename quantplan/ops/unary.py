@@ -1,3 +1,194 @@
 """Elementwise functions and their gradients."""
 
-__all__: list[str] = []
+from dataclasses import dataclass
+from functools import cache
+from math import inf, isnan, prod
+from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeVar
+
+import numpy as np
+from pydantic import AfterValidator, ConfigDict, model_validator
+
+from quantplan import scalars
+from quantplan.elements import TRAITS, ElementKind, arithmetic_of
+from quantplan.models import FloatElement, Model, Shape
+from quantplan.operands import Leeway, Operand
+from quantplan.ops.flat import Tiling
+from quantplan.plan import Descriptor, Plan
+from quantplan.runtime.launch import Launch
+from quantplan.selection import Candidate, Program, Setting
+from quantplan.sku import KernelSku, PrecisionGuarantee, exact_guarantee, name_kernel
+from quantplan.vocabulary import ArchSku, BackendKind, OpCategory, Term
+from quantplan_kernels.formulas.unary import KINDS, Bound, Parameter
+from quantplan_kernels.recipe import Recipe
+
+__all__ = [
+    "UnaryArgs",
+    "UnaryBackwardArgs",
+    "UnaryBackwardDescriptor",
+    "UnaryBackwardPlan",
+    "UnaryDescriptor",
+    "UnaryKind",
+    "UnaryPlan",
+]
+
+IN_PLACE = Leeway(in_place=True)
+LARGEST_POWER = 4096  # beyond which the bounds of `powi` would not hold
+
+
+class UnaryKind(Term):
+    """A member for each row of the table in `specs/unary.md`, such as `GELU_TANH = "gelu_tanh"`."""
+
+    _ignore_ = "kind"
+    for kind in KINDS:
+        vars()[kind.upper()] = kind
+
+
+class Unary(Model):
+    """A function, and the tensor that it is applied to."""
+
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+    kind: UnaryKind
+    element: FloatElement
+    shape: Shape
+    params: tuple[Annotated[float, AfterValidator(lambda value: value + 0.0)], ...] | None = None  # -0 would equal 0
+    """The kind's constants, such as a slope; by default PyTorch's. Other values need no other kernel."""
+
+    @model_validator(mode="after")
+    def _check_params(self) -> Self:
+        expected = KINDS[self.kind].parameters
+        given = self._default("params", tuple(float(one.default) for one in expected if one.default is not None))
+        if len(given) != len(expected):
+            names = ", ".join(one.name for one in expected)
+            raise ValueError(f"{self.kind} takes {f'params ({names})' if names else 'no params'}, got {given}")
+        for parameter, value, last in zip(expected, given, (-inf, *given), strict=False):
+            if need := _unmet_need(parameter, value, last, self.element):
+                raise ValueError(f"the {parameter.name} of {self.kind} must be {need}, got {value}")
+        return self
+
+
+def _unmet_need(parameter: Parameter, value: float, last: float, element: ElementKind) -> str | None:
+    arithmetic = arithmetic_of(element)
+    match parameter.domain:
+        case _ if isnan(value):
+            return "a number"
+        case "finite" if abs(value) > float(np.finfo(TRAITS[arithmetic].dtype).max):
+            return f"finite in {arithmetic}"
+        case "not negative" if value < 0:
+            return "at least 0"
+        case "not below the last" if value < last:
+            return f"at least {last}"
+        case "whole" if abs(value) > LARGEST_POWER or value % 1:
+            return f"an integer within ±{LARGEST_POWER}"
+    return None
+
+
+class UnaryDescriptor(Unary, Descriptor["UnaryPlan"]):
+    """`y = f(x)`."""
+
+
+class UnaryBackwardDescriptor(Unary, Descriptor["UnaryBackwardPlan"]):
+    """`dx = dy * f'(x)`."""
+
+
+@dataclass(kw_only=True, slots=True)
+class UnaryArgs:
+    """`y` may be `x`."""
+
+    x: Any
+    y: Any
+
+
+@dataclass(kw_only=True, slots=True)
+class UnaryBackwardArgs:
+    """The plan's `operands` say whether it needs the forward op's `x` or its `y`; a spare one is ignored.
+
+    `dx` may be any of the others.
+    """
+
+    dy: Any
+    x: Any = None
+    y: Any = None
+    dx: Any
+
+
+def guarantee(bound: Bound, element: ElementKind) -> PrecisionGuarantee:
+    """A row's bound, for one element type."""
+    epsilon = float(np.finfo(TRAITS[arithmetic_of(element)].dtype).eps)
+    claims = {
+        "bit_exact_across_backends": bound.ulp == 0,
+        "max_ulp": min(bound.ulp, 1) if TRAITS[element].bits == 16 else bound.ulp,
+        "max_abs_error": bound.epsilons * epsilon,
+    }
+    return exact_guarantee(element).model_copy(update=claims)
+
+
+def vector_tiling(arch: ArchSku, element: ElementKind) -> Tiling:
+    bits = TRAITS[element].bits
+    return Tiling(16 if bits == 64 else 32) if arch is ArchSku.CPU else Tiling(128 // bits, 128, 4)
+
+
+class _Problem(NamedTuple):
+    desc: Unary
+    backward: bool
+    arch: ArchSku
+
+
+@cache
+def _kernel(kind: UnaryKind, element: ElementKind, backward: bool, arch: ArchSku) -> tuple[KernelSku, Recipe, Tiling]:
+    row, tiling = KINDS[kind], vector_tiling(arch, element)
+    op, bound = (f"{kind}_backward", row.gradient_bound) if backward else (kind.value, row.forward_bound)
+    sku = name_kernel(OpCategory.UNARY_ELEMENTWISE, op, element, None, arch, guarantee(bound, element), "flat")
+    job = {"kind": kind.value, "element": element.value, "backward": backward}
+    return sku, Recipe.of("unary.mapping", job, "flat", tiling.options()), tiling
+
+
+def _objection(problem: _Problem) -> str | None:
+    kind = problem.desc.kind
+    return f"{kind} has no gradient kernel" if problem.backward and not KINDS[kind].gradient else None
+
+
+def _build(problem: _Problem) -> Program:
+    desc, count = problem.desc, prod(problem.desc.shape)
+    sku, recipe, tiling = _kernel(desc.kind, desc.element, problem.backward, problem.arch)
+    work, constants = tiling.walk(count)
+    for position, value in enumerate(desc.params or ()):
+        constants[f"parameter{position}"] = scalars.bits(value, arithmetic_of(desc.element))
+    launch = Launch(recipe, work, {name: name for name in _operand_names(problem)}, constants)
+    return Program(sku, [launch] if count else [], count * (1 + problem.backward))  # a function counts as one operation
+
+
+def _operand_names(problem: _Problem) -> tuple[str, ...]:
+    """The inputs, then the output."""
+    return tuple(filter(None, ("dy", KINDS[problem.desc.kind].saves, "dx"))) if problem.backward else ("x", "y")
+
+
+D = TypeVar("D", bound=Unary)
+A = TypeVar("A")
+
+
+class _UnaryPlan(Plan[D, A]):
+    _backward: ClassVar[bool]
+    _candidates = tuple(
+        Candidate("flat", backend, "vectors in memory order", _objection, _build) for backend in BackendKind
+    )
+
+    def _pose(self, setting: Setting) -> tuple[dict[str, Operand], _Problem]:
+        desc = self.descriptor
+        problem = _Problem(desc, self._backward, setting.arch())
+        *inputs, output = _operand_names(problem)
+        operands = dict.fromkeys(inputs, Operand(desc.shape, desc.element, "input", False, IN_PLACE))
+        return operands | {output: Operand(desc.shape, desc.element, "output", False, IN_PLACE)}, problem
+
+
+class UnaryPlan(_UnaryPlan[UnaryDescriptor, UnaryArgs]):
+    """A function of each element."""
+
+    _backward = False
+
+
+class UnaryBackwardPlan(_UnaryPlan[UnaryBackwardDescriptor, UnaryBackwardArgs]):
+    """The gradient of `UnaryPlan`."""
+
+    _backward = True
+    _spare = ("x", "y")
