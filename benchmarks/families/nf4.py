@@ -1,0 +1,56 @@
+"""NF4, beside bitsandbytes where it is installed."""
+
+from collections.abc import Iterator
+from functools import cache
+from importlib.util import find_spec
+
+import torch
+
+import quantplan as qp
+from benchmarks.case import CPU_SHAPE, GPU_SHAPE, Case, Tensors, random_inputs, torch_type
+from quantplan.reference.nf4 import CODE_BOOK
+
+BLOCK = 64
+HAS_BITSANDBYTES = find_spec("bitsandbytes") is not None
+
+
+@cache
+def code_book(device: torch.device) -> torch.Tensor:
+    return torch.from_numpy(CODE_BOOK).to(device)
+
+
+def decoded(codes: torch.Tensor, absmax: torch.Tensor) -> torch.Tensor:
+    indices = torch.stack([codes >> 4, codes & 15], -1).view(-1, BLOCK)
+    return code_book(codes.device)[indices.int()] * absmax[:, None]
+
+
+def quant_state(absmax: torch.Tensor, shape: tuple[int, int], dtype: torch.dtype) -> object:
+    from bitsandbytes.functional import QuantState
+
+    return QuantState(absmax, torch.Size(shape), code_book(absmax.device), BLOCK, "nf4", dtype)
+
+
+def dequantize(element: str, shape: tuple[int, int], target: float, margins: dict[str, float]) -> Case:
+    desc = qp.Nf4DequantizeDescriptor(element=element, shape=shape)
+    dtype = torch_type(desc.element)
+
+    def formula(input: torch.Tensor, absmax: torch.Tensor) -> Tensors:
+        return {"output": decoded(input, absmax).to(dtype)}
+
+    def theirs(input: torch.Tensor, absmax: torch.Tensor) -> torch.Tensor:
+        from bitsandbytes.functional import dequantize_4bit
+
+        return dequantize_4bit(input.view(-1, 1), quant_state(absmax, shape, dtype))
+
+    peers = {"bitsandbytes": theirs} if HAS_BITSANDBYTES else {}
+    return Case(f"Nf4Dequantize to {element}", desc, formula, target, margins, random_inputs, peers, compiled=False)
+
+
+def gpu_cases() -> Iterator[Case]:
+    for element in ("bf16", "f32"):
+        yield dequantize(element, GPU_SHAPE, 0.85, {"bitsandbytes": 1 / 1.5})
+
+
+def cpu_cases() -> Iterator[Case]:
+    for element in ("f32", "bf16", "f16"):
+        yield dequantize(element, CPU_SHAPE, 1.5, {})
