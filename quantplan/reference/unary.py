@@ -123,7 +123,7 @@ FUNCTIONS = {
     "log2": Function(np.log2, lambda x: 1 / (x * LN2)),
     "log10": Function(np.log10, lambda x: 1 / (x * LN10)),
     "log1p": Function(np.log1p, lambda x: 1 / (1 + x)),
-    "logit": Function(logit, lambda x: np.where((x < 0) | (x > 1), np.nan, 1 / np.abs(x * (1 - x)))),
+    "logit": Function(logit, lambda x: np.where((x < 0) | (x > 1), np.nan, 1 / (x * (1 - x)))),
     "sin": Function(np.sin, np.cos),
     "cos": Function(np.cos, lambda x: -np.sin(x)),
     "tan": Function(np.tan, lambda x: 1 + np.tan(x) ** 2),

@@ -86,6 +86,23 @@ def _sqrt(x: Lanes) -> Lanes:
 
 
 @Primitive
+def tame_sqrt(x: Lanes) -> Lanes:
+    """`sqrt(x)` for a finite `x` that is 0 or at least 2^-90 in size, which spares the GPU its checks."""
+    return sqrt(x)
+
+
+@tame_sqrt.overload("cuda")
+def _tame_sqrt(x: Lanes) -> Lanes | None:
+    if x.dtype != f32:
+        return None
+    if is_rough():
+        return instruction("sqrt.approx.ftz", x)
+    inverse = instruction("rsqrt.approx.ftz", x + 2.0**-120)
+    guess = x * inverse
+    return fma(fma(-guess, guess, x), inverse * 0.5, guess)
+
+
+@Primitive
 def rsqrt(x: Lanes) -> Lanes:
     return 1 / sqrt(x)
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from quantplan_kernels.cuda.ptx import instruction
-from quantplan_kernels.elementary.arithmetic import HUGE, choose, divide, ratio, sqrt, times_sign
+from quantplan_kernels.elementary.arithmetic import HUGE, choose, divide, ratio, tame_sqrt, times_sign
 from quantplan_kernels.elementary.coefficients import LOG
 from quantplan_kernels.elementary.precision import polynomial, rough_on_gpu
 from quantplan_kernels.lanes import Lanes, constant, i32
@@ -81,11 +81,11 @@ def _area(a: Lanes, excess: Lanes) -> Lanes:
 
 def asinh(x: Lanes) -> Lanes:
     a = absolute(x)
-    return times_sign(_area(a, fma(a, ratio(a, 1 + sqrt(fma(a, a, 1))), a)), x)
+    return times_sign(_area(a, fma(a, ratio(a, 1 + tame_sqrt(fma(a, a, 1))), a)), x)
 
 
 def acosh(x: Lanes) -> Lanes:
-    return where(x < 1, np.nan, _area(x, x - 1 + sqrt(fma(x, x, -1))))
+    return where(x < 1, np.nan, _area(x, x - 1 + tame_sqrt(fma(x, x, -1))))
 
 
 def _log_odds(gap: Lanes, lesser: Lanes) -> Lanes:

@@ -4,7 +4,7 @@ from math import pi
 
 import numpy as np
 
-from quantplan_kernels.elementary.arithmetic import HUGE, any_lane, limit, nearest_whole, ratio, sqrt, times_sign
+from quantplan_kernels.elementary.arithmetic import HUGE, any_lane, limit, nearest_whole, ratio, tame_sqrt, times_sign
 from quantplan_kernels.elementary.coefficients import ASIN, ATAN, COS, SIN, TWO_OVER_PI
 from quantplan_kernels.elementary.precision import Fits, pieces, polynomial
 from quantplan_kernels.lanes import Lanes, constant, each, unsigned
@@ -86,7 +86,7 @@ def tan(x: Lanes) -> Lanes:
 def _arc(a: Lanes) -> Lanes:
     """`asin(a)` up to ½, and `acos(a) / 2` beyond."""
     square = where(a > 0.5, fma(a, -0.5, 0.5), a * a)
-    return _odd(ASIN, where(a > 0.5, sqrt(square), a), square)
+    return _odd(ASIN, where(a > 0.5, tame_sqrt(square), a), square)
 
 
 def asin(x: Lanes) -> Lanes:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple, TypeAlias
 
 from quantplan_kernels.elementary import exponential, logarithm, special, trigonometric
-from quantplan_kernels.elementary.arithmetic import HUGE, ceil, divide, floor, ratio, rsqrt, sqrt, trunc
+from quantplan_kernels.elementary.arithmetic import HUGE, ceil, divide, floor, ratio, rsqrt, sqrt, tame_sqrt, trunc
 from quantplan_kernels.elementary.powers import cbrt, powi
 from quantplan_kernels.elementary.precision import good_to
 from quantplan_kernels.formulas import activations
@@ -60,7 +60,7 @@ def _square(x: Lanes) -> Lanes:
 
 def _leg(x: Lanes, offset: float) -> Lanes:
     """`sqrt(x^2 + offset)`, with no square to overflow."""
-    return where(absolute(x) > HUGE, absolute(x), sqrt(fma(x, x, offset)))
+    return where(absolute(x) > HUGE, absolute(x), tame_sqrt(fma(x, x, offset)))
 
 
 def _step(x: Lanes) -> Lanes:
@@ -99,7 +99,7 @@ KINDS = {
     # Exponentials and logarithms
     "exp": Kind(exponential.exp, Bound(2), lambda dy, y: dy * y, Bound(1), saves="y"),
     "exp2": Kind(exponential.exp2, Bound(2), _slope(lambda y: y * math.log(2)), Bound(2), saves="y"),
-    "expm1": Kind(exponential.expm1, Bound(2), _slope(lambda y: y + 1), Bound(2), saves="y"),
+    "expm1": Kind(exponential.expm1, Bound(3), _slope(lambda y: y + 1), Bound(2), saves="y"),
     "log": Kind(logarithm.log, Bound(2), divide, Bound(1)),
     "log2": Kind(lambda x: logarithm.log(x, 2), Bound(3), _slope(lambda x: divide(1 / math.log(2), x)), Bound(2)),
     "log10": Kind(lambda x: logarithm.log(x, 10), Bound(3), _slope(lambda x: divide(math.log10(math.e), x)), Bound(3)),
