@@ -64,6 +64,8 @@ class Case:
     peers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     """Ready-made kernels for the same job. One named "eager" is timed in place of the formula."""
     agrees: Callable[[torch.Tensor, torch.Tensor], bool] = equal
+    eager: bool = True
+    """Whether the formula is a peer too, or only the check."""
     compiled: bool = True
     """Whether torch.compile is a peer."""
 

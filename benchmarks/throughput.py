@@ -63,9 +63,9 @@ def measure(device: str, pattern: str, *, compile_: bool) -> Iterator[dict[str, 
         plan = qp.select(case.desc, device=device)
         calls, sets = our_calls(case, plan)
         row = {"family": family, "name": case.name, "variant": plan.sku.variant, "time": clock(calls), "copy": copy}
-        peers = {"eager": case.formula, **case.peers} | (
-            {"compile": _compiled(case)} if compile_ and case.compiled else {}
-        )
+        peers = {"eager": case.formula, **case.peers} if case.eager else {**case.peers}
+        if compile_ and case.compiled:
+            peers["compile"] = _compiled(case)
         times = {name: clock([partial(peer, **inputs) for inputs in sets]) for name, peer in peers.items()}
         yield row | {
             "bytes": plan.cost.bytes_moved,

@@ -90,7 +90,7 @@ class Binder:
 
     def _check_each(self, values: Sequence[Any], stream: int) -> tuple[list[int], tuple[object, ...]]:
         count = len(self._names)
-        words, owners = [0] * (2 * count + 2), []
+        words, owners = [0] * count + [operand._leeway.absent for operand in self._operands] + [0, 0], []
         for position, name in enumerate(self._names):
             value = values[position]
             if view := _view(name, value, stream):

@@ -20,6 +20,7 @@ class Leeway(NamedTuple):
     other_dtype: str | None = None  # a second name for the same bytes
     in_place: bool = False  # an output may be exactly an input, if both have this
     number: Callable[[Any], int] | None = None  # it may be a Python number, which this checks and turns into bits
+    absent: int = 0  # the bits that stand in for an optional argument
 
 
 @dataclass(frozen=True, slots=True)

@@ -106,11 +106,12 @@ class Plan(Generic[D, A]):
     def explain(self) -> str:
         """The kernel that was chosen, and why each other candidate was not."""
         lines = [f"{self.sku.id} on {self.device}"]
-        for candidate, outcome in verdicts(self._candidates, self._pose(self._setting)[1], self._setting):
+        problem = self._pose(self._setting)[1]
+        for candidate, outcome in verdicts(self._candidates, problem, self._setting):
             if candidate.variant == self.sku.variant:
                 outcome = "chosen"
             elif not isinstance(outcome, str):
-                outcome = "would serve, but is slower"
+                outcome = f"would serve, but {candidate.drawback(problem) or 'is slower'}"
             lines.append(f"  {candidate.variant} ({candidate.method}): {outcome}")
         return "\n".join(lines)
 

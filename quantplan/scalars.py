@@ -39,6 +39,13 @@ def positive_float(element: ElementKind) -> Callable[[Any], int]:
     return read
 
 
+def count(value: Any) -> int:
+    """Any integer, which a kernel will clamp to what there is."""
+    if not (type(value) is int or isinstance(value, Integral)):
+        raise ValueError(f"expected an integer, got {value!r}")
+    return min(max(int(value), 0), 2**62)
+
+
 @lru_cache(maxsize=256)
 def integer_within(low: int, high: int) -> Callable[[Any], int]:
     def read(value: Any) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from quantplan.binding import WORKSPACE_ALIGNMENT
@@ -50,13 +51,16 @@ class Program(NamedTuple):
 
 
 class Candidate(NamedTuple, Generic[Problem]):
-    """A row of a family's table. The table is in order of preference, and the first row with no objection wins."""
+    """A row of a family's table. The first row with neither an objection nor a drawback wins, or else the first
+    with no objection.
+    """
 
     variant: str
     backend: BackendKind
     method: str
     objection: Callable[[Problem], str | None]
     build: Callable[[Problem], Program]
+    drawback: Callable[[Problem], str | None] = lambda problem: None  # why it is slow here, though it serves
 
 
 class Verdict(NamedTuple):
@@ -77,12 +81,13 @@ def verdicts(table: Sequence[Candidate[Problem]], problem: Problem, setting: Set
 
 
 def choose(table: Sequence[Candidate[Problem]], problem: Problem, setting: Setting) -> Verdict:
-    losers = []
-    for verdict in verdicts(table, problem, setting):
-        if not isinstance(verdict.outcome, str):
-            return verdict
-        losers.append(verdict)
-    reasons = "".join(f"\n  {candidate.variant}: {outcome}" for candidate, outcome in losers)
+    backend = setting.backend
+    rows = [candidate for candidate in table if candidate.backend is backend]
+    for candidate in chain((row for row in rows if not row.drawback(problem)), rows):
+        outcome = _judge(candidate, problem, setting.preference)
+        if not isinstance(outcome, str):
+            return Verdict(candidate, outcome)
+    reasons = "".join(f"\n  {row.variant}: {outcome}" for row, outcome in verdicts(table, problem, setting))
     raise UnsupportedError(f"no kernel serves this problem on {setting.device.name}:{reasons}")
 
 

@@ -35,7 +35,8 @@ def learn(
     pick, same_form = itemgetter(*tensors), guard_type.check
     address_mask = max(values[position].element_size() for position in tensors) - 1
     number_words = [(len(readers) + position, position, readers[position]) for position in numbers]
-    gaps = [(word, checked[word]) for word in (len(readers) + position for position in tensors) if checked[word]]
+    others = (len(readers) + position for position in range(len(readers)) if position not in numbers)
+    fixed = [(word, checked[word]) for word in others if checked[word]]  # row gaps, and stand-ins for what is absent
     arrange = itemgetter(*(tensors.index(word) if word in tensors else -1 for word in range(2 * len(readers) + 2)))
     current_stream = (lambda _: 0) if gpu is None else torch._C._cuda_getCurrentRawStream
 
@@ -50,8 +51,8 @@ def learn(
         words = [*arrange(addresses)]
         for word, position, read in number_words:
             words[word] = read(values[position])
-        for word, gap in gaps:
-            words[word] = gap
+        for word, value in fixed:
+            words[word] = value
         return words, current_stream(gpu)
 
     return shortcut

@@ -1,6 +1,9 @@
 """Compile a plan's kernels with no GPU, and check what they are made of."""
 
 import re
+from itertools import cycle
+
+import pytest
 
 import quantplan as qp
 from quantplan.binding import word_names
@@ -9,6 +12,10 @@ from quantplan.selection import sm_number
 from quantplan_kernels.cuda.compiler import compile_ptx, link
 
 WIDE_ACCESS = r"\b(ld|st)\.global\S*\.(v4\.[bufs]32|v2\.[bufs]64)\b"
+
+
+def on_alternate_architectures(cases):
+    return [pytest.param(*case.values, sm, id=f"{case.id}-sm_{sm}") for case, sm in zip(cases, cycle([80, 90]))]
 
 
 def checked_ptx(desc, preference, sm):

@@ -3,6 +3,7 @@
 import numpy as np
 
 import quantplan as qp
+from quantplan.reference.blocks import block_extents, spread
 from tests.harness import dtype_of
 
 SPECIALS = [0.0, -0.0, np.inf, -np.inf, np.nan, 3e38, -3e38, 1e-40, -1e-40, 1e20, 65504, 6e-8]
@@ -27,6 +28,21 @@ def floats(rng, shape, element, specials=0.02):
     """Normal values, and multiples of 1/8 that make ties, with a share of special values."""
     values = np.where(rng.random(shape) < 0.5, rng.normal(0, 20, shape), rng.integers(-600, 600, shape) / 8)
     return cast(np.where(rng.random(shape) < specials, rng.choice(SPECIALS, shape), values), element)
+
+
+def blocks_of_every_sort(rng, desc):
+    """Data whose blocks differ in size. Of many blocks, some are all zeros, of one sign, or hold a special value."""
+    shape, extents = qp.select(desc, device="sm_80").operands["scale"].shape, block_extents(desc)
+
+    def per_block(values):
+        return spread(values, desc.shape, extents)
+
+    x = floats(rng, desc.shape, "f64", specials=0) * per_block(2.0 ** rng.integers(-9, 3, shape))
+    sort = per_block(rng.integers(0, 12, shape) * (np.prod(shape) > 2))
+    special = np.where(rng.random(desc.shape) < 0.05, per_block(rng.choice(SPECIALS, shape)), x)
+    return cast(
+        np.select([sort == 1, sort == 2, sort == 3, sort > 9], [0 * x, abs(x), -abs(x), special], x), desc.element
+    )
 
 
 def scales(rng, shape, element):

@@ -65,3 +65,14 @@ def test_static_cases(device, cases, name):
     if zero_point and desc.q_min is not None:
         inputs["zero_point"] = zero_point[0].astype(np.int32)
     assert_both_give(desc, device, inputs, {"output": as_stored(y)})
+
+
+@pytest.mark.parametrize("suffix", ["", "_max_adjusted", "_min_adjusted"])
+def test_dynamic_cases(device, cases, suffix):
+    _, (x,), (y, scale, zero_point) = cases[f"dynamicquantizelinear{suffix}"]
+    desc = qp.DynamicQuantizeDescriptor(
+        kind="per_tensor", element="f32", shape=x.shape, quantized="u8", mode="asymmetric"
+    )
+    assert_both_give(
+        desc, device, {"input": x}, {"output": y, "scale": scale, "zero_point": zero_point.astype(np.int32)}
+    )

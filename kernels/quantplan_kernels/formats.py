@@ -7,15 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from quantplan_kernels import minifloat
-from quantplan_kernels.lanes import DType, Lanes, f32, f64, i8, i32, interleave, u8, u16, u32
+from quantplan_kernels.lanes import DType, Lanes, f32, f64, i8, i32, i64, interleave, u8, u16, u32
 from quantplan_kernels.minifloat import Minifloat
 from quantplan_kernels.primitives import extend, low_bytes
+from quantplan_kernels.target import Primitive
 
 
 class Format(NamedTuple):
     bits: int
     storage: DType
-    decode: Callable[[Lanes], Lanes]  # to floats that hold every value exactly; i32 stays as it is
+    decode: Callable[[Lanes], Lanes]  # to floats that hold every value exactly; i32 and i64 stay as they are
     encode: Callable[[Lanes], Lanes]  # floats round to nearest even; an integer format takes whole numbers in its range
     small: Minifloat | None = None  # set for the floats that serve as codes
 
@@ -50,6 +51,16 @@ def unpack_nibbles(raw: Lanes, dtype: DType) -> Lanes:
     return interleave(byte << 28 >> 28, byte >> 4)
 
 
+@Primitive
+def to_fp4(x: Lanes) -> Lanes:
+    return pack_nibbles(minifloat.round_to(x, minifloat.E2M1))
+
+
+@Primitive
+def from_fp4(raw: Lanes) -> Lanes:
+    return minifloat.value_of(unpack_nibbles(raw, u32), minifloat.E2M1)
+
+
 def _byte(storage: DType, wide: DType) -> Format:
     return Format(8, storage, lambda raw: extend(raw, wide).to(f32), lambda x: low_bytes(_twos_complement(x)))
 
@@ -70,10 +81,12 @@ FORMATS = {
     "f32": Format(32, f32, _as_is, lambda x: x.to(f32)),
     "f64": Format(64, f64, _as_is, lambda x: x.to(f64)),
     "i32": Format(32, i32, _as_is, lambda x: x.to(i32)),
+    "i64": Format(64, i64, _as_is, lambda x: x.to(i64)),
     "s8": _byte(i8, i32),
     "u8": _byte(u8, u32),
     "s4": _nibble(i8, i32),
     "u4": _nibble(u8, u32),
     "fp8e4m3": _fp8(minifloat.E4M3),
     "fp8e5m2": _fp8(minifloat.E5M2),
+    "fp4e2m1": Format(4, u8, from_fp4, to_fp4, minifloat.E2M1),
 }

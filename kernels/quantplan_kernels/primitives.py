@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 from llvmlite import ir
 
-from quantplan_kernels.lanes import DType, Lanes, Value, broadcast, builder, constant, each, llvm_type, u8, unify
-from quantplan_kernels.target import Primitive
+from quantplan_kernels.lanes import DType, Lanes, Value, broadcast, builder, constant, each, llvm_type, u8, u32, unify
+from quantplan_kernels.target import Primitive, target
 
 T = TypeVar("T")
 
@@ -37,8 +37,10 @@ def where(condition: Lanes, if_true: Value, if_false: Value) -> Lanes:
     return Lanes(builder().select(condition.ir, a.ir, b.ir), a.dtype)
 
 
-def branch(condition: Lanes, if_true: Callable[[], T], if_false: Callable[[], T] | None = None) -> T:
+def branch(condition: Lanes | bool, if_true: Callable[[], T], if_false: Callable[[], Any] = lambda: None) -> T:
     """Run only one of two functions, by a single lane. They return nothing, or lanes of one structure."""
+    if isinstance(condition, bool):
+        return if_true() if condition else if_false()
     code = builder()
     blocks = code.append_basic_block(), code.append_basic_block()
     after = code.append_basic_block()
@@ -46,19 +48,45 @@ def branch(condition: Lanes, if_true: Callable[[], T], if_false: Callable[[], T]
     results, exits = [], []
     for block, function in zip(blocks, (if_true, if_false), strict=True):
         code.position_at_end(block)
-        results.append(function() if function else None)
+        result = function()
+        results.append(each(_in_words, result))
         exits.append(code.block)
         code.branch(after)
     code.position_at_end(after)
 
     def merge(*sides: Lanes) -> Lanes:
-        merged = code.phi(sides[0].ir.type)
+        phi = code.phi(sides[0].ir.type)
         for side, block in zip(sides, exits, strict=True):
-            merged.add_incoming(side.ir, block)
-        return Lanes(merged, sides[0].dtype)
+            phi.add_incoming(side.ir, block)
+        return Lanes(phi, sides[0].dtype)
 
-    result: T = each(merge, *results)
-    return result
+    merged: T = each(lambda x, like: x if x.dtype == like.dtype else x.view(like.dtype), each(merge, *results), result)
+    return merged
+
+
+def _in_words(x: Lanes) -> Lanes:
+    """Where two paths meet, NVVM would give each narrow lane a register of its own."""
+    narrow = x.dtype.kind in "iu" and x.dtype.itemsize < 4 and len(x) * x.dtype.itemsize % 4 == 0
+    return x.view(u32) if narrow and target().backend == "cuda" else x
+
+
+def loop(start: Lanes, stop: Value, step: Value, body: Callable[[Lanes, T], T], state: T) -> tuple[Lanes, T]:
+    """`state = body(index, state)` over a range, never unrolled. Returns the index that it ended at, and the state."""
+    code = builder()
+    before, test, turn, after = code.block, *(code.append_basic_block() for _ in range(3))
+    code.branch(test)
+    code.position_at_end(test)
+    index, carried = each(lambda x: Lanes(code.phi(x.ir.type), x.dtype), (start, state))
+    each(lambda phi, x: phi.ir.add_incoming(x.ir, before), (index, carried), (start, state))
+    code.cbranch((index < stop).ir, turn, after)
+    code.position_at_end(turn)
+    result = body(index, carried)
+    each(lambda phi, x: phi.ir.add_incoming(x.ir, code.block), (index, carried), (index + step, result))
+    hints = ir.MDValue(code.module, [], name=str(len(code.module.metadata)))
+    hints.operands = hints, code.module.add_metadata(["llvm.loop.unroll.disable"])
+    code.branch(test).set_metadata("llvm.loop", hints)
+    code.position_at_end(after)
+    return index, carried
 
 
 def fold(combine: Callable[[Lanes, Lanes], Lanes], x: Lanes) -> Lanes:
@@ -83,6 +111,12 @@ def replace_nan(x: Lanes, stand_in: "Value | None") -> Lanes:
 @Primitive
 def absolute(x: Lanes) -> Lanes:
     return llvm_math("fabs", x)
+
+
+@Primitive
+def negate(x: Lanes) -> Lanes:
+    """Unlike the operator, this flips the sign of a NaN too, wherever `higher_peak` could tell."""
+    return (x.bits ^ 1 << 8 * x.dtype.itemsize - 1).view(x.dtype)
 
 
 @Primitive
@@ -124,6 +158,13 @@ def maximum(a: Lanes, b: Value) -> Lanes:
 def minimum(a: Lanes, b: Value) -> Lanes:
     """The smaller float, or NaN if either is."""
     return where((a < b) | is_nan(a), a, b)
+
+
+@Primitive
+def higher_peak(a: Lanes, b: Lanes) -> Lanes:
+    """The larger float, where that is positive. A NaN whose sign bit is clear wins, and any other may."""
+    signed = np.dtype(f"i{a.dtype.itemsize}")
+    return at_least(a.view(signed), b.view(signed)).view(a.dtype)
 
 
 @Primitive

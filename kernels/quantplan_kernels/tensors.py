@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from quantplan_kernels import memory
 from quantplan_kernels.blocks import divide
 from quantplan_kernels.formats import Format
-from quantplan_kernels.lanes import Lanes, broadcast, i64, join, u64
-from quantplan_kernels.primitives import branch, where
+from quantplan_kernels.lanes import Lanes, broadcast, constant, i64, join, u64
+from quantplan_kernels.primitives import branch, lane_numbers, where
+from quantplan_kernels.target import target
 from quantplan_kernels.tracing import Arguments
 
 
@@ -31,6 +32,10 @@ class Tensor:
         """Zero if `lanes` elements can be moved at once, from any index that is a multiple of `lanes`."""
         return memory.misalignment(self.base(p), lanes * self.format.bits // 8)
 
+    def drift(self, p: Arguments, lanes: int, offset: Lanes) -> Lanes:
+        """Zero if moving such an index by `offset` keeps it so."""
+        return memory.misalignment(offset * self.format.bits >> 3, lanes * self.format.bits // 8)
+
     def load(self, p: Arguments, index: Lanes, lanes: int = 1) -> Lanes:
         """The stored bits of an aligned vector of `lanes` elements, or of one element from each of several indices."""
         storage, per_byte = self.format.storage, self.format.per_byte
@@ -46,6 +51,10 @@ class Tensor:
         for one, bits in zip(index[:: self.format.per_byte], raw, strict=True):
             memory.store(self.address(p, one), bits)
 
+    def store_anywhere(self, p: Arguments, index: Lanes, raw: Lanes) -> None:
+        """Write neighbours from an index at any alignment."""
+        self.store(p, index if target().backend == "cpu" else index + lane_numbers(len(raw), i64), raw)
+
 
 @dataclass(frozen=True)
 class GappedTensor(Tensor):
@@ -58,8 +67,11 @@ class GappedTensor(Tensor):
         return super().address(p, index + (row + self.after_gap) * self._gap(p))
 
     def misalignment(self, p: Arguments, lanes: int) -> Lanes:
-        of_gap = memory.misalignment(self._gap(p) * (self.format.bits // 8), lanes * self.format.bits // 8)
-        return super().misalignment(p, lanes) | where(self._gap(p) == 0, 0, of_gap | p.width.value & (lanes - 1))
+        spans_a_gap = where(self._gap(p) == 0, 0, p.width.value & (lanes - 1))
+        return super().misalignment(p, lanes) | super().drift(p, lanes, self._gap(p)) | spans_a_gap
+
+    def drift(self, p: Arguments, lanes: int, offset: Lanes) -> Lanes:
+        return where(self._gap(p) == 0, super().drift(p, lanes, offset), offset & (lanes - 1))
 
     def _gap(self, p: Arguments) -> Lanes:
         gap: Lanes = getattr(p, f"{self.name}_gap")
@@ -67,9 +79,14 @@ class GappedTensor(Tensor):
 
 
 class OptionalTensor(Tensor):
-    """An operand that may have no address. Then `<name>_value` holds the number given in its place, or 0."""
+    """An operand that may have no address. Then `<name>_value` holds the number given in its place, or its default."""
 
     def load(self, p: Arguments, index: Lanes, lanes: int = 1) -> Lanes:
         load = super().load
         value = broadcast(memory.from_word(getattr(p, f"{self.name}_value"), self.format.storage), len(index) * lanes)
         return branch(self.base(p) != 0, lambda: load(p, index, lanes), lambda: value)
+
+
+def single_value(p: Arguments, name: str, format: Format) -> Lanes:
+    """An operand of one element, which may have come as a number or not at all."""
+    return OptionalTensor(name, format).load(p, constant(0, i64))

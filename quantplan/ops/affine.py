@@ -1,13 +1,14 @@
 """Quantize, dequantize and fake quantize with scales that the caller brings, and their gradients."""
 
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from quantplan.elements import FP8, TRAITS, ElementKind
 from quantplan.operands import Operand
-from quantplan.ops import flat
-from quantplan.ops.granularity import Blocks, scale_layout
+from quantplan.ops import mapping
+from quantplan.ops.granularity import scale_layout
+from quantplan.ops.jobs import Job, Op, words
 from quantplan.ops.quantization import (
     IN_PLACE,
     Quantization,
@@ -19,11 +20,9 @@ from quantplan.ops.quantization import (
     scale_element,
 )
 from quantplan.plan import Descriptor, Plan
-from quantplan.runtime.launch import Launch
-from quantplan.selection import Candidate, Program, Setting
-from quantplan.sku import KernelSku, exact_guarantee, name_kernel
-from quantplan.vocabulary import ArchSku, BackendKind, OpCategory, QuantizeKind
-from quantplan_kernels.recipe import Recipe
+from quantplan.selection import Setting
+from quantplan.sku import exact_guarantee
+from quantplan.vocabulary import ArchSku, QuantizeKind
 
 __all__ = [
     "DequantizeArgs",
@@ -153,70 +152,33 @@ class AffineKernel(NamedTuple):
         return cls(op, desc.element, desc.quantized, scale_element(desc), desc.division, arch)
 
 
-class _Built(NamedTuple):
-    sku: KernelSku
-    recipe: Recipe
-    tiling: flat.Tiling
-    operands: dict[str, str]
-
-
 @cache
-def _kernel(kernel: AffineKernel, lookup: str) -> _Built:
-    op, element, quantized, scale_type, division, arch = kernel
-    details = f"{scale_type}_scale", division if op.divides else None
-    sku = name_kernel(
-        OpCategory.QUANTIZATION, op.name, element, quantized, arch, exact_guarantee(element), lookup, *details
-    )
-    read, written = (TRAITS[quantized if op.codes == name else element].bits for name in ("input", "output"))
-    tiling = flat.tiling(sku.backend, lookup, read, written)
-    job = {
+def affine_job(kernel: AffineKernel) -> Job:
+    op, element, quantized, scale_type, division, _ = kernel
+    options = {
         "op": op.name,
         "element": element.value,
         "quantized": quantized.value if op.codes or quantized in FP8 else "i32",  # the range alone tells integers apart
         "scale_element": scale_type.value,
         "division": division if op.divides else "exact",
-        "lookup": lookup,
     }
-    names = (*op.inputs, op.output, "scale", "zero_point", "scale_value", "zero_point_value")
-    return _Built(
-        sku, Recipe.of("affine.mapping", job, "flat", tiling.options()), tiling, {name: name for name in names}
-    )
+    read, written = (TRAITS[quantized if op.codes == name else element].bits for name in ("input", "output"))
+    operands = words(*op.inputs, op.output, numbers=("scale", "zero_point"))
+    return Job("affine.mapping", options, operands, read, written, len(op.inputs))
 
 
-class AffineProblem(NamedTuple):
-    kernel: AffineKernel
-    desc: Quantization
-    blocks: Blocks
-
-
-def _objection(lookup: flat.Lookup, problem: AffineProblem) -> str | None:
-    if problem.desc.kind is QuantizeKind.PER_TENSOR and lookup.name != "tensor":
-        return "it cannot take a scale given as a number"
-    return lookup.objection(problem.blocks, _kernel(problem.kernel, lookup.name).tiling)
-
-
-def _build(lookup: flat.Lookup, problem: AffineProblem) -> Program:
-    sku, recipe, tiling, operands = _kernel(problem.kernel, lookup.name)
-    count = problem.blocks.elements
-    work, constants = tiling.walk(count, problem.blocks.columns)
-    if lookup.name != "tensor":
-        constants |= problem.blocks.arguments()
-    launch = Launch(recipe, work, operands, constants | range_arguments(problem.desc))
-    return Program(sku, [launch] if count else [], count * problem.kernel.op.operations)
-
-
-CANDIDATES = tuple(
-    Candidate(lookup.name, backend, lookup.method, partial(_objection, lookup), partial(_build, lookup))
-    for backend in (BackendKind.CUDA, BackendKind.CPU)
-    for lookup in flat.LOOKUPS
-)
+@cache
+def _op(kernel: AffineKernel) -> Op:
+    op, element, quantized, scale_type, division, arch = kernel
+    details = f"{scale_type}_scale", division if op.divides else None
+    return Op(op.name, element, quantized, arch, exact_guarantee(element), details, op.operations)
 
 
 class _AffinePlan(Plan[D, A]):
     _op: ClassVar[AffineOp]
-    _candidates = CANDIDATES
+    _candidates = mapping.CANDIDATES
 
-    def _pose(self, setting: Setting) -> tuple[dict[str, Operand], AffineProblem]:
+    def _pose(self, setting: Setting) -> tuple[dict[str, Operand], mapping.MappingProblem]:
         desc, op = self.descriptor, self._op
         scale_shape, blocks = scale_layout(desc)
         scales = given_scales(desc, scale_shape, zero_point="input" in op.inputs)
@@ -224,7 +186,8 @@ class _AffinePlan(Plan[D, A]):
         operands[op.output] = Operand(desc.shape, desc.element, "output", False, IN_PLACE)
         if op.codes:
             operands[op.codes] = codes_operand(desc.shape, desc.quantized, operands[op.codes].role)
-        return operands, AffineProblem(AffineKernel.of(op, desc, setting), desc, blocks)
+        kernel, whole = AffineKernel.of(op, desc, setting), desc.kind is QuantizeKind.PER_TENSOR
+        return operands, mapping.MappingProblem(_op(kernel), affine_job(kernel), blocks, range_arguments(desc), whole)
 
 
 class QuantizePlan(_AffinePlan[QuantizeDescriptor, QuantizeArgs]):

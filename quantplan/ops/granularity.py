@@ -31,7 +31,6 @@ class Blocks(NamedTuple):
     columns: int
     block_rows: int
     block_columns: int
-    shared: bool = False  # every matrix has the same scales
 
     @property
     def elements(self) -> int:
@@ -47,11 +46,20 @@ class Blocks(NamedTuple):
 
     @property
     def scales(self) -> int:
-        return self.down * self.across * (1 if self.shared else self.batch)
+        return self.down * self.across * self.batch
 
     @property
     def shortest_run(self) -> int:
         return self.columns % self.block_columns or self.block_columns
+
+    @property
+    def block_size(self) -> int:
+        return self.block_rows * self.block_columns
+
+    def split_vector(self, lanes: int) -> str | None:
+        """Why a vector of `lanes` elements might not lie in one block."""
+        run = self.block_columns if self.block_columns % lanes else self.shortest_run
+        return f"a run of {run} elements with one scale is not whole vectors of {lanes}" if run % lanes else None
 
     def arguments(self) -> dict[str, int | Divisor]:
         """The picture as `quantplan_kernels.blocks` takes it."""
@@ -65,23 +73,19 @@ class Blocks(NamedTuple):
             "columns": divisor(self.columns),
             "block_rows": divisor(self.block_rows),
             "block_columns": divisor(self.block_columns),
-            "blocks_across": across,
-            "batch_step": 0 if self.shared else down * across,
+            "blocks_down": divisor(down),
+            "blocks_across": divisor(across),
         }
 
 
-def cut(batch: int, rows: int, columns: int, block_rows: int, block_columns: int, *, shared: bool = False) -> Blocks:
+def cut(batch: int, rows: int, columns: int, block_rows: int, block_columns: int) -> Blocks:
     """The picture of these blocks that has the longest runs. An empty tensor is a batch of none."""
     if not batch * rows * columns:
         return Blocks(0, 1, 1, 1, 1)
     block_rows, block_columns = min(block_rows, rows), min(block_columns, columns)
-    if shared and columns == 1:
-        return cut(1, batch, rows, batch, 1)
-    if shared and rows == 1:
-        return cut(1, 1, batch * columns, 1, batch * columns)
     if block_columns == columns and block_rows > 1:  # whole rows, so a block is one stretch of memory
         return cut(1, batch, rows * columns, 1, block_rows * columns)
-    return Blocks(batch, rows, columns, block_rows, block_columns, shared and batch > 1)
+    return Blocks(batch, rows, columns, block_rows, block_columns)
 
 
 class Granularity(Model):
@@ -129,4 +133,4 @@ def scale_layout(desc: Granularity) -> tuple[tuple[int, ...], Blocks]:
         if prod(after) == 1:
             return (*before, groups, *after), cut(1, prod(before), extent, 1, desc.group_size)
         return (*before, groups, *after), cut(prod(before), extent, prod(after), desc.group_size, 1)
-    return (extent,), cut(prod(before), extent, prod(after), 1, prod(after), shared=True)
+    return (extent,), cut(1, prod(before), extent * prod(after), prod(before), prod(after))

@@ -93,6 +93,13 @@ def codes_operand(shape: tuple[int, ...], quantized: ElementKind, role: Role) ->
     return Operand(shape, quantized, role)
 
 
+def optional_float(default: float) -> Operand:
+    """One f32, in a tensor or as a Python number."""
+    f32 = ElementKind.F32
+    leeway = Leeway(unit_axes=True, number=scalars.positive_float(f32), absent=scalars.bits(default, f32))
+    return Operand((), f32, "input", True, leeway)
+
+
 def given_scales(desc: Quantization, shape: tuple[int, ...], *, zero_point: bool) -> dict[str, Operand]:
     """The operands of scales that the caller brings. One scale for the whole tensor may be a Python number."""
     element, single = scale_element(desc), desc.kind is QuantizeKind.PER_TENSOR

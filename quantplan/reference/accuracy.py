@@ -32,7 +32,7 @@ def truth(desc: object, **inputs: Any) -> dict[str, Truth]:
 
 
 def _limits(element: ElementKind) -> Any:
-    return ml_dtypes.finfo(TRAITS[element].dtype)  # type: ignore[no-untyped-call]
+    return ml_dtypes.finfo(TRAITS[element].dtype)
 
 
 def widen(stored: Array) -> Array:

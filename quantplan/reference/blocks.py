@@ -29,3 +29,13 @@ def spread(per_block: Any, shape: tuple[int, ...], extents: list[int | None]) ->
         if extent:
             values = values.take(np.arange(size) // extent, axis)
     return values
+
+
+def largest(x: Array, extents: list[int | None]) -> Array:
+    """Each block's largest element, or 0 if that is more, in the shape of its scales. A NaN wins."""
+    for axis, extent in reversed(list(enumerate(extents))):
+        if extent is None:
+            x = x.max(axis, initial=0)
+        elif x.shape[axis]:
+            x = np.maximum.reduceat(x, np.arange(0, x.shape[axis], extent), axis)
+    return np.asarray(np.maximum(x, 0))

@@ -33,7 +33,8 @@ def prepare(launches: Sequence[Launch], word_names: tuple[str, ...], index: int,
     for launch in launches:
         layout, struct, pick, constants = packing(launch, word_names)
         function = _function(launch.recipe, layout, index, instructions)
-        steps.append((function, launch.work, launch.recipe.threads, struct.pack_into, pick, constants))
+        threads = launch.threads or launch.recipe.threads
+        steps.append((function, launch.work, threads, struct.pack_into, pick, constants))
     context = int(driver.gpu(index).context)
     current_context, launch_kernel = driver.api().cuCtxGetCurrent, driver.api().cuLaunchKernel
 

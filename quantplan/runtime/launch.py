@@ -27,11 +27,15 @@ def divisor(value: int) -> Divisor:
     return Divisor(value, (1 << 31 + shift) // value + 1, (1 << 63 + shift) // value + 1, shift)
 
 
+Constants: TypeAlias = Mapping[str, int | Divisor]  # none is negative
+
+
 class Launch(NamedTuple):
     recipe: Recipe
     work: int  # blocks of threads on the GPU; on the CPU, the items that threads share out
     operands: Mapping[str, str]  # the kernel's name for a word of the call, and the plan's; one that it lacks is 0
-    constants: Mapping[str, int | Divisor]  # none is negative
+    constants: Constants
+    threads: int = 0  # in a block, if fewer than the recipe allows
 
 
 class Packing(NamedTuple):

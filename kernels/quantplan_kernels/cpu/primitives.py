@@ -5,8 +5,8 @@ from numba.core.cgutils import alloca_once_value
 
 from quantplan_kernels import minifloat
 from quantplan_kernels.cpu.machine import host_cpu
-from quantplan_kernels.lanes import Lanes, builder, constant, f32, llvm_type, u8, u16, u32
-from quantplan_kernels.primitives import call
+from quantplan_kernels.lanes import DType, Lanes, boolean, builder, constant, f32, join, llvm_type, u8, u16, u32
+from quantplan_kernels.primitives import branch, call
 
 _CACHE_LINE = 64
 _DEFAULT_MXCSR = 0x1F80  # round to nearest, keep subnormals, mask every exception
@@ -16,9 +16,14 @@ def _is_x86() -> bool:
     return host_cpu().triple.startswith("x86_64")
 
 
+def _has(*features: str) -> bool:
+    """Whether the CPU has any of them."""
+    return not set(host_cpu().features.split(",")).isdisjoint(f"+{feature}" for feature in features)
+
+
 def _half_type(count: int) -> ir.Type | None:
     """Without these features LLVM would call helper functions that a Python process does not have."""
-    if not {"+f16c", "+fp-armv8"} & set(host_cpu().features.split(",")):
+    if not _has("f16c", "fp-armv8"):
         return None
     return ir.HalfType() if count == 1 else ir.VectorType(ir.HalfType(), count)
 
@@ -33,6 +38,26 @@ def _to_f16(x: Lanes) -> Lanes | None:
 def _from_f16(raw: Lanes) -> Lanes | None:
     half = _half_type(len(raw))
     return half and Lanes(builder().fpext(builder().bitcast(raw.ir, half), llvm_type(f32, len(raw))), f32)
+
+
+@minifloat.to_bf16.overload("cpu")
+def _to_bf16(x: Lanes) -> Lanes | None:
+    """AVX-512's conversion is right for all but subnormals, which it flushes."""
+    if len(x) % 16 or not _has("avx512bf16"):
+        return None
+
+    def for_each_register(text: str, constraints: str, dtype: DType) -> Lanes:
+        signature = ir.FunctionType(llvm_type(dtype, 16), [llvm_type(f32, 16)])
+        registers = (x[start : start + 16].ir for start in range(0, len(x), 16))
+        return join([Lanes(builder().asm(signature, text, constraints, [one], False), dtype) for one in registers])
+
+    subnormal = for_each_register("vfpclassps $$32, $1, $0", "=k,v", boolean)
+    flags = builder().bitcast(subnormal.ir, ir.IntType(len(x)))
+    return branch(
+        Lanes(builder().icmp_unsigned("==", flags, flags.type(0)), boolean),
+        lambda: for_each_register("vcvtneps2bf16 $1, $0", "=v,v", u16),
+        lambda: minifloat.to_bf16.portable(x),
+    )
 
 
 def prefetch(address: Lanes, size: int) -> None:

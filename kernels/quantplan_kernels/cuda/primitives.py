@@ -1,14 +1,29 @@
 """The GPU's instructions for the primitives and the narrow conversions."""
 
-from operator import add
+from collections.abc import Callable
+from functools import reduce
 
 import numpy as np
 
-from quantplan_kernels import minifloat, primitives
+from quantplan_kernels import formats, minifloat, primitives
 from quantplan_kernels.cuda.ptx import instruction, ptx
-from quantplan_kernels.lanes import DType, Lanes, Value, constant, f32, interleave, join, multiply, u8, u16, u32, unify
+from quantplan_kernels.lanes import (
+    DType,
+    Lanes,
+    Value,
+    constant,
+    f32,
+    i32,
+    interleave,
+    join,
+    multiply,
+    u8,
+    u16,
+    u32,
+    unify,
+)
 from quantplan_kernels.minifloat import Minifloat
-from quantplan_kernels.primitives import branch, fma, fold, is_nan, replace_nan, where
+from quantplan_kernels.primitives import branch, fma, loop, replace_nan, where
 from quantplan_kernels.target import target
 
 
@@ -19,7 +34,12 @@ def _multiply(a: Lanes, b: Value) -> Lanes | None:
 
 @primitives.absolute.overload("cuda")
 def _absolute(x: Lanes) -> Lanes:
-    return instruction("abs", x)
+    return instruction("abs", x) if x.dtype == f32 else (x.bits << 1 >> 1).view(x.dtype)  # `abs.f64` keeps a NaN's sign
+
+
+@primitives.negate.overload("cuda")
+def _negate(x: Lanes) -> Lanes | None:
+    return -x if x.dtype == f32 else None
 
 
 @primitives.rint.overload("cuda")
@@ -45,6 +65,11 @@ def _at_most(x: Lanes, bound: Value) -> Lanes | None:
 @primitives.maximum.overload("cuda")
 def _maximum(a: Lanes, b: Value) -> Lanes | None:
     return instruction("max.NaN", *unify(a, b)) if a.dtype == f32 else None
+
+
+@primitives.higher_peak.overload("cuda")
+def _higher_peak(a: Lanes, b: Lanes) -> Lanes | None:
+    return primitives.maximum(a, b) if a.dtype == f32 else None
 
 
 @primitives.minimum.overload("cuda")
@@ -91,6 +116,17 @@ def _refined_quotient(x: Lanes, scale: Lanes, inverse: Lanes) -> Lanes:
     return fma(-fma(guess, scale, -x), inverse, guess)  # in this order, -0 keeps its sign
 
 
+def _lane_by_lane(function: Callable[[Lanes, Lanes], Lanes], x: Lanes, other: Lanes) -> Lanes:
+    """A rare path as a loop that rotates the lanes. In line, ptxas would predicate it and so always issue it."""
+
+    def turn(_: Lanes, state: tuple[Lanes, ...]) -> tuple[Lanes, ...]:
+        x, other = state
+        return join([*list(x)[1:], function(x[0], other[0])]), other[[*range(1, len(other)), 0]]
+
+    first: tuple[Lanes, ...] = x, other
+    return loop(constant(0, u32), len(x), 1, turn, first)[1][0]
+
+
 @primitives.quotient_inverse.overload("cuda")
 def _quotient_inverse(scale: Lanes) -> Lanes | None:
     if scale.dtype != f32:
@@ -104,7 +140,7 @@ def _quotient(x: Lanes, scale: Lanes, inverse: Lanes, nan: float | None = None) 
     if x.dtype != f32:
         return None
 
-    def with_care() -> Lanes:
+    def with_care(x: Lanes, scale: Lanes) -> Lanes:
         size = primitives.absolute(scale)
         factor = where(size < 2.0**-60, 2.0**90, where(size > 2.0**60, 2.0**-68, constant(1, f32)))
         factor = (factor.bits | scale.bits & 0x80000000).view(f32)
@@ -112,8 +148,12 @@ def _quotient(x: Lanes, scale: Lanes, inverse: Lanes, nan: float | None = None) 
         refined = _refined_quotient(top, bottom, _reciprocal(bottom))
         return replace_nan(replace_nan(refined, top * instruction("rcp.approx.ftz", bottom)), nan)
 
-    quick = _refined_quotient(x, scale, inverse)
-    return branch(is_nan(fold(add, quick)), with_care, lambda: quick)
+    total = constant(0, f32)  # of the magnitudes of the quotients, so NaN or huge if any needs care
+    for one, factor in zip(*unify(primitives.absolute(x), inverse), strict=True):
+        total = fma(one, factor, total)
+    return branch(
+        total < 2.0**120, lambda: _refined_quotient(x, scale, inverse), lambda: _lane_by_lane(with_care, x, scale)
+    )
 
 
 def _pack_pairs(x: Lanes, name: str) -> Lanes:
@@ -156,9 +196,11 @@ def _fp8_name(small: Minifloat) -> str:
 def _to_fp8(x: Lanes, small: Minifloat) -> Lanes | None:
     if target().sm < 89 or x.dtype != f32:
         return None
-    if len(x) == 1:
-        return minifloat.to_fp8(join([x, x]), small)[0]
-    return ptx(f"cvt.rn.satfinite.{_fp8_name(small)}.f32 $0, $2, $1;", u16, x[0::2], x[1::2]).view(u8)
+    if len(x) % 4:
+        return minifloat.to_fp8(x[[lane % len(x) for lane in range(4)]], small)[: len(x)]
+    convert = f"cvt.rn.satfinite.{_fp8_name(small)}.f32"
+    text = f"{{.reg .b16 low, high; {convert} low, $2, $1; {convert} high, $4, $3; mov.b32 $0, {{low, high}};}}"
+    return ptx(text, u32, *(x[lane::4] for lane in range(4))).view(u8)
 
 
 @minifloat.from_fp8.overload("cuda")
@@ -168,3 +210,27 @@ def _from_fp8(raw: Lanes, small: Minifloat) -> Lanes | None:
     pairs = raw.to(u16) if len(raw) == 1 else raw.view(u16)
     halves = ptx(f"cvt.rn.f16x2.{_fp8_name(small)} $0, $1;", u32, pairs).view(u16)
     return minifloat.from_f16(halves)[: len(raw)]
+
+
+@formats.to_fp4.overload("cuda")
+def _to_fp4(x: Lanes) -> Lanes | None:
+    """The code is a concave function of the magnitude, in four straight pieces. Adding 2^23 rounds each of them."""
+    if len(x) % 8:
+        return None
+    eighth = ptx("mul.rn.sat.f32 $0, $1, 0f3E000000;", f32, primitives.absolute(x))  # NaN gives 0
+    lines = [fma(eighth, slope, 2**23 + start) for slope, start in ((16, 0), (8, 2), (4, 4))]
+    codes = reduce(primitives.at_most, lines, constant(2**23 + 7, f32)).bits
+    words, excess = constant(0, u32), 0
+    for nibble in reversed(range(8)):  # shift in the sign, which is clear in the GPU's own NaN, and then the code
+        words = ptx("shf.l.wrap.b32 $0, $1, $2, 1;", u32, x[nibble::8].bits, words)
+        words, excess = ptx("mad.lo.u32 $0, $1, 8, $2;", u32, words, codes[nibble::8]), 16 * excess + 0x4B000000
+    return (words - excess % 2**32).view(u8)
+
+
+@formats.from_fp4.overload("cuda")
+def _from_fp4(raw: Lanes) -> Lanes | None:
+    """Put at the bottom of f32's exponent, the codes keep their proportions, the subnormal one included."""
+    if len(raw) % 4:
+        return None
+    signs_on_top = join([word << constant(range(28, -1, -4), i32) for word in raw.view(i32)])
+    return ((signs_on_top >> 6).bits & 0x81C00000).view(f32) * 2.0**126

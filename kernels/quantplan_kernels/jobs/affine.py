@@ -1,15 +1,21 @@
-"""The jobs of the six affine ops."""
+"""The jobs of the ops that are given their affine scales."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
+from quantplan_kernels.elementary.precision import ROUGH_BITS
 from quantplan_kernels.formats import FORMATS
+from quantplan_kernels.formulas import unary
 from quantplan_kernels.formulas.affine import Affine, FloatAffine, Grid
 from quantplan_kernels.jobs.elementwise import Elementwise
 from quantplan_kernels.jobs.lookup import LOOKUPS
-from quantplan_kernels.lanes import Lanes
+from quantplan_kernels.jobs.scaling import Source
+from quantplan_kernels.lanes import Lanes, f32
 from quantplan_kernels.memory import from_word
-from quantplan_kernels.tensors import OptionalTensor, Tensor
+from quantplan_kernels.target import target
+from quantplan_kernels.tensors import GappedTensor, OptionalTensor, Tensor
 from quantplan_kernels.tracing import Arguments
 
 
@@ -45,6 +51,28 @@ def affine_scales(quantized: str, scale_element: str, division: str, *, single: 
         (OptionalTensor if single else Tensor)("scale", scale_format),
         OptionalTensor("zero_point", FORMATS["i32"]),
     )
+
+
+def source(element: str, activation: str | None) -> Source:
+    """`input`, or with an activation `activation(gate) * up`."""
+    data = FORMATS[element]
+    if activation is None:
+        return Source([Tensor("input", data)], data.arithmetic)
+    # A rough sigmoid on the GPU is two instructions of about 22 bits each, which is plenty. A rough polynomial is not.
+    by_instructions = target().backend == "cuda" and data.arithmetic == f32 and activation != "gelu"
+    function = unary.activation(activation, ROUGH_BITS if by_instructions else np.finfo(data.arithmetic).nmant + 1)
+    halves = [GappedTensor("gate", data), GappedTensor("up", data)]
+    return Source(halves, data.arithmetic, lambda gate, up: function(gate) * up)
+
+
+def gated(element: str, activation: str, quantized: str, scale_element: str, division: str, lookup: str) -> Elementwise:
+    inputs, arithmetic, combine = source(element, activation)
+    scales = affine_scales(quantized, scale_element, division, single=lookup == "tensor")
+
+    def formula(grid: Grid, gate: Lanes, up: Lanes) -> Lanes:
+        return scales.formulas.quantize(grid, combine(gate, up))
+
+    return Elementwise(formula, LOOKUPS[lookup](scales), inputs, [Tensor("output", FORMATS[quantized])], arithmetic)
 
 
 def mapping(op: str, element: str, quantized: str, scale_element: str, division: str, lookup: str) -> Elementwise:

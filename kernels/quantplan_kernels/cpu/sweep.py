@@ -1,0 +1,41 @@
+"""A task is a range of blocks of any shape and size."""
+
+from collections.abc import Callable
+
+from quantplan_kernels.cpu.flat import LOOK_AHEAD
+from quantplan_kernels.cpu.primitives import prefetch
+from quantplan_kernels.jobs.scaling import Piece, Scaling
+from quantplan_kernels.lanes import Lanes, Value, constant, i64
+from quantplan_kernels.sweeps import Team, sweep_block
+from quantplan_kernels.tracing import Arguments, traced
+
+
+def fetch_ahead(job: Scaling, p: Arguments, piece: Piece, distance: Value) -> None:
+    for tensor in job.source.inputs:
+        prefetch(tensor.address(p, piece.start + distance), piece.lanes * tensor.format.bits // 8)
+
+
+def alone() -> Team:
+    zero, one = constant(0, i64), constant(1, i64)
+    return Team(zero, zero, one, one, lambda peaks: peaks)
+
+
+def for_each_item(work: Callable[[Arguments, Lanes], None]) -> Callable[..., None]:
+    do = traced(work)
+
+    def kernel(p: Arguments, start: int, stop: int) -> None:
+        for item in range(start, stop):
+            do(p, item)
+
+    return kernel
+
+
+def schedule(job: Scaling, lanes: int, steps: int) -> Callable[..., None]:
+    def sweep(p: Arguments, block: Lanes) -> None:
+        def look_ahead(piece: Piece, encoding: bool) -> None:
+            """Encoding reads only the cache, which leaves memory free to bring in the next block."""
+            fetch_ahead(job, p, piece, p.block_columns.value if encoding else LOOK_AHEAD)
+
+        sweep_block(job, p, block, alone()._replace(look_ahead=look_ahead), lanes, steps)
+
+    return for_each_item(sweep)

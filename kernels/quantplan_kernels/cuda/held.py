@@ -1,0 +1,91 @@
+"""A team of threads holds a block in its registers from the peaks to the codes, so that memory is read once."""
+
+from collections.abc import Callable
+from functools import reduce
+from itertools import chain
+
+from numba import cuda
+
+from quantplan_kernels.blocks import divide, extent_of, whole_vectors
+from quantplan_kernels.cuda.team import join_team
+from quantplan_kernels.jobs.scaling import Peaks, Piece, Scaling, across_lanes, merge
+from quantplan_kernels.lanes import Lanes, i32, i64, u32
+from quantplan_kernels.primitives import branch, clamp, lane_numbers, loop, where
+from quantplan_kernels.sweeps import Team, sweep_block
+from quantplan_kernels.tracing import Arguments, traced
+
+
+def _rows(p: Arguments, block: Lanes, offsets: list[Lanes], member: Lanes, lanes: int, unit: int) -> list[Piece]:
+    """Blocks are equally long stretches of whole vectors."""
+    width = p.block_columns.value
+    left = where(block < p.scales.value, width, 0).to(u32)
+    return [Piece(block * width + offset.to(i64), lanes, offset < left) for offset in offsets]
+
+
+def _tiles(p: Arguments, block: Lanes, offsets: list[Lanes], member: Lanes, lanes: int, unit: int) -> list[Piece]:
+    """Runs are whole vectors."""
+    first, rows, columns = extent_of(p, block)
+    places = [[n.to(i64) for n in divide(offset, p.block_columns)] for offset in offsets]
+    return [Piece(first + r * p.columns.value + c, lanes, (r < rows) & (c < columns)) for r, c in places]
+
+
+def _ragged(p: Arguments, block: Lanes, offsets: list[Lanes], member: Lanes, lanes: int, unit: int) -> list[Piece]:
+    """A block is one run that starts and ends anywhere. Beside its vectors, a thread takes a `unit` of each end."""
+    start, rows, columns = extent_of(p, block)
+    end = start + rows * columns
+    low, high = whole_vectors(start, end, lanes)
+    vectors = [Piece(low + offset.to(i64), lanes, offset < (high - low).to(u32)) for offset in offsets]
+    into_end = (member * unit).to(u32)
+    ends = [Piece(a + into_end.to(i64), unit, into_end < (b - a).to(u32)) for a, b in ((start, low), (high, end))]
+    return vectors + ends
+
+
+_SHAPES = {"rows": _rows, "tiles": _tiles, "ragged": _ragged}
+
+
+def schedule(job: Scaling, threads: int, shape: str, lanes: int, steps: int, blocks: int) -> Callable[..., None]:
+    """A thread holds up to `steps` vectors of each of `blocks` blocks. With several blocks, teams are within a warp.
+
+    Misaligned operands are swept element by element instead.
+    """
+
+    def peaks_of(p: Arguments, pieces: list[Piece], values: list[Lanes]) -> Peaks:
+        if job.counted:
+            count = job.counted(p)
+            values = [_leading(x, count - piece.start) for piece, x in zip(pieces, values, strict=True)]
+        return reduce(merge, [across_lanes(job.measure.of(x)) for x in values], job.no_peaks(1))
+
+    def hold(p: Arguments, mine: list[Lanes], team: Team) -> None:
+        offsets = [(team.column + step * team.across).to(u32) * lanes for step in range(steps)]
+        pieces = [_SHAPES[shape](p, block, offsets, team.column, lanes, job.unit) for block in mine]
+        values = _split(job.read(p, [*chain(*pieces)]), blocks)
+        own = [peaks_of(p, *held) for held in zip(pieces, values, strict=True)]
+        peaks = _split([*team.merge((*chain(*own),))], blocks)
+        for turn, block in enumerate(mine):
+            scales = job.settle(p, block, tuple(peaks[turn]), (team.column == 0) & (block < p.scales.value))
+            for piece, x in zip(pieces[turn], values[turn], strict=True):
+                job.write(p, piece, scales, x)
+
+    @traced
+    def work(p: Arguments, group: Lanes, thread: Lanes) -> None:
+        number, team = join_team(p, thread, p.team, within_warp=blocks > 1)
+        first = group.to(i64) * blocks * p.teams + number
+        branch(
+            job.aligned(p, lanes),
+            lambda: hold(p, [first + turn * p.teams for turn in range(blocks)], team),
+            lambda: loop(first, first + blocks * p.teams, p.teams, lambda b, _: sweep_block(job, p, b, team), None)[1],
+        )
+
+    def kernel(p: Arguments) -> None:
+        work(p, cuda.blockIdx.x, cuda.threadIdx.x)
+
+    return kernel
+
+
+def _leading(x: Lanes, count: Lanes) -> Lanes:
+    return where(lane_numbers(len(x), i32) < clamp(count, 0, len(x)).to(i32), x, 0)
+
+
+def _split(items: list[Lanes], parts: int) -> list[list[Lanes]]:
+    size = len(items) // parts
+    return [items[start : start + size] for start in range(0, len(items), size)]

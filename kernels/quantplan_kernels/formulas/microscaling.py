@@ -1,0 +1,31 @@
+"""The scales of the MX formats, which are powers of two, and of NVFP4, which are e4m3 under one f32."""
+
+import numpy as np
+
+from quantplan_kernels.lanes import Lanes, f32, i32, u32
+from quantplan_kernels.primitives import at_least, maximum, minimum, where
+
+_MANTISSA = 2**23 - 1
+
+
+def exponent_byte(peak: Lanes, largest: float, *, round_up: bool) -> Lanes:
+    """`peak`'s exponent less `largest`'s, biased; if rounding up, one more where `peak`'s mantissa is the greater."""
+    top = int(np.float32(largest).view(np.int32))
+    bits = peak.view(i32)
+    exponent = (bits + (_MANTISSA - (top & _MANTISSA)) * round_up) >> 23
+    return where(peak < np.inf, at_least(exponent - ((top >> 23) - 127), 0), 255).view(u32)
+
+
+def power_of_two(byte: Lanes) -> Lanes:
+    """`2^(byte - 127)`, and NaN for 255."""
+    return where(byte == 255, np.nan, at_least(byte << 23, 1 << 22).view(f32))
+
+
+def inverse_power_of_two(byte: Lanes) -> Lanes:
+    """For the bytes that `exponent_byte` gives, of which 254 is not one."""
+    return where(byte == 255, np.nan, ((254 - byte) << 23).view(f32))
+
+
+def nvfp4_scale(peak: Lanes, global_scale: Lanes) -> Lanes:
+    """Before it is rounded to e4m3."""
+    return minimum(maximum(peak / 6 / global_scale, 2.0**-6), 448)

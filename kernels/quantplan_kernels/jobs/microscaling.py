@@ -1,0 +1,73 @@
+"""The jobs of MX and NVFP4. Either way, an element is multiplied by a factor that its block's scale gives."""
+
+from dataclasses import dataclass
+
+from quantplan_kernels.formats import FORMATS, Format
+from quantplan_kernels.formulas import microscaling as formulas
+from quantplan_kernels.jobs.elementwise import Elementwise
+from quantplan_kernels.jobs.lookup import LOOKUPS
+from quantplan_kernels.jobs.scaling import MAGNITUDE, Peaks, Scaling, Source
+from quantplan_kernels.lanes import Lanes, f32, multiply, u8, u32
+from quantplan_kernels.tensors import Tensor, single_value
+from quantplan_kernels.tracing import Arguments
+
+_E4M3 = FORMATS["fp8e4m3"]
+_CODES = {"mxfp8": _E4M3, "mxfp4": FORMATS["fp4e2m1"], "nvfp4": FORMATS["fp4e2m1"]}
+_SCALE = Tensor("scale", FORMATS["u8"])
+
+
+@dataclass(frozen=True)
+class _Bytes:
+    """A byte for each block."""
+
+    encoding: bool
+
+    def misalignment(self, p: Arguments, lanes: int) -> Lanes:
+        return _SCALE.misalignment(p, lanes)
+
+    def load(self, p: Arguments, block: Lanes, lanes: int = 1) -> Lanes:
+        return _SCALE.load(p, block, lanes)
+
+    def store(self, p: Arguments, block: Lanes, stored: Lanes) -> None:
+        _SCALE.store_anywhere(p, block, stored)
+
+
+@dataclass(frozen=True)
+class PowerScales(_Bytes):
+    codes: Format
+    round_up: bool
+
+    def decide(self, p: Arguments, peaks: Peaks) -> Lanes:
+        assert self.codes.small
+        return formulas.exponent_byte(peaks[0], self.codes.small.ceiling, round_up=self.round_up).to(u8)
+
+    def prepare(self, p: Arguments, stored: Lanes) -> Lanes:
+        return (formulas.inverse_power_of_two if self.encoding else formulas.power_of_two)(stored.to(u32))
+
+
+@dataclass(frozen=True)
+class TwoLevelScales(_Bytes):
+    def decide(self, p: Arguments, peaks: Peaks) -> Lanes:
+        return _E4M3.encode(formulas.nvfp4_scale(peaks[0], _global_scale(p)))
+
+    def prepare(self, p: Arguments, stored: Lanes) -> Lanes:
+        scale = _E4M3.decode(stored)
+        return 1 / _global_scale(p) / scale if self.encoding else scale * _global_scale(p)
+
+
+def quantize(format: str, element: str, scale_rounding: str | None) -> Scaling:
+    source, output = Source([Tensor("input", FORMATS[element])], f32), Tensor("output", _CODES[format])
+    return Scaling(source, MAGNITUDE, _scales(format, True, scale_rounding), multiply, output)
+
+
+def dequantize(format: str, element: str, lookup: str) -> Elementwise:
+    codes, output = Tensor("input", _CODES[format]), Tensor("output", FORMATS[element])
+    return Elementwise(multiply, LOOKUPS[lookup](_scales(format, False, None)), [codes], [output], f32)
+
+
+def _scales(format: str, encoding: bool, rounding: str | None) -> PowerScales | TwoLevelScales:
+    return TwoLevelScales(encoding) if format == "nvfp4" else PowerScales(encoding, _CODES[format], rounding == "rceil")
+
+
+def _global_scale(p: Arguments) -> Lanes:
+    return single_value(p, "global_scale", FORMATS["f32"])

@@ -1,0 +1,123 @@
+"""The job of working out each block's scale from its elements, and then perhaps encoding them with it.
+
+All that a scale depends on is the block's *peaks*: its largest magnitude, or its reach above and below zero. Peaks
+merge exactly and in any order, so no schedule and no number of threads changes a result.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from operator import or_
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from quantplan_kernels.lanes import DType, Lanes, constant, each, i64
+from quantplan_kernels.primitives import absolute, branch, fold, higher_peak, lane_numbers, negate
+from quantplan_kernels.tensors import Tensor
+from quantplan_kernels.tracing import Arguments
+
+Peaks: TypeAlias = tuple[Lanes, ...]
+
+
+class Rule(Protocol):
+    """From peaks to what is stored for a block. Each lane may be another block."""
+
+    def decide(self, p: Arguments, peaks: Peaks) -> Any: ...
+
+    def store(self, p: Arguments, block: Lanes, stored: Any) -> None: ...
+
+    def prepare(self, p: Arguments, stored: Any) -> Any:
+        """What the job's formula takes beside the elements."""
+
+
+class Piece(NamedTuple):
+    """Neighbouring elements that are loaded together."""
+
+    start: Lanes
+    lanes: int
+    present: Lanes | bool = True  # where this is false they count as zeros, and memory is not touched
+    aligned: bool = True
+
+    def place(self, unit: int) -> tuple[Lanes, int]:
+        """As a `Tensor` takes it: one vector, or an index for each element."""
+        if self.aligned and self.lanes > unit:
+            return self.start, self.lanes
+        return self.start + lane_numbers(self.lanes, i64), 1
+
+
+class Source(NamedTuple):
+    """Where the elements come from."""
+
+    inputs: Sequence[Tensor]
+    arithmetic: DType
+    combine: Callable[..., Any] = lambda x: x
+
+
+class Measure(NamedTuple):
+    peaks: int
+    of: Callable[[Any], Peaks]  # lane by lane; they may be negative until they are merged with zero
+
+
+MAGNITUDE = Measure(1, lambda x: (absolute(x),))
+BOTH_SIDES = Measure(2, lambda x: (x, negate(x)))
+
+
+def merge(a: Peaks, b: Peaks) -> Peaks:
+    return tuple(map(higher_peak, a, b))
+
+
+def across_lanes(peaks: Peaks) -> Peaks:
+    return tuple(fold(higher_peak, peak) for peak in peaks)
+
+
+@dataclass(frozen=True)
+class Scaling:
+    source: Source
+    measure: Measure
+    rule: Rule
+    formula: Callable[[Any, Lanes], Lanes] | None = None
+    output: Tensor | None = None
+    counted: Callable[[Arguments], Lanes] | None = None  # only this many leading elements count towards a scale
+
+    @property
+    def unit(self) -> int:
+        """The fewest elements that can be worked on alone."""
+        return self.output.format.per_byte if self.output else 1
+
+    def aligned(self, p: Arguments, lanes: int, offset: Lanes | None = None) -> Lanes:
+        """Whether `lanes` elements can be moved at once, from any index made of multiples of `lanes` and `offset`."""
+        tensors = (*self.source.inputs, *filter(None, [self.output]))
+        faults = [tensor.misalignment(p, lanes) for tensor in tensors]
+        faults += [tensor.drift(p, lanes, offset) for tensor in tensors if offset is not None]
+        misalignment: Lanes = reduce(or_, faults)
+        return misalignment == 0
+
+    def no_peaks(self, lanes: int) -> Peaks:
+        return (constant([0] * lanes, self.source.arithmetic),) * self.measure.peaks
+
+    def read(self, p: Arguments, pieces: Sequence[Piece]) -> list[Any]:
+        """The values of each piece. All the loads come first, so that they overlap."""
+        inputs, arithmetic, combine = self.source
+
+        def load(tensor: Tensor, piece: Piece) -> Lanes:
+            zeros = constant([0] * piece.lanes, tensor.format.storage)
+            return branch(piece.present, lambda: tensor.load(p, *piece.place(self.unit)), lambda: zeros)
+
+        loaded = [[(tensor.format, load(tensor, piece)) for tensor in inputs] for piece in pieces]
+        return [combine(*(format.decode(bits).to(arithmetic) for format, bits in raw)) for raw in loaded]
+
+    def settle(self, p: Arguments, block: Lanes, peaks: Peaks, stores: Lanes | bool) -> Any:
+        """Decide the scales of neighbouring blocks, one for each lane, and return them ready for `write`."""
+        stored = self.rule.decide(p, peaks)
+        branch(stores, lambda: self.rule.store(p, block, stored))
+        return self.output and self.rule.prepare(p, stored)
+
+    def write(self, p: Arguments, piece: Piece, scales: Any, x: Lanes) -> None:
+        output, formula = self.output, self.formula
+        if output and formula:
+            index, _ = piece.place(self.unit)
+            branch(piece.present, lambda: output.store(p, index, output.format.encode(formula(scales, x))))
+
+
+def of_lane(scales: Any, lane: int) -> Any:
+    """One block's part of what `settle` returned."""
+    return each(lambda values: values[lane % len(values)], scales)
