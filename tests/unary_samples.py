@@ -3,12 +3,19 @@
 from functools import cache
 
 import numpy as np
+import pytest
 
 import quantplan as qp
 from quantplan.reference.accuracy import error_shares
+from quantplan_kernels.formulas.unary import KINDS
 from tests import samples
 from tests.harness import dtype_of, run
 
+OPS = [
+    pytest.param(kind, backward, id=kind + "_backward" * backward)
+    for kind, row in KINDS.items()
+    for backward in ((False, True) if row.gradient else (False,))
+]
 PARAMS = {"threshold": (0.25, -7.5), "powi": (-7,)}  # for the kinds with no default
 KINKS = [0.25, 0.5, 1, 1.5, 2, 3, 6]
 # Where a formula changes its method, or a function has a root, overflows or underflows.

@@ -78,7 +78,7 @@ def gating(kind: str, element: str, backward: bool, ragged: bool) -> Elementwise
     def gradients(dy: Lanes, a: Lanes, b: Lanes) -> tuple[Lanes, Lanes]:
         assert row.gradient is not None
         both = dy * a
-        fits = absolute(both) < inf  # if not, a small slope may yet bring the product back into range
-        return dy * row.forward(b), row.gradient(where(fits, both, dy), b) * where(fits, 1, a)
+        overflows = (absolute(both) == inf) & (absolute(a) < inf)  # a small slope may yet bring it back into range
+        return dy * row.forward(b), row.gradient(where(overflows, dy, both), b) * where(overflows, a, 1)
 
     return _job(gradients, element, 0, [Tensor("dy", data), a, b], [da, db])  # type: ignore[arg-type]
