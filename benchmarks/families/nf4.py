@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator
 from functools import cache
-from importlib.util import find_spec
 
 import torch
 
 import quantplan as qp
-from benchmarks.case import CPU_SHAPE, GPU_SHAPE, Case, Tensors, random_inputs, torch_type
+from benchmarks.case import CPU_SHAPE, FULL, GPU_SHAPE, Case, Tensors, random_inputs, torch_type
 from quantplan.reference.nf4 import CODE_BOOK
 
+try:
+    import bitsandbytes
+except ImportError:
+    bitsandbytes = None
+
 BLOCK = 64
-HAS_BITSANDBYTES = find_spec("bitsandbytes") is not None
 
 
 @cache
@@ -25,9 +28,7 @@ def decoded(codes: torch.Tensor, absmax: torch.Tensor) -> torch.Tensor:
 
 
 def quant_state(absmax: torch.Tensor, shape: tuple[int, int], dtype: torch.dtype) -> object:
-    from bitsandbytes.functional import QuantState
-
-    return QuantState(absmax, torch.Size(shape), code_book(absmax.device), BLOCK, "nf4", dtype)
+    return bitsandbytes.functional.QuantState(absmax, torch.Size(shape), code_book(absmax.device), BLOCK, "nf4", dtype)
 
 
 def dequantize(element: str, shape: tuple[int, int], target: float, margins: dict[str, float]) -> Case:
@@ -38,19 +39,35 @@ def dequantize(element: str, shape: tuple[int, int], target: float, margins: dic
         return {"output": decoded(input, absmax).to(dtype)}
 
     def theirs(input: torch.Tensor, absmax: torch.Tensor) -> torch.Tensor:
-        from bitsandbytes.functional import dequantize_4bit
+        return bitsandbytes.functional.dequantize_4bit(input.view(-1, 1), quant_state(absmax, shape, dtype))
 
-        return dequantize_4bit(input.view(-1, 1), quant_state(absmax, shape, dtype))
-
-    peers = {"bitsandbytes": theirs} if HAS_BITSANDBYTES else {}
+    peers = {"bitsandbytes": theirs} if bitsandbytes else {}
     return Case(f"Nf4Dequantize to {element}", desc, formula, target, margins, random_inputs, peers, compiled=False)
+
+
+def quantize(element: str, shape: tuple[int, int], target: float | None) -> Case:
+    desc = qp.Nf4QuantizeDescriptor(element=element, shape=shape)
+
+    def formula(input: torch.Tensor) -> Tensors:
+        x, levels = input.view(-1, BLOCK).float(), code_book(input.device)
+        absmax = x.abs().amax(1)
+        codes = torch.bucketize(x * (1 / absmax[:, None]), (levels[:-1] + levels[1:]) / 2, out_int32=True)
+        return {"absmax": absmax, "output": (codes[:, 0::2] << 4 | codes[:, 1::2]).to(torch.uint8)}
+
+    def theirs(input: torch.Tensor) -> object:
+        return torch.ops.bitsandbytes.quantize_4bit(input, BLOCK, "nf4", torch.uint8)
+
+    peers = {"bitsandbytes": theirs} if bitsandbytes else {}
+    return Case(f"Nf4Quantize from {element}", desc, formula, target, {"any": 1.03}, peers=peers, compiled=False)
 
 
 def gpu_cases() -> Iterator[Case]:
     for element in ("bf16", "f32"):
         yield dequantize(element, GPU_SHAPE, 0.85, {"bitsandbytes": 1 / 1.5})
+        yield quantize(element, GPU_SHAPE, FULL)
 
 
 def cpu_cases() -> Iterator[Case]:
     for element in ("f32", "bf16", "f16"):
         yield dequantize(element, CPU_SHAPE, 1.5, {})
+        yield quantize(element, CPU_SHAPE, 1.5)

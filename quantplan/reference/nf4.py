@@ -3,7 +3,7 @@
 import numpy as np
 
 from quantplan.elements import TRAITS
-from quantplan.ops.nf4 import Nf4DequantizeDescriptor
+from quantplan.ops.nf4 import Nf4DequantizeDescriptor, Nf4QuantizeDescriptor
 from quantplan.reference.dispatch import Array, rule
 
 _CODE_BOOK_BITS = """
@@ -17,6 +17,16 @@ def decode(packed: Array, absmax: Array, count: int, block_size: int) -> Array:
     """`count` weights, in f32 and in a row."""
     codes = np.stack(divmod(packed.reshape(-1), 16), axis=-1).reshape(-1)[:count]
     return np.asarray(CODE_BOOK[codes] * np.repeat(absmax, block_size)[:count])
+
+
+@rule.register
+def _(desc: Nf4QuantizeDescriptor, input: Array) -> dict[str, Array]:
+    x = input.astype(np.float32).reshape(-1)
+    absmax = np.abs(np.pad(x, (0, -x.size % desc.block_size))).reshape(-1, desc.block_size).max(axis=1)
+    shares = x * np.repeat(1 / np.maximum(absmax, np.float32(1e-38)), desc.block_size)[: x.size]
+    codes = np.searchsorted((CODE_BOOK[:-1] + CODE_BOOK[1:]) / 2, shares)  # NaN sorts last
+    codes = np.pad(codes, (0, x.size % 2), constant_values=7)
+    return {"absmax": absmax, "output": (16 * codes[0::2] + codes[1::2]).astype(np.uint8)}
 
 
 @rule.register

@@ -48,12 +48,13 @@ class Nf4Weights:
         words = Bytes(p.weight + (index >> 1), size).read(Offset.of(0), size)
         if lanes == 1:
             words <<= (index.to(u32) & 1) * 4
-        scales = [memory.load(self.absmax_address(p, index + part), f32) for part in range(0, lanes, length)]
+        scales = [memory.load(absmax_address(p, index + part), f32) for part in range(0, lanes, length)]
         return lambda: nf4.levels(nf4.indices(words, lanes)) * join([broadcast(scale, length) for scale in scales])
 
-    def absmax_address(self, p: Arguments, index: Lanes) -> Lanes:
-        address: Lanes = p.absmax + (index >> (p.block_shift & 15)) * 4
-        return address
+
+def absmax_address(p: Arguments, index: Lanes) -> Lanes:
+    address: Lanes = p.absmax + (index >> (p.block_shift & 15)) * 4
+    return address
 
 
 Weights: TypeAlias = GgufWeights | Nf4Weights

@@ -1,11 +1,13 @@
 """NF4 as bitsandbytes stores it: two indices into one code book a byte, the first in the high nibble."""
 
+from typing import Any
+
 import numpy as np
 
 from quantplan_kernels.lanes import Lanes, constant, f32, join, u32
-from quantplan_kernels.primitives import call, where
+from quantplan_kernels.primitives import at_most, call, where
 from quantplan_kernels.target import Primitive
-from quantplan_kernels.weights.bytewise import cpu_has, look_up
+from quantplan_kernels.weights.bytewise import cpu_has, look_up, multiply_add
 
 SHORTEST_BLOCK = 32
 # Quantiles of the normal distribution, scaled to ±1 (Dettmers et al., "QLoRA", 2023).
@@ -16,6 +18,8 @@ CODE_BOOK = np.array(
     ],
     f32,
 )
+_MIDPOINTS = np.append((CODE_BOOK[:-1] + CODE_BOOK[1:]) / 2, np.float32(2))
+PADDING = 7  # the index of 0, which fills up the last byte of an odd count
 
 
 def indices(words: Lanes, count: int) -> Lanes:
@@ -24,17 +28,32 @@ def indices(words: Lanes, count: int) -> Lanes:
     return join([word >> shifts for word in words])
 
 
-@Primitive
 def levels(index: Lanes) -> Lanes:
     """The code book's entries for what `indices` gives."""
-    return join([look_up(CODE_BOOK, one & 15) for one in index])
+    return _entries(CODE_BOOK, index)
 
 
-@levels.overload("cpu")
-def _levels_by_permuting(index: Lanes) -> Lanes | None:
+def nearest(x: Lanes) -> Lanes:
+    """The u32 index of the level nearest to an f32 within ±1: how many midpoints lie below it. NaN gives 15.
+
+    A cubic finds the level just below, give or take less than half a step, which leaves one midpoint to compare with.
+    """
+    x = at_most(x, 1)
+    below = (multiply_add(multiply_add(multiply_add(x, -3.87, 0.4), x, 11.3), x, 6.66) + 1.5 * 2**23).bits
+    return (below & 15) + ((_entries(_MIDPOINTS, below) - x).bits >> 31)
+
+
+@Primitive
+def _entries(table: np.ndarray[Any, Any], index: Lanes) -> Lanes:
+    """Of 16 floats, by the low four bits of each lane."""
+    return join([look_up(table, one & 15) for one in index])
+
+
+@_entries.overload("cpu")
+def _entries_by_permuting(table: np.ndarray[Any, Any], index: Lanes) -> Lanes | None:
     if len(index) % 8 or not cpu_has("avx2"):
         return None
-    halves = [constant(half.tolist(), f32).ir for half in CODE_BOOK.reshape(2, 8)]
+    halves = [constant(half.tolist(), f32).ir for half in table.reshape(2, 8)]
 
     def eight(index: Lanes) -> Lanes:
         low, high = (Lanes(call("llvm.x86.avx2.permps", half.type, half, index.ir), f32) for half in halves)
