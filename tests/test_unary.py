@@ -34,7 +34,7 @@ def test_the_guarantee_holds(device, kind, backward, element):
 @pytest.mark.parametrize(
     ("kind", "choices"),
     [
-        ("powi", [(n,) for n in (*range(-8, 9), 63, -100, 1023, 4096, -4096)]),
+        ("powi", [(n,) for n in (*range(-8, 9), 63, -255, 256, 1023, -4099, 2**20 - 1, -(2**20))]),
         ("leaky_relu", [(0,), (-0.3,), (1e30,)]),
         ("elu", [(0,), (-0.3,), (1e6,)]),
         ("hardshrink", [(0,), (0.3,), (np.inf,)]),

@@ -75,7 +75,7 @@ print("numba" in sys.modules)
         ("hardtanh", (1, -1), "max of hardtanh must be at least 1"),
         ("powi", (0.5,), "n of powi must be an integer"),
         ("powi", (np.inf,), "n of powi must be an integer"),
-        ("powi", (4097,), "n of powi must be an integer within ±4096"),
+        ("powi", (2**20 + 1,), "n of powi must be an integer within ±1048576"),
     ],
 )
 def test_senseless_params(kind, params, message):

@@ -11,7 +11,8 @@ from quantplan.elements import ElementKind
 from quantplan.models import FloatElement, Integer, Model, Shape
 from quantplan.operands import Operand
 from quantplan.ops.flat import Tiling
-from quantplan.ops.unary import IN_PLACE, guarantee, vector_tiling
+from quantplan.ops.quantization import IN_PLACE
+from quantplan.ops.unary import guarantee, vector_tiling
 from quantplan.plan import Descriptor, Plan
 from quantplan.runtime.launch import Launch, divisor
 from quantplan.selection import Candidate, Program, Setting

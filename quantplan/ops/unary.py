@@ -11,8 +11,9 @@ from pydantic import AfterValidator, ConfigDict, model_validator
 from quantplan import scalars
 from quantplan.elements import TRAITS, ElementKind, arithmetic_of
 from quantplan.models import FloatElement, Model, Shape
-from quantplan.operands import Leeway, Operand
+from quantplan.operands import Operand
 from quantplan.ops.flat import Tiling
+from quantplan.ops.quantization import IN_PLACE
 from quantplan.plan import Descriptor, Plan
 from quantplan.runtime.launch import Launch
 from quantplan.selection import Candidate, Program, Setting
@@ -31,8 +32,7 @@ __all__ = [
     "UnaryPlan",
 ]
 
-IN_PLACE = Leeway(in_place=True)
-LARGEST_POWER = 4096  # beyond which the bounds of `powi` would not hold
+LARGEST_POWER = 2**20  # beyond which the bounds of `powi` would not hold
 
 
 class UnaryKind(Term):

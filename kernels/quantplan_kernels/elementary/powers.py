@@ -1,7 +1,6 @@
 """Cube roots, and whole powers whose exponent is known only at launch."""
 
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,10 +8,10 @@ from quantplan_kernels.elementary.arithmetic import ratio, times_sign
 from quantplan_kernels.elementary.exponential import exp2
 from quantplan_kernels.elementary.logarithm import log
 from quantplan_kernels.elementary.precision import ROUGH_BITS, good_to, is_rough
-from quantplan_kernels.lanes import Lanes, builder, constant, each, f32, u32
-from quantplan_kernels.primitives import absolute, branch, fma, is_nan, where
+from quantplan_kernels.lanes import Lanes, constant, f32, i32
+from quantplan_kernels.primitives import absolute, branch, fma, is_nan, loop, where
 
-T = TypeVar("T")
+_MODEST_POWER = 256  # up to which the losses of rounding stay small enough to add up linearly
 
 
 def cbrt(x: Lanes) -> Lanes:
@@ -37,42 +36,31 @@ class _Product(NamedTuple):
         lost = fma(self.lost, other.value, fma(self.value, other.value, -value))
         return _Product(value, fma(self.value, other.lost, lost))
 
+    def settled(self) -> "_Product":
+        """The same sum with as much as can be in `value`, unless that is 0 or infinite."""
+        value = where(absolute(self.lost) < absolute(self.value), self.value + self.lost, self.value)
+        return _Product(value, self.lost - (value - self.value))
+
 
 def powi(x: Lanes, n: Lanes) -> Lanes:
     """`x^n` by squaring, for one whole float `n`."""
+    info, size = np.finfo(n.dtype), absolute(n)
+    squarings = (size.bits >> info.nmant).to(i32) - (info.maxexp - 1)
 
     def inverted() -> _Product:
         inverse = 1 / x
         return _Product(inverse, fma(-inverse, x, 1) * inverse)
 
     base = branch(n < 0, inverted, lambda: _Product(x, constant([0] * len(x), x.dtype)))
-    count = absolute(n).to(u32)
-    highest_bit = (absolute(n).bits & -1 << np.finfo(n.dtype).nmant).view(n.dtype).to(u32)
 
-    def step(bit: Lanes, power: _Product) -> _Product:
-        square = power.times(power)
-        return branch(count & bit != 0, lambda: square.times(base), lambda: square)
+    def raised(settling: bool) -> Lanes:
+        def step(turn: Lanes, power: _Product) -> _Product:
+            square = power.times(power)
+            power = branch(size.to(i32) >> squarings - turn & 1 != 0, lambda: square.times(base), lambda: square)
+            return power.settled() if settling else power
 
-    value, lost = _for_lower_bits(highest_bit, step, base)
-    if not is_rough():
-        value = where(absolute(lost) < absolute(value), value + lost, value)  # but for zeros and infinities
-    return branch(n == 0, lambda: where(is_nan(x), x, 1), lambda: value)
+        _, power = loop(constant(1, i32), squarings + 1, 1, step, base)
+        return power.value if is_rough() else power.settled().value
 
-
-def _for_lower_bits(bit: Lanes, step: Callable[[Lanes, T], T], first: T) -> T:
-    """A loop that takes `first` through `step` for each power of two below `bit`, downwards."""
-    code = builder()
-    before, head, body, after = code.block, *(code.append_basic_block() for _ in range(3))
-    code.branch(head)
-    code.position_at_end(head)
-    state = each(lambda start: Lanes(code.phi(start.ir.type), start.dtype), (bit, first))
-    each(lambda phi, start: phi.ir.add_incoming(start.ir, before), state, (bit, first))
-    lower = state[0] >> 1
-    code.cbranch((lower != 0).ir, body, after)
-    code.position_at_end(body)
-    following = lower, step(lower, state[1])
-    each(lambda phi, value: phi.ir.add_incoming(value.ir, code.block), state, following)
-    code.branch(head)
-    code.position_at_end(after)
-    result: T = state[1]
-    return result
+    power = branch(size > _MODEST_POWER, lambda: raised(True), lambda: raised(False))
+    return branch(n == 0, lambda: where(is_nan(x), x, 1), lambda: power)

@@ -9,8 +9,8 @@ from quantplan_kernels.elementary.arithmetic import HUGE, any_lane, limit, ratio
 from quantplan_kernels.elementary.exponential import gaussian, quick_exp
 from quantplan_kernels.elementary.logarithm import log
 from quantplan_kernels.elementary.precision import Fits, is_rough, pieces, polynomial, shortest
-from quantplan_kernels.lanes import Lanes, f32
-from quantplan_kernels.primitives import absolute, at_most, branch, fma, rint, where
+from quantplan_kernels.lanes import Lanes, Value, constant, f32
+from quantplan_kernels.primitives import absolute, at_most, branch, fma, loop, rint, where
 
 _STIRLING_FROM = 4.5
 
@@ -88,8 +88,15 @@ def _lgamma_from(lowest: float, x: Lanes) -> Lanes:
     steps = where(downward, 1 - whole, whole - 1)
     first = where(downward, a, x - 1)
     product = where(steps > 0, first, 1)
-    for step in range(1, math.ceil(-lowest)):
-        product = where(steps > step, product * (first - step), product)
+
+    def take(step: Value, product: Lanes) -> Lanes:
+        return where(steps > step, product * (first - step), product)
+
+    if lowest < -_STIRLING_FROM:  # unrolled, this would take seconds to compile
+        _, product = loop(constant(1, x.dtype), -lowest, 1, take, product)
+    else:
+        for step in range(1, math.ceil(-lowest)):
+            product = take(step, product)
     inverse = _inverse_gamma(f)
     large = x >= _STIRLING_FROM
     logarithm = log(where(large, x, absolute(where(downward, product * inverse, ratio(product, inverse)))))
