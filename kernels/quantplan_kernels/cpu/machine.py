@@ -20,6 +20,7 @@ def host_cpu() -> Cpu:
     """This machine's, unless numba's `NUMBA_CPU_NAME` names a model, which then has only `NUMBA_CPU_FEATURES` added."""
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
+    binding.initialize_native_asmparser()
     name = os.environ.get("NUMBA_CPU_NAME")
     features = os.environ.get("NUMBA_CPU_FEATURES", "" if name else binding.get_host_cpu_features().flatten())
     return Cpu(binding.get_process_triple(), name or binding.get_host_cpu_name(), features)
