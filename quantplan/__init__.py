@@ -11,10 +11,11 @@ from quantplan.errors import (
     WorkspaceTooSmallError,
 )
 from quantplan.operands import Operand
-from quantplan.ops import affine, dynamic, gated, gguf, microscaling, nf4, unary
+from quantplan.ops import affine, dynamic, gated, gemm, gguf, microscaling, nf4, unary
 from quantplan.ops.affine import *
 from quantplan.ops.dynamic import *
 from quantplan.ops.gated import *
+from quantplan.ops.gemm import *
 from quantplan.ops.gguf import *
 from quantplan.ops.microscaling import *
 from quantplan.ops.nf4 import *
@@ -53,6 +54,7 @@ __all__ = [
 __all__ += affine.__all__
 __all__ += dynamic.__all__
 __all__ += gated.__all__
+__all__ += gemm.__all__
 __all__ += gguf.__all__
 __all__ += microscaling.__all__
 __all__ += nf4.__all__

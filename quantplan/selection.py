@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from quantplan.binding import WORKSPACE_ALIGNMENT
 from quantplan.devices import Device
 from quantplan.errors import UnsupportedError
-from quantplan.runtime.launch import Launch
+from quantplan.runtime.launch import Step
 from quantplan.sku import KernelSku, PlanPreference
 from quantplan.vocabulary import ArchSku, BackendKind
 
@@ -44,7 +44,7 @@ class Program(NamedTuple):
     """What a candidate makes of a problem."""
 
     sku: KernelSku
-    launches: Sequence[Launch]
+    launches: Sequence[Step]
     operations: int
     scratch_bytes: int = 0
     bytes_read_again: int = 0
@@ -74,15 +74,12 @@ def sm_number(arch: ArchSku) -> int:
 
 def verdicts(table: Sequence[Candidate[Problem]], problem: Problem, setting: Setting) -> Iterator[Verdict]:
     """A verdict on each candidate for the setting's device."""
-    preference, backend = setting.preference, setting.backend
-    for candidate in table:
-        if candidate.backend is backend:
-            yield Verdict(candidate, _judge(candidate, problem, preference))
+    for candidate in _on_device(table, setting):
+        yield Verdict(candidate, _judge(candidate, problem, setting.preference))
 
 
 def choose(table: Sequence[Candidate[Problem]], problem: Problem, setting: Setting) -> Verdict:
-    backend = setting.backend
-    rows = [candidate for candidate in table if candidate.backend is backend]
+    rows = _on_device(table, setting)
     for candidate in chain((row for row in rows if not row.drawback(problem)), rows):
         outcome = _judge(candidate, problem, setting.preference)
         if not isinstance(outcome, str):
@@ -93,6 +90,11 @@ def choose(table: Sequence[Candidate[Problem]], problem: Problem, setting: Setti
 
 def workspace_size(program: Program) -> int:
     return program.scratch_bytes and program.scratch_bytes + WORKSPACE_ALIGNMENT - 1
+
+
+def _on_device(table: Sequence[Candidate[Problem]], setting: Setting) -> list[Candidate[Problem]]:
+    cpu, on_cpu = BackendKind.CPU, not setting.device.sm
+    return [candidate for candidate in table if (candidate.backend is cpu) is on_cpu]
 
 
 def _judge(candidate: Candidate[Problem], problem: Problem, preference: PlanPreference) -> Program | str:

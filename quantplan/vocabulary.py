@@ -16,6 +16,7 @@ class OpCategory(Term):
     QUANTIZATION = "quantization"
     UNARY_ELEMENTWISE = "unary_elementwise"
     GATED_ACTIVATION = "gated_activation"
+    GEMM = "gemm"
 
 
 class ArchSku(Term):
@@ -29,9 +30,12 @@ class ArchSku(Term):
 class BackendKind(Term):
     CPU = "cpu"
     CUDA = "cuda"
+    CUBLAS = "cublas"
 
 
 class MathPrecision(Term):
+    F16 = "f16"
+    BF16 = "bf16"
     F32 = "f32"
     F64 = "f64"
 

@@ -11,7 +11,7 @@ from quantplan.runtime.launch import packing
 from quantplan.selection import sm_number
 from quantplan_kernels.cuda.compiler import compile_ptx, link
 
-WIDE_ACCESS = r"\b(ld|st)\.global\S*\.(v4\.[bufs]32|v2\.[bufs]64)\b"
+WIDE_ACCESS = r"\b(ld|st)\.global\S*\.(v4\.[bufs]32|v2\.[bufs]64)\b|\bcp\.async\.cg\b"
 
 
 def on_alternate_architectures(cases):

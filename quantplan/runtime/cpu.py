@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from llvmlite import binding
 
 from quantplan.runtime import cache
-from quantplan.runtime.launch import Execute, Launch, Words, packing
+from quantplan.runtime.launch import Call, Execute, Launch, Step, Words, packing
 from quantplan.runtime.threads import share_out
 from quantplan_kernels.cpu.machine import ENTRY, host_cpu, target_machine
 from quantplan_kernels.recipe import Layout, Recipe
@@ -22,24 +22,29 @@ class _Kernel(NamedTuple):
     engine: Any  # owns the function's code
 
 
-def prepare(launches: Sequence[Launch], word_names: tuple[str, ...], effort: int) -> Execute:
+def prepare(launches: Sequence[Step], word_names: tuple[str, ...], effort: int) -> Execute:
     """A function that runs the launches in order. `effort` is the bytes that they move plus their operations."""
-    steps = [_step(launch, word_names, effort // len(launches)) for launch in launches]
+    steps = [
+        launch.prepare(word_names, 0)
+        if isinstance(launch, Call)
+        else _step(launch, word_names, effort // len(launches))
+        for launch in launches
+    ]
 
     def execute(words: Words, stream: int, owners: object) -> None:
         for step in steps:
-            step(words, owners)
+            step(words, stream, owners)
 
     return execute
 
 
-def _step(launch: Launch, word_names: tuple[str, ...], effort: int) -> Callable[[Words, object], None]:
+def _step(launch: Launch, word_names: tuple[str, ...], effort: int) -> Execute:
     layout, struct, pick, constants = packing(launch, word_names)
     function = cache.once(("cpu", launch.recipe, layout), lambda: _load(launch.recipe, layout)).function
     work = launch.work
     most_tasks = min(work, effort // _TASK_EFFORT)
 
-    def step(words: Words, owners: object) -> None:
+    def step(words: Words, stream: int, owners: object) -> None:
         arguments = struct.pack(*pick(words), constants)
         if most_tasks < 2:
             function(arguments, 0, work)

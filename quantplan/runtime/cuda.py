@@ -7,7 +7,7 @@ from typing import Any
 
 from quantplan.errors import UnsupportedError
 from quantplan.runtime import cache, driver
-from quantplan.runtime.launch import Execute, Launch, Words, packing
+from quantplan.runtime.launch import Call, Execute, Launch, Step, Words, packing
 from quantplan_kernels.recipe import Layout, Recipe
 
 TOOLS = ("numba", "llvmlite", "numba-cuda", "nvidia-nvvm", "nvidia-nvjitlink")
@@ -27,14 +27,37 @@ class _Arguments(threading.local):
 _arguments = _Arguments()
 
 
-def prepare(launches: Sequence[Launch], word_names: tuple[str, ...], index: int, instructions: int) -> Execute:
-    """A function that puts the launches on a stream of GPU `index`. Its own time is most of a small op's cost."""
+def prepare(steps: Sequence[Step], word_names: tuple[str, ...], index: int, instructions: int) -> Execute:
+    """A function that puts the steps on a stream of GPU `index`."""
+    plain = [step for step in steps if isinstance(step, Launch) and not step.only_with]
+    if len(plain) == len(steps):
+        return _launcher(plain, word_names, index, instructions)
+
+    def part(step: Step) -> tuple[int | None, Execute]:
+        if isinstance(step, Call):
+            return None, step.prepare(word_names, index)
+        needed = word_names.index(step.only_with) if step.only_with else None
+        return needed, _launcher([step], word_names, index, instructions)
+
+    parts = [*map(part, steps)]
+
+    def execute(words: Words, stream: int, owners: object) -> None:
+        with driver.on_gpu(index):
+            for needed, run in parts:
+                if needed is None or words[needed]:
+                    run(words, stream, owners)
+
+    return execute
+
+
+def _launcher(launches: Sequence[Launch], word_names: tuple[str, ...], index: int, instructions: int) -> Execute:
+    """Its own time is most of a small op's cost."""
     steps = []
     for launch in launches:
         layout, struct, pick, constants = packing(launch, word_names)
         function = _function(launch.recipe, layout, index, instructions)
         threads = launch.threads or launch.recipe.threads
-        steps.append((function, launch.work, threads, struct.pack_into, pick, constants))
+        steps.append((function, launch.work, threads, _shared_bytes(launch.recipe), struct.pack_into, pick, constants))
     context = int(driver.gpu(index).context)
     current_context, launch_kernel = driver.api().cuCtxGetCurrent, driver.api().cuLaunchKernel
 
@@ -44,9 +67,9 @@ def prepare(launches: Sequence[Launch], word_names: tuple[str, ...], index: int,
             with driver.on_gpu(index):
                 return execute(words, stream, owners)
         room, table = _arguments.room
-        for function, blocks, threads, pack_into, pick, constants in steps:
+        for function, blocks, threads, shared, pack_into, pick, constants in steps:
             pack_into(room, 0, *pick(words), constants)
-            (status,) = launch_kernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, table, 0)
+            (status,) = launch_kernel(function, blocks, 1, 1, threads, 1, 1, shared, stream, table, 0)
             if status:
                 raise driver.failure("cuLaunchKernel", status)
         return None
@@ -60,13 +83,22 @@ def entry_name(recipe: Recipe) -> str:
     return "_".join(["quantplan", recipe.schedule, *options])
 
 
+def _shared_bytes(recipe: Recipe) -> int:
+    """The shared memory that a kernel leaves to its launch to provide."""
+    return int(dict(recipe.schedule_options).get("shared_bytes") or 0)
+
+
 def _function(recipe: Recipe, layout: Layout, index: int, instructions: int) -> Any:
     def load() -> Any:
         sm = driver.gpu(index).sm
         cubin = cache.binary((recipe, layout, instructions, sm), TOOLS + TOOLS_CU12, lambda: compile_(sm))
         with driver.on_gpu(index):
             module = driver.call("cuModuleLoadData", cubin)
-            return driver.call("cuModuleGetFunction", module, entry_name(recipe).encode())
+            function = driver.call("cuModuleGetFunction", module, entry_name(recipe).encode())
+            if size := _shared_bytes(recipe):
+                limit = driver.api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                driver.call("cuFuncSetAttribute", function, limit, size)
+            return function
 
     def compile_(sm: int) -> bytes:
         try:

@@ -4,7 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from operator import itemgetter
 from struct import Struct, pack
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from quantplan_kernels.recipe import Layout, Recipe
 
@@ -36,6 +38,31 @@ class Launch(NamedTuple):
     operands: Mapping[str, str]  # the kernel's name for a word of the call, and the plan's; one that it lacks is 0
     constants: Constants
     threads: int = 0  # in a block, if fewer than the recipe allows
+    only_with: str = ""  # an optional operand of a GPU plan, without which the launch is left out
+
+
+class Call(NamedTuple):
+    """A step that a library does. `prepare` takes the names of a call's words and the GPU's index."""
+
+    prepare: Callable[[tuple[str, ...], int], Execute]
+
+
+Step: TypeAlias = Launch | Call
+
+
+class Panel(NamedTuple):
+    """Columns `first` to `last` of `output[m, n]`, whose rows of weights lie decoded at the start of the workspace."""
+
+    dtype: np.dtype[Any]
+    m: int
+    n: int
+    k: int
+    first: int
+    last: int
+
+    @staticmethod
+    def addresses(word_names: tuple[str, ...]) -> Callable[[Words], tuple[int, int, int, int]]:
+        return itemgetter(*map(word_names.index, ("activation", "bias", "output", "workspace")))
 
 
 class Packing(NamedTuple):

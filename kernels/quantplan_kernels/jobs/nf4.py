@@ -16,7 +16,7 @@ def _encode(x: Lanes) -> Lanes:
     return low_bytes(index[0::2] * 16 + index[1::2])
 
 
-_CODES = Format(4, u8, lambda raw: nf4.levels(nf4.indices(raw.view(u32), 2 * len(raw))), _encode)
+_CODES = Format(4, u8, lambda raw: nf4.levels(raw.view(u32), 2 * len(raw)), _encode)
 
 
 class _Absmax:

@@ -1,13 +1,13 @@
 """Packed weights as a kernel's operand, and the job of decoding them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from quantplan_kernels import memory
 from quantplan_kernels.formats import FORMATS
 from quantplan_kernels.jobs.elementwise import Elementwise
-from quantplan_kernels.lanes import Lanes, broadcast, constant, f32, i64, join, u32
+from quantplan_kernels.lanes import Lanes, constant, f32, i64, u32
 from quantplan_kernels.tensors import Tensor
 from quantplan_kernels.tracing import Arguments
 from quantplan_kernels.weights import nf4
@@ -27,13 +27,16 @@ class GgufWeights:
     def misalignment(self, p: Arguments, lanes: int) -> Lanes:
         return memory.misalignment(p.weight, self.format.alignment())
 
-    def fetch(self, p: Arguments, index: Lanes, lanes: int, further: Lanes = _ZERO) -> Callable[[], Lanes]:
-        """The weights at `index + further`. `further` is whole blocks, so calls with one `index` share some work."""
+    def fetch(self, p: Arguments, index: Lanes, lanes: int, further: Lanes = _ZERO) -> Iterator[Lanes]:
+        """The weights at `index + further`, run by run. The loads are made now, and the arithmetic as each is taken.
+
+        `further` is whole blocks, so that calls with one `index` share some work.
+        """
         weights = self.format.weights
         address = sum(((n >> weights.bit_length() - 1) * self.format.size for n in (p.first, index, further)), p.weight)
         at = Offset(index.to(u32) >> lanes.bit_length() - 1, lanes) % weights
         runs = self.format.runs(Bytes(address, self.format.alignment() if lanes > 1 else 1), at, lanes)
-        return lambda: join([run.values() for run in runs])[:lanes]
+        return (run.values()[:lanes] for run in runs)
 
 
 class Nf4Weights:
@@ -43,13 +46,14 @@ class Nf4Weights:
         of_first: Lanes = p.first & min(lanes, nf4.SHORTEST_BLOCK) - 1
         return memory.misalignment(p.weight, lanes // 2) | of_first
 
-    def fetch(self, p: Arguments, index: Lanes, lanes: int, further: Lanes = _ZERO) -> Callable[[], Lanes]:
-        index, size, length = p.first + index + further, max(1, lanes // 2), min(lanes, nf4.SHORTEST_BLOCK)
-        words = Bytes(p.weight + (index >> 1), size).read(Offset.of(0), size)
+    def fetch(self, p: Arguments, index: Lanes, lanes: int, further: Lanes = _ZERO) -> Iterator[Lanes]:
+        index, length = p.first + index + further, min(lanes, nf4.SHORTEST_BLOCK)
+        source, parts = Bytes(p.weight + (index >> 1), max(1, length // 2)), range(0, lanes, length)
+        codes = [source.read(Offset.of(part // 2), source.alignment) for part in parts]
         if lanes == 1:
-            words <<= (index.to(u32) & 1) * 4
-        scales = [memory.load(absmax_address(p, index + part), f32) for part in range(0, lanes, length)]
-        return lambda: nf4.levels(nf4.indices(words, lanes)) * join([broadcast(scale, length) for scale in scales])
+            codes[0] <<= (index.to(u32) & 1) * 4
+        scales = [memory.load(absmax_address(p, index + part), f32) for part in parts]
+        return (nf4.levels(words, length) * scale for words, scale in zip(codes, scales, strict=True))
 
 
 def absmax_address(p: Arguments, index: Lanes) -> Lanes:
@@ -68,12 +72,13 @@ def weights_of(format: str) -> Weights:
 class Decode(Elementwise):
     """A map with no input but its context. The vectors of one call lie whole blocks apart."""
 
-    context: Weights
+    context: Weights  # type: ignore[assignment]
 
     def apply(self, p: Arguments, indices: Sequence[Lanes], lanes: int, *, one_context: bool = False) -> None:
         fetched = [self.context.fetch(p, indices[0], lanes, index - indices[0]) for index in indices]
-        for index, values in zip(indices, fetched, strict=True):
-            self._finish(p, index, values(), [])
+        for index, runs in zip(indices, fetched, strict=True):
+            for number, values in enumerate(runs):
+                self._finish(p, index + number * len(values), values, [])
 
 
 def dequantize(format: str, element: str, tables: str | None) -> Decode:

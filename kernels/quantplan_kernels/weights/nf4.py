@@ -3,11 +3,12 @@
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 
-from quantplan_kernels.lanes import Lanes, constant, f32, join, u32
+from quantplan_kernels.lanes import Lanes, builder, constant, f32, join, u8, u16, u32
 from quantplan_kernels.primitives import at_most, call, where
 from quantplan_kernels.target import Primitive
-from quantplan_kernels.weights.bytewise import cpu_has, look_up, multiply_add
+from quantplan_kernels.weights.bytewise import cpu_has, look_up, multiply_add, translate
 
 SHORTEST_BLOCK = 32
 # Quantiles of the normal distribution, scaled to ±1 (Dettmers et al., "QLoRA", 2023).
@@ -22,15 +23,34 @@ _MIDPOINTS = np.append((CODE_BOOK[:-1] + CODE_BOOK[1:]) / 2, np.float32(2))
 PADDING = 7  # the index of 0, which fills up the last byte of an odd count
 
 
-def indices(words: Lanes, count: int) -> Lanes:
-    """The first `count` indices of some u32 words, each in the low four bits of a lane, under whatever lay above it."""
+@Primitive
+def levels(words: Lanes, count: int) -> Lanes:
+    """The code book's entries for the first `count` codes in some u32 words."""
     shifts = constant([4 * (lane ^ 1) for lane in range(min(count, 8))], u32)
-    return join([word >> shifts for word in words])
+    return _entries(CODE_BOOK, join([word >> shifts for word in words]))
 
 
-def levels(index: Lanes) -> Lanes:
-    """The code book's entries for what `indices` gives."""
-    return _entries(CODE_BOOK, index)
+@levels.overload("cpu")
+def _levels_by_bytes(words: Lanes, count: int) -> Lanes | None:
+    """Each byte of the floats has its own table of 16, and the four are woven together.
+
+    AVX2 weaves each half of a register apart, so the codes are first dealt to the halves in fours.
+    """
+    if count != 32 or not cpu_has("avx2"):
+        return None
+    dealt = words.view(u16)[[0, 2, 4, 6, 1, 3, 5, 7]].view(u8).to(u16)
+    codes = ((dealt >> 4 | dealt << 8) & 0x0F0F).view(u32)
+    a, b, c, d = (translate(codes, plane.tolist()).view(u8) for plane in CODE_BOOK.view(u8).reshape(16, 4).T)
+
+    halves = zip(_weave(a, b), _weave(c, d), strict=True)
+    return join([eight.view(f32) for low, high in halves for eight in _weave(low.view(u16), high.view(u16))])
+
+
+def _weave(x: Lanes, y: Lanes) -> list[Lanes]:
+    """AVX2's two unpacking instructions. Given as shuffles, LLVM merges them into slower ones."""
+    signature, size = ir.FunctionType(x.ir.type, [x.ir.type] * 2), {u8: "bw", u16: "wd"}[x.dtype]
+    texts = (f"vpunpck{part}{size} $2, $1, $0" for part in "lh")
+    return [Lanes(builder().asm(signature, text, "=x,x,x", [x.ir, y.ir], False), x.dtype) for text in texts]
 
 
 def nearest(x: Lanes) -> Lanes:

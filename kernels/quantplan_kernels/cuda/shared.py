@@ -1,0 +1,70 @@
+"""The shared memory that a launch asks for, by byte offset, and asynchronous copies into it."""
+
+from typing import Any
+
+from llvmlite import ir
+
+from quantplan_kernels import memory
+from quantplan_kernels.lanes import DType, Lanes, builder, constant, i32, i64, llvm_type, u8
+from quantplan_kernels.primitives import branch, loop
+
+_SHARED = 3  # NVVM's address space
+_NAME = "launch_shared_memory"
+
+
+def _pointer(offset: Lanes, dtype: DType = u8, count: int = 1) -> Any:
+    module = builder().module
+    if _NAME not in module.globals:
+        ir.GlobalVariable(module, ir.ArrayType(llvm_type(u8), 0), _NAME, _SHARED).align = memory.WIDEST
+    byte = builder().gep(module.globals[_NAME], [constant(0, i32).ir, offset.ir], inbounds=True)
+    return builder().bitcast(byte, llvm_type(dtype, count).as_pointer(_SHARED))
+
+
+def load(offset: Lanes, dtype: DType, count: int = 1) -> Lanes:
+    return Lanes(builder().load(_pointer(offset, dtype, count), align=count * dtype.itemsize), dtype)
+
+
+def store(offset: Lanes, x: Lanes) -> None:
+    builder().store(x.ir, _pointer(offset, x.dtype, len(x)), align=len(x) * x.dtype.itemsize)
+
+
+def _run(text: str, registers: str = "", *operands: ir.Value) -> None:
+    signature = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
+    builder().asm(signature, text, ",".join([*registers, "~{memory}"]), operands, True)
+
+
+def address_of(offset: Lanes) -> Lanes:
+    """What the asynchronous copies take as their destination."""
+    return Lanes(builder().ptrtoint(_pointer(offset), llvm_type(i32)), i32)
+
+
+def start_copy(destination: Lanes, source: Lanes, size: int, present: Lanes) -> None:
+    """Begin to copy `size` aligned bytes from device memory. Past the first `present` of them, zeros are written."""
+    text = f"cp.async.{'cg' if size == memory.WIDEST else 'ca'}.shared.global [$0], [$1], {size}, $2;"
+    _run(text, "rlr", destination.ir, source.ir, present.ir)
+
+
+def start_whole_copy(destination: Lanes, source: Lanes) -> None:
+    """The same for 16 bytes that are all present, in a third of the instructions. A negative destination skips it."""
+    text = "{.reg .pred wanted; setp.ge.s32 wanted, $0, 0; @wanted cp.async.cg.shared.global [$0], [$1], 16;}"
+    _run(text, "rl", destination.ir, source.ir)
+
+
+def copy_bytes(offset: Lanes, address: Lanes, size: int, present: Lanes) -> None:
+    """Like `start_copy`, but to an offset, from any address, at once and slowly."""
+
+    def one(byte: Lanes, _: None) -> None:
+        value = branch(byte < present, lambda: memory.load(address + byte.to(i64), u8), lambda: constant(0, u8))
+        store(offset + byte, value)
+
+    loop(constant(0, i32), size, 1, one, None)
+
+
+def close_group() -> None:
+    """The copies that this thread has begun since the last call become a group."""
+    _run("cp.async.commit_group;")
+
+
+def wait_for_groups(still_running: int) -> None:
+    """Wait for all of this thread's groups but the latest few."""
+    _run(f"cp.async.wait_group {still_running};")

@@ -1,0 +1,77 @@
+"""Streaming the rows of a matrix into shared memory, a few columns at each step."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+from quantplan_kernels.cuda import shared
+from quantplan_kernels.cuda.ptx import ptx
+from quantplan_kernels.lanes import Lanes, builder, constant, i32, i64, u32
+from quantplan_kernels.primitives import branch, clamp, loop, where
+from quantplan_kernels.weights.staging import PIECE
+
+Routes: TypeAlias = tuple[tuple[Lanes, Lanes], ...]  # a thread's pieces: where they start out, and where they go
+
+_NOWHERE = -(2**30)
+
+
+def split(n: Lanes, divisor: int) -> tuple[Lanes, Lanes]:
+    """The quotient and remainder of an i32 that is not negative."""
+    whole = Lanes(builder().udiv(n.ir, constant(divisor, i32).ir), i32)
+    return whole, n - whole * divisor
+
+
+def keep(x: Lanes) -> Lanes:
+    """`x`, hidden from the compiler, which would rather work it out again in every turn of a loop than hold it."""
+    return ptx(f"mov.b{8 * x.dtype.itemsize} $0, $1;", x.dtype, x, volatile=True)
+
+
+class Stream(NamedTuple):
+    """The rows of an operand that a block of threads reads, and where a step's part of them goes in a stage."""
+
+    address: Lanes
+    rows: Lanes
+    row_bytes: Lanes
+    step_bytes: int
+    alignment: int  # that readers of the stage rely on; below it, the copy shifts the bytes into place
+    most_rows: int
+    row_pieces: int
+    threads: int
+    place: Callable[[Lanes, Lanes], Lanes]  # of a row's piece
+
+    def skew(self, row: Lanes, step: Lanes) -> Lanes:
+        """How far into its first piece a step of a row starts."""
+        return row * self.row_bytes + step * self.step_bytes & PIECE - self.alignment
+
+    def routes(self, thread: Lanes) -> Routes:
+        def route(row: Lanes, piece: Lanes) -> tuple[Lanes, Lanes]:
+            destination = where(row < self.rows, shared.address_of(self.place(row, piece)), _NOWHERE)
+            return keep(row * self.row_bytes + piece * PIECE), keep(destination)
+
+        firsts = range(0, self.most_rows * self.row_pieces, self.threads)
+        return tuple(route(*split(thread + first, self.row_pieces)) for first in firsts)
+
+    def copy(self, thread: Lanes, routes: Routes, step: Lanes, stage: Lanes) -> None:
+        """Columns past the end become zeros. Rows past the end are left as they are, and reach no stored result."""
+        done = step * self.step_bytes
+        aligned = self.address.to(i32) & PIECE - 1 | self.row_bytes & self.alignment - 1 == 0
+
+        def by_routes() -> None:
+            for start, destination in routes:
+                source = start + done if self.alignment == PIECE else start + done & -PIECE
+                shared.start_whole_copy(stage + destination, self.address + source.to(u32).to(i64))
+
+        def with_care(number: Lanes, _: None) -> None:
+            row, piece = split(number, self.row_pieces)
+            start, place = done - self.skew(row, step) + piece * PIECE, stage + self.place(row, piece)
+            source = self.address + (row * self.row_bytes + start).to(u32).to(i64)
+            present = clamp(self.row_bytes - start, 0, PIECE)
+            branch(
+                aligned,
+                lambda: shared.start_copy(shared.address_of(place), source, PIECE, present),
+                lambda: shared.copy_bytes(place, source, PIECE, present),
+            )
+
+        def piece_by_piece() -> None:
+            loop(thread, self.rows * self.row_pieces, self.threads, with_care, None)
+
+        branch(aligned & (done + self.row_pieces * PIECE <= self.row_bytes), by_routes, piece_by_piece)

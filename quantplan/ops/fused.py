@@ -1,0 +1,129 @@
+"""The products that decode weights in registers, and so read them only as they are stored."""
+
+from functools import partial
+from typing import Any
+
+from quantplan.elements import ElementKind
+from quantplan.ops.granularity import ceil_div
+from quantplan.ops.jobs import words
+from quantplan.ops.products import Product, wrong_element
+from quantplan.ops.weights import NF4, job_options
+from quantplan.runtime.launch import Constants, Launch, divisor
+from quantplan.selection import Candidate, Program
+from quantplan.sku import KernelSku
+from quantplan.vocabulary import BackendKind
+from quantplan_kernels.recipe import Recipe
+from quantplan_kernels.weights.nf4 import SHORTEST_BLOCK
+from quantplan_kernels.weights.staging import SPAN, Staging
+
+CUDA, CPU = BackendKind.CUDA, BackendKind.CPU
+_OPERANDS = words("activation", "weight", "absmax", "bias", "output")
+_LONGEST_ROW = 2**22  # so that a block's rows are within 2^31 bytes
+_MOST_BLOCKS = 2**31 - 1
+_SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}  # that a block may have; on the other GPUs, 99
+
+
+def most_tokens(problem: Product) -> int:
+    """Up to this `m`, the best fused kernel beats decoding and calling a library."""
+    if problem.setting.backend is CPU:
+        return 16
+    return 8 if _not_for_tensor_cores(problem) else 96
+
+
+def _too_many_tokens(problem: Product) -> str | None:
+    most = most_tokens(problem)
+    return f"for an m over {most} it decodes each weight too often" if problem.m > most else None
+
+
+def _program(
+    problem: Product, sku: KernelSku, schedule: str, options: dict[str, Any], work: int, own: Constants
+) -> Program:
+    packed, element, m, n, k, _ = problem
+    recipe = Recipe.of("product.multiply", job_options(packed.format, element), schedule, options)
+    launch = Launch(recipe, work, _OPERANDS, {"m": m, "n": n, "k": k, **packed.arguments(), **own})
+    return Program(sku, [launch] if m and n else [], problem.operations)
+
+
+def _grid(problem: Product, rows: int, tokens: int) -> tuple[int, Constants]:
+    token_tiles = ceil_div(problem.m, tokens)
+    return ceil_div(problem.n, rows) * token_tiles, {"token_tiles": divisor(max(1, token_tiles))}
+
+
+def _too_many_blocks(problem: Product, rows: int, tokens: int) -> str | None:
+    too_many = _grid(problem, rows, tokens)[0] > _MOST_BLOCKS
+    return f"an output of {problem.m} × {problem.n} is too much for one launch" if too_many else None
+
+
+def _dot_tile(problem: Product) -> tuple[int, int]:
+    """Rows and tokens."""
+    if problem.setting.backend is CUDA:
+        return (4, 1) if problem.m == 1 else (4, 4)
+    return (1, 1) if problem.m == 1 else (1, 4)
+
+
+def _dot_objection(problem: Product) -> str | None:
+    on_gpu = problem.setting.backend is CUDA
+    return wrong_element(problem) or (_too_many_blocks(problem, *_dot_tile(problem)) if on_gpu else None)
+
+
+def _dot_drawback(problem: Product) -> str | None:
+    if problem.setting.backend is CUDA and not _not_for_tensor_cores(problem):
+        return "it leaves the tensor cores idle"
+    return _too_many_tokens(problem)
+
+
+def _dot(backend: BackendKind, problem: Product) -> Program:
+    rows, tokens = _dot_tile(problem)
+    sku, tile = problem.sku("dot", backend, f"{rows}x{tokens}"), {"rows": rows, "tokens": tokens}
+    if backend is CUDA:
+        return _program(problem, sku, "dot", {"threads": 128, "lanes": 8, **tile}, *_grid(problem, rows, tokens))
+    lanes = SPAN if problem.packed.format == NF4 else max(SPAN, problem.packed.block_size)
+    return _program(problem, sku, "dot", {"lanes": lanes, **tile}, ceil_div(problem.n, rows), {})
+
+
+def _not_for_tensor_cores(problem: Product) -> str | None:
+    if problem.element is ElementKind.F32:
+        return "tensor cores would round f32 activations"
+    if problem.k % SHORTEST_BLOCK:
+        return (
+            f"a row of {problem.k} is not a multiple of {SHORTEST_BLOCK}, so scales would change within a thread's span"
+        )
+    return f"a row of {problem.k} is more than {_LONGEST_ROW}" if problem.k > _LONGEST_ROW else wrong_element(problem)
+
+
+def _staging(problem: Product) -> Staging:
+    packed, _, m, n, k, setting = problem
+    tokens = 8 if m <= 8 else 16 if m <= 16 else 32
+    scales = 0 if packed.format != NF4 else 2 if (packed.block_size | k) % SPAN else 1
+    limit = 1024 * _SHARED_KIB.get(setting.device.sm, 99)
+    shapes = [(1, 7, 2)] * (n * ceil_div(m, tokens) > 8192) + [(1, 2, 4), (1, 2, 2), (1, 2, 1)]
+    layouts = (Staging(packed.format, tokens, *shape, stages, scales) for shape in shapes for stages in (4, 3, 2))
+    return next(layout for layout in layouts if layout.shared_bytes <= limit)
+
+
+def _mma_objection(problem: Product) -> str | None:
+    return _not_for_tensor_cores(problem) or _too_many_blocks(problem, 16, 32)
+
+
+def _mma(problem: Product) -> Program:
+    layout = _staging(problem)
+    name = (
+        f"{layout.rows}x{layout.tokens}x{layout.columns}",
+        f"{layout.stages}_stages",
+        "2_scales" * (layout.scales > 1),
+    )
+    blocks, grid = _grid(problem, layout.rows, layout.tokens)
+    own = {**grid, "steps": ceil_div(problem.k, layout.columns), "row_bytes": layout.packed_bytes(problem.k)}
+    options = {"threads": layout.threads, "shared_bytes": layout.shared_bytes, **layout._asdict()}
+    return _program(problem, problem.sku("mma", CUDA, *name, weight_roundings=4), "mma", options, blocks, own)
+
+
+CANDIDATES = (
+    Candidate("mma", CUDA, "decodes in registers, for the tensor cores", _mma_objection, _mma, _too_many_tokens),
+    *(
+        Candidate(
+            "dot", backend, "decodes in registers, for f32 sums", _dot_objection, partial(_dot, backend), _dot_drawback
+        )
+        for backend in (CUDA, CPU)
+    ),
+)

@@ -1,0 +1,47 @@
+"""A panel's product by NumPy's BLAS, which has only f32."""
+
+from functools import partial
+from math import prod
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from quantplan.runtime.launch import Call, Execute, Panel, Words
+
+_F32 = np.dtype(np.float32)
+
+
+def multiply(panel: Panel, tokens: int) -> Call:
+    """For a 16-bit type, the workspace has room after the panel for `tokens` rows of activation and of output."""
+    return Call(partial(_prepare, panel, tokens))
+
+
+def _array(address: int, dtype: np.dtype[Any], *shape: int) -> np.ndarray[Any, Any]:
+    interface = {"version": 3, "typestr": "|u1", "shape": (prod(shape) * dtype.itemsize,), "data": (address, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype).reshape(shape)
+
+
+def _prepare(panel: Panel, tokens: int, word_names: tuple[str, ...], index: int) -> Execute:
+    dtype, m, n, k, first, last = panel
+    pick, rows = panel.addresses(word_names), last - first
+
+    @np.errstate(all="ignore")
+    def execute(words: Words, stream: int, owners: object) -> None:
+        activation, bias, output, workspace = pick(words)
+        weights = _array(workspace, _F32, rows, k)
+        inputs, outputs = _array(activation, dtype, m, k), _array(output, dtype, m, n)[:, first:last]
+        for start in range(0, m, tokens or m):
+            x, y = inputs[start : start + (tokens or m)], outputs[start : start + (tokens or m)]
+            wide_x, wide_y = x, y
+            if tokens:
+                wide_x = _array(workspace + weights.nbytes, _F32, *x.shape)
+                wide_y = _array(workspace + weights.nbytes + wide_x.nbytes, _F32, *y.shape)
+                wide_x[...] = x
+            np.matmul(wide_x, weights.T, out=wide_y)
+            if bias:
+                wide_y += _array(bias, dtype, n)[first:last]
+            if tokens:
+                y[...] = wide_y
+
+    return execute
