@@ -32,17 +32,22 @@ def main() -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also save the figures")
     options = parser.parse_args()
 
-    run = {"device": options.device, "machine": describe_machine(options.device), "overhead": []}
+    run = {"device": options.device, "machine": describe_machine(options.device), "overhead": [], "throughput": []}
     if re.search(options.only, "host"):
         run["overhead"] = list(overhead.measure(options.device))
+        if options.json:
+            options.json.write_text(json.dumps(run))
     rows = throughput.measure(
         options.device, options.only, compile_=options.device == "cuda" and not options.no_compile
     )
     total = len(throughput.cases(options.device, options.only))
-    run["throughput"] = list(track(rows, "Timing", total, auto_refresh=False, console=Console(stderr=True)))
-    if options.json:
-        options.json.write_text(json.dumps(run))
+    for row in track(rows, "Timing", total, auto_refresh=False, console=Console(stderr=True)):
+        run["throughput"].append(row)
+        if options.json:
+            options.json.write_text(json.dumps(run))
     print(report(run))
+    if wrong := [row["name"] for row in run["throughput"] if not row["right"]]:
+        raise SystemExit(f"Wrong results: {'; '.join(wrong)}")
 
 
 if __name__ == "__main__":

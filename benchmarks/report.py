@@ -30,7 +30,7 @@ def report(run: dict[str, Any]) -> str:
 def _gpu_table(rows: list[Row]) -> str:
     def cells(row: Row) -> list[str]:
         share = row["bytes"] / row["time"] / (COPY_BYTES / row["copy"])
-        missed = share < (row["target"] or 0) or _behind_a_peer(row)
+        missed = share < (row["target"] or 0) or _wrong_or_behind(row)
         return [f"{share:.0%}", f"{row['target']:.0%}" if row["target"] else "", _verdict(missed)]
 
     return _throughput_table(rows, ["Of copy bandwidth", "Target", "Met"], map(cells, rows))
@@ -44,7 +44,7 @@ def _cpu_table(rows: list[Row]) -> str:
         target, limit = f"{row['target']}×" if row["target"] else "", (row["target"] or 1e99) * row["copy"]
         if row["target"] and in_f32 != row["name"] and in_f32 in times:
             target, limit = "f32's time", times[in_f32]
-        return [f"{row['time'] / row['copy']:.2f}×", target, _verdict(row["time"] > limit or _behind_a_peer(row))]
+        return [f"{row['time'] / row['copy']:.2f}×", target, _verdict(row["time"] > limit or _wrong_or_behind(row))]
 
     return _throughput_table(rows, ["Of the copy's time", "Target", "Met"], map(cells, rows))
 
@@ -58,9 +58,11 @@ def _throughput_table(rows: list[Row], headings: list[str], cells: Iterable[list
     return _table(["Case", "µs", *peers, *headings], lines)
 
 
-def _behind_a_peer(row: Row) -> bool:
+def _wrong_or_behind(row: Row) -> bool:
     margins = row["margins"]
-    return any(row["time"] > time * margins.get(peer, margins.get("any", 1e99)) for peer, time in row["peers"].items())
+    return not row["right"] or any(
+        row["time"] > time * margins.get(peer, margins.get("any", 1e99)) for peer, time in row["peers"].items()
+    )
 
 
 def _us(time: float | None) -> str:

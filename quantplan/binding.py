@@ -4,19 +4,17 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields
 from functools import cache, lru_cache, partial
 from math import prod
-from operator import attrgetter
 from typing import Any
 
-from quantplan import shortcut
 from quantplan.elements import TRAITS, ElementKind
 from quantplan.errors import InvalidProblemError, QuantPlanError, UnsupportedError, WorkspaceTooSmallError
 from quantplan.frameworks import HOST, Form, View, framework_of, stream_handle
 from quantplan.operands import Operand, check, span
 from quantplan.scalars import is_number
+from quantplan.shortcut import Bound, Distances, Shortcut, learn
 
 WORKSPACE_ALIGNMENT = 256  # a workspace may start anywhere, so `workspace_size` leaves room to round its address up
-
-_Distances = tuple[int, int, int, int]  # two operands, which overlap if their addresses differ by between two bounds
+_MOST_SHORTCUTS = 4
 
 
 @cache
@@ -40,34 +38,29 @@ class Binder:
         self._place = HOST if gpu is None else gpu
         self._names, self._operands = list(operands), list(operands.values())
         self._unused = [field.name for field in fields(args_type) if field.name not in (*operands, *spare)]
-        self._values = attrgetter(*operands, *self._unused)
         self._readers = [partial(_number, name, operand) for name, operand in operands.items()]
         self._usual_forms = [(o.shape, TRAITS[o.element].dtype.name, self._place, None, True) for o in self._operands]
         self._address_masks = [TRAITS[operand.element].dtype.itemsize - 1 for operand in self._operands]
         self._gap_words = [len(operands) + i for i, operand in enumerate(self._operands) if operand._leeway.row_gaps]
         self._with_gaps = lru_cache(maxsize=8)(self._sizes_and_distances)
-        self._sizes, self._too_close = self._sizes_and_distances(*[0] * len(self._gap_words))
-        self._shortcuts: dict[tuple[type, ...], shortcut.Shortcut | None] = {}
+        self._shortcuts: tuple[Shortcut, ...] = ()
 
-    def bind(self, args: Any, stream: Any) -> tuple[list[int], int, object]:
-        """The call's words, its stream, and what keeps its memory alive."""
+    def bind(self, args: Any, stream: Any) -> Bound:
         if not isinstance(args, self._args_type):
             raise InvalidProblemError(f"args: expected {self._args_type.__name__}, got {type(args).__name__}")
-        values = owners = self._values(args)
-        types = (*map(type, values),)
-        known = self._shortcuts.get(types)
-        if known and (recognised := known(values)):
-            words, handle = recognised
-            if stream is not None:
-                handle = self._stream(values, stream)
-        else:
-            handle = self._stream(values, stream)
-            words, owners = self._check_each(values, handle)
-            if known or types not in self._shortcuts:
-                self._shortcuts[types] = shortcut.learn(values, words, self._readers, self._gpu)
-        for a, b, least, most in self._reach(words)[1] if self._gap_words else self._too_close:
+        for shortcut in self._shortcuts:
+            if bound := shortcut(args):
+                return bound if stream is None else (bound[0], self._stream((), stream), bound[2])
+        named = {name: getattr(args, name) for name in (*self._names, *self._unused)}
+        values = [*named.values()]
+        handle = self._stream(values, stream)
+        words, owners = self._check_each(values, handle)
+        too_close = self._reach(words)[1]
+        for a, b, least, most in too_close:
             if least < words[a] - words[b] < most:
                 self._check_overlap(a, b, words)
+        if learnt := learn(named, words, self._readers, too_close, self._gpu):
+            self._shortcuts = learnt, *self._shortcuts[: _MOST_SHORTCUTS - 1]
         return words, handle, owners
 
     def bind_workspace(self, workspace: Any, words: list[int], stream: int) -> object:
@@ -120,11 +113,11 @@ class Binder:
                 return framework.current_stream(value)
         return 0
 
-    def _reach(self, words: list[int]) -> tuple[list[int], list[_Distances]]:
+    def _reach(self, words: list[int]) -> tuple[list[int], list[Distances]]:
         """The bytes that each operand of a call spans, and the distances at which two of them overlap."""
         return self._with_gaps(*[words[word] for word in self._gap_words])
 
-    def _sizes_and_distances(self, *gaps: int) -> tuple[list[int], list[_Distances]]:
+    def _sizes_and_distances(self, *gaps: int) -> tuple[list[int], list[Distances]]:
         gap_of = dict(zip(self._gap_words, gaps, strict=True))
         sizes = [span(operand, gap_of.get(word, 0)) for word, operand in enumerate(self._operands, len(self._operands))]
         outputs = [position for position, operand in enumerate(self._operands) if operand.role == "output"]
@@ -134,7 +127,7 @@ class Binder:
     def _check_overlap(self, a: int, b: int, words: list[int]) -> None:
         output, other = self._operands[a], self._operands[b]
         allowed = other.role == "input" and output._leeway.in_place and other._leeway.in_place
-        if words[a] and words[b] and not (allowed and words[a] == words[b] and self._sizes[a] == self._sizes[b]):
+        if words[a] and words[b] and not (allowed and words[a] == words[b] and output.nbytes == other.nbytes):
             place = self._names[b] + " or exactly in its place" * allowed
             raise InvalidProblemError(f"{self._names[a]}: expected to lie apart from {place}, got an overlap")
 

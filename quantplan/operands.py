@@ -10,6 +10,8 @@ from quantplan.errors import BufferTooSmallError, InvalidProblemError, Misaligne
 from quantplan.frameworks import HOST, Form
 from quantplan.tensor_ref import TensorRef
 
+Role = Literal["input", "output"]
+
 
 class Leeway(NamedTuple):
     """The ways in which an argument may differ from a dense array of just the stated shape and element."""
@@ -23,15 +25,29 @@ class Leeway(NamedTuple):
     absent: int = 0  # the bits that stand in for an optional argument
 
 
-@dataclass(frozen=True, slots=True)
+EXACTLY = Leeway()
+
+
+@dataclass(frozen=True, init=False)
 class Operand:
     """One argument of a plan, as stored: packed data is `u8`."""
 
     shape: tuple[int, ...]
     element: ElementKind
-    role: Literal["input", "output"]
-    optional: bool = False
-    _leeway: Leeway = field(default=Leeway(), repr=False, compare=False)
+    role: Role
+    optional: bool
+    _leeway: Leeway = field(repr=False, compare=False)
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        element: ElementKind,
+        role: Role,
+        optional: bool = False,
+        _leeway: Leeway = EXACTLY,
+    ) -> None:
+        # A frozen dataclass's own takes three times as long, which shows in `select`.
+        vars(self).update(shape=shape, element=element, role=role, optional=optional, _leeway=_leeway)
 
     @property
     def nbytes(self) -> int:

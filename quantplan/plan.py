@@ -36,9 +36,7 @@ class Plan(Generic[D, A]):
     """The bytes of `u8` scratch memory that `run` needs, at any address and in any state."""
 
     _args_type: ClassVar[type]
-    _spare: ClassVar[
-        tuple[str, ...]
-    ] = ()  # arguments that are ignored, not refused, where the plan has no use for them
+    _spare: ClassVar[tuple[str, ...]] = ()  # arguments that are ignored, not refused, where there is no use for them
     _candidates: ClassVar[Sequence[Candidate[Any]]]
     _program: Program
     _setting: Setting
@@ -61,18 +59,21 @@ class Plan(Generic[D, A]):
         plan: Self = select(desc, preference, device=device)  # type: ignore[arg-type]
         return plan
 
-    def __init__(self, desc: D, preference: PlanPreference, device: str) -> None:
-        setting = Setting(open_device(device), preference)
+    def __init__(self, desc: D, preference: PlanPreference | None, device: str) -> None:
+        setting = Setting(open_device(device), preference or _NO_PREFERENCE)
         state = self.__dict__
-        state.update(descriptor=desc, preference=preference, device=device, _setting=setting)
+        state["descriptor"] = desc
         operands, problem = self._pose(setting)
-        program: Any = choose(self._candidates, problem, setting).outcome
-        state.update(
-            sku=program.sku,
-            operands=MappingProxyType(operands),
-            workspace_size=workspace_size(program),
-            _program=program,
-        )
+        program = choose(self._candidates, problem, setting)
+        state |= {
+            "preference": setting.preference,
+            "device": device,
+            "sku": program.sku,
+            "operands": MappingProxyType(operands),
+            "workspace_size": workspace_size(program),
+            "_setting": setting,
+            "_program": program,
+        }
         words, gpu = word_names(tuple(operands)), setting.device.gpu
         if gpu is not None:
             state["_execute"] = cuda.prepare(program.launches, words, gpu, sm_number(program.sku.arch))
@@ -145,14 +146,14 @@ def select(desc: Descriptor[P], preference: PlanPreference | None = None, *, dev
     such as `"sm_90"` gives a plan that can be inspected without a GPU, but not run.
     """
     _plan_type(desc)
-    if not isinstance(preference, PlanPreference | None):
+    if not (preference is None or isinstance(preference, PlanPreference)):
         raise InvalidProblemError(f"preference: expected a PlanPreference or None, got {type(preference).__name__}")
-    plan: P = _select(desc, preference or _NO_PREFERENCE, device_name(device))
+    plan: P = _select(desc, preference, device_name(device))
     return plan
 
 
 @lru_cache(maxsize=1024)
-def _select(desc: Model, preference: PlanPreference, device: str) -> Any:
+def _select(desc: Model, preference: PlanPreference | None, device: str) -> Any:
     return _plan_type(desc)(desc, preference, device)
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
-from typing import Any, Generic, NamedTuple, TypeVar
+from functools import cache
+from typing import Generic, NamedTuple, TypeVar
 
 from quantplan.binding import WORKSPACE_ALIGNMENT
 from quantplan.devices import Device
@@ -63,27 +63,29 @@ class Candidate(NamedTuple, Generic[Problem]):
     drawback: Callable[[Problem], str | None] = lambda problem: None  # why it is slow here, though it serves
 
 
-class Verdict(NamedTuple):
-    candidate: Candidate[Any]
-    outcome: Program | str  # the program, or why there is none
-
-
+@cache
 def sm_number(arch: ArchSku) -> int:
     return int(arch.removeprefix("sm_"))
 
 
-def verdicts(table: Sequence[Candidate[Problem]], problem: Problem, setting: Setting) -> Iterator[Verdict]:
-    """A verdict on each candidate for the setting's device."""
+def verdicts(
+    table: Sequence[Candidate[Problem]], problem: Problem, setting: Setting
+) -> Iterator[tuple[Candidate[Problem], Program | str]]:
+    """Each candidate for the setting's device, with its program or why it has none."""
     for candidate in _on_device(table, setting):
-        yield Verdict(candidate, _judge(candidate, problem, setting.preference))
+        yield candidate, _judge(candidate, problem, setting.preference)
 
 
-def choose(table: Sequence[Candidate[Problem]], problem: Problem, setting: Setting) -> Verdict:
-    rows = _on_device(table, setting)
-    for candidate in chain((row for row in rows if not row.drawback(problem)), rows):
-        outcome = _judge(candidate, problem, setting.preference)
-        if not isinstance(outcome, str):
-            return Verdict(candidate, outcome)
+def choose(table: Sequence[Candidate[Problem]], problem: Problem, setting: Setting) -> Program:
+    slow = []
+    for candidate in _on_device(table, setting):
+        if candidate.drawback(problem):
+            slow.append(candidate)
+        elif isinstance(outcome := _judge(candidate, problem, setting.preference), Program):
+            return outcome
+    for candidate in slow:
+        if isinstance(outcome := _judge(candidate, problem, setting.preference), Program):
+            return outcome
     reasons = "".join(f"\n  {row.variant}: {outcome}" for row, outcome in verdicts(table, problem, setting))
     raise UnsupportedError(f"no kernel serves this problem on {setting.device.name}:{reasons}")
 
@@ -98,9 +100,9 @@ def _on_device(table: Sequence[Candidate[Problem]], setting: Setting) -> list[Ca
 
 
 def _judge(candidate: Candidate[Problem], problem: Problem, preference: PlanPreference) -> Program | str:
-    if preference.variant not in (None, candidate.variant):
+    if preference.variant is not None and preference.variant != candidate.variant:
         return f"the preference pins the variant {preference.variant!r}"
-    if preference.prefer_backend not in (None, candidate.backend):
+    if preference.prefer_backend and preference.prefer_backend is not candidate.backend:
         return f"its back end is {candidate.backend}, and the preference is {preference.prefer_backend}"
     if objection := candidate.objection(problem):
         return objection

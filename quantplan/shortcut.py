@@ -1,58 +1,99 @@
 """Recognising, in a fraction of the time, a call on torch tensors that is just like one already checked.
 
 Reading a tensor's shape, dtype, device and strides from Python takes most of a microsecond, so checking four tensors
-takes as long as launching the kernel. torch has a native comparison of all these, which its compiler uses for the same
-purpose. Nothing is decided here: whatever is not recognised goes through the full check.
+takes longer than launching the kernel. torch has a native comparison of all these, which its compiler uses for the
+same purpose. What is left is written out with no loop, as `dataclasses` writes an `__init__`:
+
+    def shortcut(args):
+        x, y, = args.x, args.y,
+        if same_forms(x, y):
+            x_at, y_at, = x.data_ptr(), y.data_ptr(),
+            if x_at and not x_at & 1 and y_at and not y_at & 1 and not -4096 < y_at - x_at < 4096:
+                return [x_at, y_at, 0, 0, 0, 0], current_stream(0), (x, y)
+
+Nothing is decided here: whatever is not recognised goes through the full check.
 """
 
 import sys
-from collections.abc import Callable, Sequence
-from functools import reduce
-from operator import itemgetter, or_
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 from quantplan.frameworks import is_torch_tensor
 from quantplan.scalars import is_number
 
-Shortcut: TypeAlias = Callable[[tuple[Any, ...]], tuple[list[int], int] | None]
+Bound: TypeAlias = tuple[list[int], int, object]  # a call's words, its stream, and what keeps its memory alive
+Shortcut: TypeAlias = Callable[[Any], Bound | None]
+Distances: TypeAlias = tuple[int, int, int, int]  # two operands, which overlap if their addresses differ by between two
+
+_SOURCE = """
+def specialise({given}):
+    def shortcut(args):
+        {fields}, = {attributes},
+        if {forms}:
+            {addresses}, = {pointers},
+            if {places}:
+                return [{words}], {stream}, ({tensors},)
+    return shortcut
+"""
 
 
 def learn(
-    values: Sequence[Any], checked: list[int], readers: Sequence[Callable[[Any], int]], gpu: int | None
+    values: Mapping[str, Any],
+    checked: Sequence[int],
+    readers: Sequence[Callable[[Any], int]],
+    too_close: Sequence[Distances],
+    gpu: int | None,
 ) -> Shortcut | None:
-    """A function from arguments of the same types as these sound ones to their words and torch's current stream.
-
-    `checked` has the words of `values`. `readers` has one function for each operand, to take it as a number.
-    Overlaps are left to the caller.
-    """
-    tensors = [position for position in range(len(readers)) if is_torch_tensor(values[position])]
-    numbers = [position for position in range(len(readers)) if is_number(values[position])]
-    if len(tensors) < 2 or len(tensors) + len(numbers) < sum(value is not None for value in values):
+    """A shortcut for calls like this sound one, whose words are `checked`. `readers` take each operand as a number."""
+    names, given = list(values), list[Any]()
+    tensors = {name: word for word, name in enumerate(names[: len(readers)]) if is_torch_tensor(values[name])}
+    if not tensors or not all(checked[word] for word in tensors.values()):
         return None
-    torch = sys.modules["torch"]
-    guard_type, data_ptr = torch._C._dynamo.guards.TensorGuards, torch.Tensor.data_ptr
-    guards = [guard_type(values[i], dynamic_dims_sizes=None, dynamic_dims_strides=None) for i in tensors]
-    pick, same_form = itemgetter(*tensors), guard_type.check
-    address_mask = max(values[position].element_size() for position in tensors) - 1
-    number_words = [(len(readers) + position, position, readers[position]) for position in numbers]
-    others = (len(readers) + position for position in range(len(readers)) if position not in numbers)
-    fixed = [(word, checked[word]) for word in others if checked[word]]  # row gaps, and stand-ins for what is absent
-    arrange = itemgetter(*(tensors.index(word) if word in tensors else -1 for word in range(2 * len(readers) + 2)))
-    current_stream = (lambda _: 0) if gpu is None else torch._C._cuda_getCurrentRawStream
+    numbers = {name: word for word, name in enumerate(names[: len(readers)]) if is_number(values[name])}
+    absent = [name for name in names if values[name] is None]
+    if len(tensors) + len(numbers) + len(absent) < len(names):
+        return None
 
-    def shortcut(values: tuple[Any, ...]) -> tuple[list[int], int] | None:
-        arrays = pick(values)
-        if not all(map(same_form, guards, arrays)):
-            return None
-        addresses = [*map(data_ptr, arrays)]
-        if 0 in addresses or reduce(or_, addresses) & address_mask:
-            return None
-        addresses.append(0)
-        words = [*arrange(addresses)]
-        for word, position, read in number_words:
-            words[word] = read(values[position])
-        for word, value in fixed:
-            words[word] = value
-        return words, current_stream(gpu)
+    def use(value: Any) -> str:
+        """Only the Args' field names go into the source, so plans of one op share their code."""
+        given.append(value)
+        return f"given{len(given) - 1}"
 
-    return shortcut
+    torch, first = sys.modules["torch"], {id(values[name]): name for name in reversed(tensors)}
+    guard = torch._C._dynamo.guards.TensorGuards(
+        *map(values.get, first.values()), dynamic_dims_sizes=None, dynamic_dims_strides=None
+    )
+    forms = [f"{name} is None" for name in absent]
+    forms += [f"type({name}) is {use(type(values[name]))}" for name in numbers]
+    forms += [f"{name} is {first[id(values[name])]}" for name in tensors if name not in first.values()]
+    forms += [f"{use(guard.check)}({', '.join(first.values())})"]  # which takes no tensor twice
+
+    places = [f"{name}_at" for name in tensors]
+    places += [f"not {name}_at & {mask}" for name in tensors if (mask := values[name].element_size() - 1)]
+    for a, b, least, most in too_close:
+        if checked[a] and checked[b]:
+            distance, in_place = f"{names[a]}_at - {names[b]}_at", checked[a] == checked[b]
+            places.append(f"{distance} == 0" if in_place else f"not {use(least)} < {distance} < {use(most)}")
+
+    varying = {word: f"{name}_at" for name, word in tensors.items()}
+    varying |= {len(readers) + word: f"{use(readers[word])}({name})" for name, word in numbers.items()}
+    parts = {
+        "fields": names,
+        "attributes": [f"args.{name}" for name in names],
+        "addresses": [f"{name}_at" for name in tensors],
+        "pointers": [f"{name}.data_ptr()" for name in tensors],
+        "words": [varying.get(word) or (use(value) if value else "0") for word, value in enumerate(checked)],
+        "stream": ["0" if gpu is None else f"{use(torch._C._cuda_getCurrentRawStream)}({gpu})"],
+        "tensors": list(tensors),
+        "given": [f"given{number}" for number in range(len(given))],
+    }
+    lists = {name: ", ".join(items) for name, items in parts.items()}
+    return _define(_SOURCE.format(forms=" and ".join(forms), places=" and ".join(places), **lists))(*given)
+
+
+@lru_cache(maxsize=256)
+def _define(source: str) -> Callable[..., Shortcut]:
+    namespace: dict[str, Callable[..., Shortcut]] = {}
+    exec(source, {}, namespace)
+    return namespace["specialise"]

@@ -22,7 +22,7 @@ def checked_ptx(desc, preference, sm):
     """The PTX of each kernel, which links, has no local memory, and has no f64 unless the data is f64."""
     plan, texts = qp.select(desc, preference, device=f"sm_{sm}"), []
     for launch in plan._program.launches:
-        layout = packing(launch, word_names(tuple(plan.operands))).layout
+        layout = packing(launch, word_names(tuple(plan.operands)))[0].layout
         text = compile_ptx(launch.recipe, layout, sm_number(plan.sku.arch), "kernel")
         assert link(text, sm).startswith(b"\x7fELF")
         assert ".local" not in text

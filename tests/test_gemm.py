@@ -247,7 +247,7 @@ def test_stages_fit_every_gpu(sm, kib):
     for format in FORMATS:
         for m, n in [(1, 100), (16, 100), (32, 100), (1, 30000), (16, 30000), (32, 30000)]:
             (launch,) = qp.select(describe(format, "f16", m, n, 4096), device=f"sm_{sm}")._program.launches
-            assert dict(launch.recipe.schedule_options)["shared_bytes"] <= 1024 * kib
+            assert 0 < launch.recipe.shared_bytes <= 1024 * kib
 
 
 def test_bad_problems_say_why():

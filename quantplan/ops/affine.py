@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from quantplan.elements import FP8, TRAITS, ElementKind
-from quantplan.operands import Operand
+from quantplan.operands import Operand, Role
 from quantplan.ops import mapping
 from quantplan.ops.granularity import scale_layout
 from quantplan.ops.jobs import Job, Op, words
@@ -128,7 +128,7 @@ class AffineOp(NamedTuple):
     name: str
     inputs: tuple[str, ...]
     output: str
-    codes: str | None  # the operand that holds codes
+    codes: Role | None  # the operand that holds codes
     divides: bool
     operations: int  # for each element
 
@@ -183,9 +183,10 @@ class _AffinePlan(Plan[D, A]):
         scale_shape, blocks = scale_layout(desc)
         scales = given_scales(desc, scale_shape, zero_point="input" in op.inputs)
         operands = dict.fromkeys(op.inputs, Operand(desc.shape, desc.element, "input", False, IN_PLACE)) | scales
-        operands[op.output] = Operand(desc.shape, desc.element, "output", False, IN_PLACE)
+        if op.codes != op.output:
+            operands[op.output] = Operand(desc.shape, desc.element, "output", False, IN_PLACE)
         if op.codes:
-            operands[op.codes] = codes_operand(desc.shape, desc.quantized, operands[op.codes].role)
+            operands[op.codes] = codes_operand(desc.shape, desc.quantized, op.codes)
         kernel, whole = AffineKernel.of(op, desc, setting), desc.kind is QuantizeKind.PER_TENSOR
         return operands, mapping.MappingProblem(_op(kernel), affine_job(kernel), blocks, range_arguments(desc), whole)
 

@@ -46,7 +46,8 @@ class Blocks(NamedTuple):
 
     @property
     def scales(self) -> int:
-        return self.down * self.across * self.batch
+        batch, rows, columns, block_rows, block_columns = self
+        return batch * (-rows // block_rows) * (-columns // block_columns)
 
     @property
     def shortest_run(self) -> int:
@@ -63,16 +64,17 @@ class Blocks(NamedTuple):
 
     def arguments(self) -> dict[str, int | Divisor]:
         """The picture as `quantplan_kernels.blocks` takes it."""
+        batch, rows, columns, block_rows, block_columns = self
         count, down, across = self.elements, self.down, self.across
-        in_turn = self.block_rows == 1 or (down == 1 and self.batch == 1)
+        in_turn = block_rows == 1 or (down == 1 and batch == 1)
         return {
             "count": count,
-            "cyclic": int(in_turn and self.columns % self.block_columns == 0 and count < 2**31),
-            "scales": divisor(self.scales or 1),
-            "rows": divisor(self.rows),
-            "columns": divisor(self.columns),
-            "block_rows": divisor(self.block_rows),
-            "block_columns": divisor(self.block_columns),
+            "cyclic": int(in_turn and columns % block_columns == 0 and count < 2**31),
+            "scales": divisor(batch * down * across or 1),
+            "rows": divisor(rows),
+            "columns": divisor(columns),
+            "block_rows": divisor(block_rows),
+            "block_columns": divisor(block_columns),
             "blocks_down": divisor(down),
             "blocks_across": divisor(across),
         }

@@ -28,7 +28,7 @@ class Lookup(NamedTuple):
 
 
 def _tensor(blocks: Blocks, tiling: flat.Tiling) -> str | None:
-    return f"there are {blocks.scales} scales" if blocks.scales > 1 else None
+    return f"there are {scales} scales" if (scales := blocks.scales) > 1 else None
 
 
 def _columns(blocks: Blocks, tiling: flat.Tiling) -> str | None:

@@ -9,11 +9,11 @@ from pydantic import model_validator
 
 from quantplan.elements import TRAITS, ElementKind
 from quantplan.models import AnyCase, FloatElement, Model, Shape
-from quantplan.operands import Leeway, Operand
+from quantplan.operands import Leeway, Operand, Role
 from quantplan.ops import mapping, scaling
 from quantplan.ops.granularity import Blocks, ceil_div, cut
 from quantplan.ops.jobs import Job, Op, words
-from quantplan.ops.quantization import Role, check_packable, codes_operand, optional_float
+from quantplan.ops.quantization import check_packable, codes_operand, optional_float
 from quantplan.plan import Descriptor, Plan
 from quantplan.selection import Setting
 from quantplan.sku import exact_guarantee

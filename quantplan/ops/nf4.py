@@ -10,11 +10,10 @@ from pydantic import AfterValidator
 
 from quantplan.elements import TRAITS, ElementKind
 from quantplan.models import FloatElement, Integer, Model, Shape
-from quantplan.operands import Leeway, Operand
+from quantplan.operands import Leeway, Operand, Role
 from quantplan.ops import scaling, teams
 from quantplan.ops.granularity import ceil_div, cut
 from quantplan.ops.jobs import Job, Op, words
-from quantplan.ops.quantization import Role
 from quantplan.ops.weights import DECODERS, NF4, Decoding, Packed, packed_operand
 from quantplan.plan import Descriptor, Plan
 from quantplan.selection import Program, Setting

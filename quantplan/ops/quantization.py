@@ -1,5 +1,7 @@
 """What every op with a scale and a zero point has in its descriptor, its operands and its launch arguments."""
 
+from collections.abc import Mapping
+from functools import lru_cache
 from typing import Annotated, Literal, Self
 
 from pydantic import model_validator
@@ -7,11 +9,10 @@ from pydantic import model_validator
 from quantplan import scalars
 from quantplan.elements import FP8, TRAITS, ElementKind, arithmetic_of
 from quantplan.models import AnyCase, Element, FloatElement, Integer
-from quantplan.operands import Leeway, Operand
+from quantplan.operands import Leeway, Operand, Role
 from quantplan.ops.granularity import Granularity
 from quantplan.vocabulary import QuantizeKind
 
-Role = Literal["input", "output"]
 IN_PLACE = Leeway(in_place=True)
 SCALE = Leeway(unit_axes=True)
 
@@ -81,9 +82,13 @@ def scale_element(desc: Quantization) -> ElementKind:
     return desc.scale_element or arithmetic_of(desc.element)
 
 
-def range_arguments(desc: Quantization) -> dict[str, int]:
-    low, high = code_range(desc)
-    arithmetic = arithmetic_of(desc.element)
+def range_arguments(desc: Quantization) -> Mapping[str, int]:
+    return _range_arguments(*code_range(desc), desc.element)
+
+
+@lru_cache(maxsize=256)
+def _range_arguments(low: int, high: int, element: ElementKind) -> Mapping[str, int]:
+    arithmetic = arithmetic_of(element)
     return {"q_min": scalars.bits(low, arithmetic), "q_max": scalars.bits(high, arithmetic)}
 
 

@@ -6,9 +6,8 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from quantplan.elements import TRAITS, ElementKind
-from quantplan.operands import Leeway, Operand
+from quantplan.operands import Leeway, Operand, Role
 from quantplan.ops import flat
-from quantplan.ops.quantization import Role
 from quantplan.runtime.cache import versions
 from quantplan.runtime.launch import Launch
 from quantplan.selection import Candidate, Program

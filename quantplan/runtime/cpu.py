@@ -39,7 +39,8 @@ def prepare(launches: Sequence[Step], word_names: tuple[str, ...], effort: int) 
 
 
 def _step(launch: Launch, word_names: tuple[str, ...], effort: int) -> Execute:
-    layout, struct, pick, constants = packing(launch, word_names)
+    signature, constants = packing(launch, word_names)
+    layout, struct, pick = signature.layout, signature.struct, signature.pick
     function = cache.once(("cpu", launch.recipe, layout), lambda: _load(launch.recipe, layout)).function
     work = launch.work
     most_tasks = min(work, effort // _TASK_EFFORT)

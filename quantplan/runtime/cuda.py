@@ -2,29 +2,35 @@
 
 import ctypes
 import threading
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import cache
+from struct import Struct
+from typing import Any, NamedTuple
 
 from quantplan.errors import UnsupportedError
-from quantplan.runtime import cache, driver
-from quantplan.runtime.launch import Call, Execute, Launch, Step, Words, packing
+from quantplan.runtime import driver
+from quantplan.runtime.cache import binary, once
+from quantplan.runtime.launch import Call, Execute, Launch, Signature, Step, Words, packing
 from quantplan_kernels.recipe import Layout, Recipe
 
 TOOLS = ("numba", "llvmlite", "numba-cuda", "nvidia-nvvm", "nvidia-nvjitlink")
 TOOLS_CU12 = ("nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink-cu12")
 _MOST_WORDS = 128
+_GEOMETRY = Struct("7I4x")  # of a `CUlaunchConfig`: the grid, the block and the shared bytes
+_CONFIG = Struct(f"{_GEOMETRY.size}sQ16x")  # all of it: then come the stream, and no attributes
 
 
-class _Arguments(threading.local):
-    """Each thread's room for one launch's arguments, with the table of pointers to them that the driver copies from."""
+class _Room(threading.local):
+    """Each thread's memory for the driver to read a launch from: its config, then its arguments."""
 
     def __init__(self) -> None:
-        words = (ctypes.c_uint64 * _MOST_WORDS)()
-        self._table = (ctypes.c_void_p * _MOST_WORDS)(*(ctypes.addressof(words) + 8 * i for i in range(_MOST_WORDS)))
-        self.room = memoryview(words).cast("B"), ctypes.addressof(self._table)
+        launch, context = (ctypes.c_char * (_CONFIG.size + 8 * _MOST_WORDS))(), ctypes.c_void_p()
+        first = ctypes.addressof(launch) + _CONFIG.size
+        table = (ctypes.c_void_p * _MOST_WORDS)(*range(first, first + 8 * _MOST_WORDS, 8))
+        self.parts = launch, ctypes.byref(launch), ctypes.byref(table), context, ctypes.byref(context)
 
 
-_arguments = _Arguments()
+_room = _Room()
 
 
 def prepare(steps: Sequence[Step], word_names: tuple[str, ...], index: int, instructions: int) -> Execute:
@@ -54,27 +60,29 @@ def _launcher(launches: Sequence[Launch], word_names: tuple[str, ...], index: in
     """Its own time is most of a small op's cost."""
     steps = []
     for launch in launches:
-        layout, struct, pick, constants = packing(launch, word_names)
-        function = _function(launch.recipe, layout, index, instructions)
-        threads = launch.threads or launch.recipe.threads
-        steps.append((function, launch.work, threads, _shared_bytes(launch.recipe), struct.pack_into, pick, constants))
-    context = int(driver.gpu(index).context)
-    current_context, launch_kernel = driver.api().cuCtxGetCurrent, driver.api().cuLaunchKernel
+        signature, constants = packing(launch, word_names)
+        function, threads, shared_bytes, pack_into = _kernel(launch.recipe, signature, index, instructions)
+        geometry = _GEOMETRY.pack(launch.work, 1, 1, launch.threads or threads, 1, 1, shared_bytes)
+        steps.append((function, pack_into, geometry, signature.pick, constants))
+    context, read_context, launch_kernel = _entry_points(index)
 
     def execute(words: Words, stream: int, owners: object) -> None:
-        status, current = current_context()
-        if status or int(current) != context:
+        room, config, table, current, to_current = _room.parts
+        if read_context(to_current) or current.value != context:
             with driver.on_gpu(index):
                 return execute(words, stream, owners)
-        room, table = _arguments.room
-        for function, blocks, threads, shared, pack_into, pick, constants in steps:
-            pack_into(room, 0, *pick(words), constants)
-            (status,) = launch_kernel(function, blocks, 1, 1, threads, 1, 1, shared, stream, table, 0)
-            if status:
-                raise driver.failure("cuLaunchKernel", status)
+        for function, pack_into, geometry, pick, constants in steps:
+            pack_into(room, 0, geometry, stream, *pick(words), constants)
+            if status := launch_kernel(config, function, table, None):
+                raise driver.failure("cuLaunchKernelEx", status)
         return None
 
     return execute
+
+
+@cache
+def _entry_points(index: int) -> tuple[int, Callable[..., int], Callable[..., int]]:
+    return int(driver.gpu(index).context), driver.native("cuCtxGetCurrent"), driver.native("cuLaunchKernelEx")
 
 
 def entry_name(recipe: Recipe) -> str:
@@ -83,28 +91,41 @@ def entry_name(recipe: Recipe) -> str:
     return "_".join(["quantplan", recipe.schedule, *options])
 
 
-def _shared_bytes(recipe: Recipe) -> int:
-    """The shared memory that a kernel leaves to its launch to provide."""
-    return int(dict(recipe.schedule_options).get("shared_bytes") or 0)
+class _Kernel(NamedTuple):
+    function: Any
+    threads: int
+    shared_bytes: int
+    pack_into: Callable[..., None]
 
 
-def _function(recipe: Recipe, layout: Layout, index: int, instructions: int) -> Any:
-    def load() -> Any:
-        sm = driver.gpu(index).sm
-        cubin = cache.binary((recipe, layout, instructions, sm), TOOLS + TOOLS_CU12, lambda: compile_(sm))
-        with driver.on_gpu(index):
-            module = driver.call("cuModuleLoadData", cubin)
-            function = driver.call("cuModuleGetFunction", module, entry_name(recipe).encode())
-            if size := _shared_bytes(recipe):
-                limit = driver.api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                driver.call("cuFuncSetAttribute", function, limit, size)
-            return function
+@cache
+def _kernel(recipe: Recipe, signature: Signature, index: int, instructions: int) -> _Kernel:
+    layout = signature.layout
+    function = once((index, instructions, recipe, layout), lambda: _load(recipe, layout, index, instructions))
+    struct = Struct(_CONFIG.format + signature.struct.format)
+    return _Kernel(ctypes.c_void_p.from_param(function), recipe.threads, recipe.shared_bytes, struct.pack_into)
 
-    def compile_(sm: int) -> bytes:
+
+def _load(recipe: Recipe, layout: Layout, index: int, instructions: int) -> int:
+    image = cubin(recipe, layout, instructions, driver.gpu(index).sm)
+    with driver.on_gpu(index):
+        function = driver.call(
+            "cuModuleGetFunction", driver.call("cuModuleLoadData", image), entry_name(recipe).encode()
+        )
+        if recipe.shared_bytes:
+            limit = driver.api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            driver.call("cuFuncSetAttribute", function, limit, recipe.shared_bytes)
+    return int(function)
+
+
+def cubin(recipe: Recipe, layout: Layout, instructions: int, sm: int) -> bytes:
+    """Machine code for the architecture `sm`, from the disk cache if it is there. It takes no GPU."""
+
+    def compile_() -> bytes:
         try:
             from quantplan_kernels.cuda.compiler import compile_ptx, link
         except ImportError as error:
             raise UnsupportedError(f"the CUDA compiler is not installed ({error}): {driver.INSTALL}") from error
         return link(compile_ptx(recipe, layout, instructions, entry_name(recipe)), sm)
 
-    return cache.once((index, instructions, recipe, layout), load)
+    return binary((recipe, layout, instructions, sm), TOOLS + TOOLS_CU12, compile_)

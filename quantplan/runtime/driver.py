@@ -1,6 +1,7 @@
 """The CUDA driver: its errors, the GPUs and their contexts."""
 
-from collections.abc import Iterator
+import ctypes
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 from quantplan.errors import DriverError, UnsupportedError
 
 INSTALL = 'install quantplan with its "cu13" extra, or with "cu12" for a driver older than 580'
+_API_VERSION = 12000
 
 
 class Gpu(NamedTuple):
@@ -39,8 +41,13 @@ def call(name: str, *arguments: Any) -> Any:
     return results[0] if results else None
 
 
-def failure(name: str, status: Any) -> DriverError:
-    return DriverError(f"{name} failed with {status.name}")
+def native(name: str) -> Callable[..., int]:
+    """A driver function that takes only ctypes pointers. The bindings' conversions take as long as a launch."""
+    return ctypes.CFUNCTYPE(ctypes.c_int)(int(call("cuGetProcAddress", name.encode(), _API_VERSION, 0)))
+
+
+def failure(name: str, status: int) -> DriverError:
+    return DriverError(f"{name} failed with {api().CUresult(status).name}")
 
 
 @cache

@@ -1,7 +1,8 @@
 """A kernel launch as plain data, and its arguments as the 64-bit words that both back ends take."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import cache, lru_cache
 from operator import itemgetter
 from struct import Struct, pack
 from typing import Any, NamedTuple, TypeAlias
@@ -13,20 +14,19 @@ from quantplan_kernels.recipe import Layout, Recipe
 Words: TypeAlias = Sequence[int]  # what a call's operands come to: their addresses, and the bits of host numbers
 Execute: TypeAlias = Callable[[Words, int, object], None]  # takes the words, the stream, and what owns the memory
 
+_word = Struct("Q").pack
 
-class Divisor(NamedTuple):
-    """A positive integer with what a kernel needs to divide by it in a multiplication and a shift."""
 
-    value: int
-    multiplier32: int
-    multiplier64: int
-    shift: int
+class Divisor(bytes):
+    """The words of a positive integer and of what a kernel needs to divide by it in a multiplication and a shift."""
+
+    FIELDS = "value", "multiplier32", "multiplier64", "shift"
 
 
 @lru_cache(maxsize=1024)
 def divisor(value: int) -> Divisor:
     shift = (value - 1).bit_length()
-    return Divisor(value, (1 << 31 + shift) // value + 1, (1 << 63 + shift) // value + 1, shift)
+    return Divisor(pack("4Q", value, (1 << 31 + shift) // value + 1, (1 << 63 + shift) // value + 1, shift))
 
 
 Constants: TypeAlias = Mapping[str, int | Divisor]  # none is negative
@@ -65,30 +65,28 @@ class Panel(NamedTuple):
         return itemgetter(*map(word_names.index, ("activation", "bias", "output", "workspace")))
 
 
-class Packing(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Signature:
     """`struct.pack(*pick(words), constants)` gives a kernel's arguments, which are laid out as `layout` says."""
 
     layout: Layout
     struct: Struct
     pick: Callable[[Words], tuple[int, ...]]
-    constants: bytes
 
 
-def packing(launch: Launch, word_names: tuple[str, ...]) -> Packing:
-    """`word_names` names the words of a call. A last word, which has no name, is always 0."""
-    words: list[int] = []
-    for value in launch.constants.values():
-        words += value if isinstance(value, Divisor) else (value,)
-    constants = tuple(launch.constants), tuple(map(type, launch.constants.values()))
-    return Packing(*_shared(tuple(launch.operands.items()), *constants, word_names), pack(f"{len(words)}Q", *words))
+def packing(launch: Launch, word_names: tuple[str, ...]) -> tuple[Signature, bytes]:
+    """A launch's signature and constants. `word_names` names the words of a call; a last one, unnamed, is always 0."""
+    constants = launch.constants
+    types = (*map(type, constants.values()),)
+    signature = _signature((*launch.operands.items(),), (*constants,), types, word_names)
+    return signature, b"".join([value if type(value) is Divisor else _word(value) for value in constants.values()])
 
 
-@lru_cache(maxsize=1024)
-def _shared(
+@cache
+def _signature(
     operands: tuple[tuple[str, str], ...], names: tuple[str, ...], types: tuple[type, ...], word_names: tuple[str, ...]
-) -> tuple[Layout, Struct, Callable[[Words], tuple[int, ...]]]:
-    """The part of a packing that every shape has in common."""
-    constants = [(name, Divisor._fields if kind is Divisor else ()) for name, kind in zip(names, types, strict=True)]
+) -> Signature:
+    constants = [(name, Divisor.FIELDS if kind is Divisor else ()) for name, kind in zip(names, types, strict=True)]
     size = sum(8 * (len(fields) or 1) for _, fields in constants)
     pick = itemgetter(*(word_names.index(word) if word in word_names else -1 for _, word in operands))
-    return (*((name, ()) for name, _ in operands), *constants), Struct(f"{len(operands)}Q{size}s"), pick
+    return Signature((*((name, ()) for name, _ in operands), *constants), Struct(f"{len(operands)}Q{size}s"), pick)
