@@ -7,17 +7,13 @@ from typing import Any
 import torch
 
 import quantplan as qp
-from quantplan.elements import TRAITS
+from quantplan.functional.arrays import torch_type
 
 Tensors = dict[str, torch.Tensor]
 
 GPU_SHAPE = 16384, 8192
 CPU_SHAPE = 4096, 4096
 FULL, AWKWARD = 0.9, 0.7  # target shares of the copy's bandwidth
-
-
-def torch_type(element: qp.ElementKind) -> torch.dtype:
-    return getattr(torch, TRAITS[element].dtype.name)
 
 
 def allocate(operand: qp.Operand, device: str) -> torch.Tensor:

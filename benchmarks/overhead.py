@@ -1,6 +1,7 @@
-"""The host's time in `plan.run` and in `select`."""
+"""The host's time in `plan.run`, in one-call functions and in `select`."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 
 import quantplan as qp
+import quantplan.torch as qt
 from benchmarks.timing import host_times
 
 FIRST_SELECT = """
@@ -52,9 +54,16 @@ def _run_times(device: str) -> Iterator[dict[str, Any]]:
         "run, 4 tensors": run("Quantize", "per_token", **scales, output=codes),
         "run, 5 tensors": run("FakeQuantizeBackward", "per_token", **scales, d_output=y, d_input=y.clone()),
     }
+    calls |= {
+        "torch's fake quantize": partial(torch.fake_quantize_per_tensor_affine, x, 0.5, 1, -128, 127),
+        "functional.fake_quantize": partial(qp.functional.fake_quantize, x, 0.5, 1),
+        "functional.dynamic_quantize": partial(qp.functional.dynamic_quantize, x, kind="per_token"),
+        "quantplan.torch.fake_quantize": partial(qt.fake_quantize, x, 0.5, 1),
+    }
     times = host_times(calls, device)
+    limits = {"run": 1.25 * times["torch.neg(out=)"], "functional": times["torch's fake quantize"]}
     for name, taken in times.items():
-        yield {"name": name, "time": taken, "limit": 1.25 * times["torch.neg(out=)"] if "run" in name else None}
+        yield {"name": name, "time": taken, "limit": limits.get(re.split(r"\W", name)[0])}
 
 
 def _select_times(device: str) -> Iterator[dict[str, Any]]:

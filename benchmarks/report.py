@@ -18,6 +18,9 @@ def report(run: dict[str, Any]) -> str:
         rows = list(group)
         table = _cpu_table(rows) if run["device"] == "cpu" else _gpu_table(rows)
         parts.append(f"### {family}\n\nThe copy took {_us(median(row['copy'] for row in rows))} µs.\n\n{table}")
+    if steps := run["decode step"]:
+        rows = [[str(r["tokens"]), _us(r["dense"]), _us(r["time"]), f"{r['dense'] / r['time']:.2f}×"] for r in steps]
+        parts.append(f"### Decode step\n\n{_table(['Tokens', 'Dense µs', 'NF4 µs', 'Speed-up'], rows)}")
     if run["overhead"]:
         rows = [
             [r["name"], _us(r["time"]), _us(r["limit"]), _verdict(r["time"] > (r["limit"] or 1e99))]

@@ -1,5 +1,6 @@
 """Quantization kernels behind a plan API: describe a problem, `select` a plan, `run` it on your own memory."""
 
+from quantplan import functional
 from quantplan.elements import ElementKind
 from quantplan.errors import (
     BufferTooSmallError,
@@ -49,6 +50,7 @@ __all__ = [
     "TensorRef",
     "UnsupportedError",
     "WorkspaceTooSmallError",
+    "functional",
     "select",
 ]
 __all__ += affine.__all__

@@ -32,6 +32,7 @@ View: TypeAlias = tuple[int, tuple[Any, ...], object]  # the address, the form, 
 
 
 class Framework(NamedTuple):
+    name: str
     view: Callable[[Any, int], View]  # takes the array and the stream that will use it
     current_stream: Callable[[Any], int] | None = None
 
@@ -110,16 +111,16 @@ def _find_framework(kind: type) -> Framework | None:
     """How to read objects of a type, or `None` if they are not arrays."""
     ancestry = {f"{base.__module__}.{base.__name__}" for base in kind.__mro__}
     if issubclass(kind, TensorRef):
-        return Framework(_view_ref)
+        return Framework("TensorRef", _view_ref)
     if issubclass(kind, np.ndarray):
-        return Framework(_view_numpy)
+        return Framework("NumPy", _view_numpy)
     if "torch.Tensor" in ancestry:
-        return Framework(_view_torch, _torch_stream)
+        return Framework("torch", _view_torch, _torch_stream)
     if "cupy.ndarray" in ancestry:
-        return Framework(_view_cupy, _cupy_stream)
+        return Framework("CuPy", _view_cupy, _cupy_stream)
     if hasattr(kind, "__dlpack__") and not any(name.startswith("numba") for name in ancestry):
-        return Framework(_view_dlpack)
-    return Framework(_view_cuda_array) if hasattr(kind, "__cuda_array_interface__") else None
+        return Framework("DLPack", _view_dlpack)
+    return Framework("CUDA array", _view_cuda_array) if hasattr(kind, "__cuda_array_interface__") else None
 
 
 framework_of: Callable[[type], Framework | None] = cache(_find_framework)
@@ -127,7 +128,7 @@ framework_of: Callable[[type], Framework | None] = cache(_find_framework)
 
 def is_torch_tensor(value: object) -> bool:
     framework = framework_of(type(value))
-    return framework is not None and framework.view is _view_torch
+    return framework is not None and framework.name == "torch"
 
 
 def stream_handle(stream: Any) -> int:

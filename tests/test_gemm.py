@@ -2,14 +2,17 @@
 
 import re
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
+import torch
 from pydantic import ValidationError
 
 import quantplan as qp
 from quantplan.reference.gemm import truth
 from quantplan.reference.gguf import plausible_blocks
+from tests.frameworks import to_numpy, to_torch
 from tests.harness import HAS_GPU, assert_same_bits, dtype_of, needs_gpu, pairwise, run, variants
 from tests.ptx import checked_ptx
 from tests.samples import cast
@@ -189,11 +192,7 @@ def test_blas_allocates_nothing_large(element):
 @needs_gpu
 @pytest.mark.parametrize("element", ["bf16", "f32"])
 def test_graphs_replay_on_new_values(element):
-    import torch
-
-    def on_gpu(array):
-        return torch.from_numpy(array.view(np.uint8)).cuda().view(getattr(torch, array.dtype.name))
-
+    on_gpu = partial(to_torch, device="cuda")
     desc = describe("NF4", element, 5, 131, 2048)
     for preference in variants(desc, "cuda"):
         plan, later = qp.select(desc, preference, device="cuda"), random_inputs(desc, 1)
@@ -205,8 +204,7 @@ def test_graphs_replay_on_new_values(element):
         for name, array in later.items():
             tensors[name].copy_(on_gpu(array))
         graph.replay()
-        replayed = output.view(torch.uint8).cpu().numpy().view(dtype_of(element))
-        assert_same_bits(replayed, assert_keeps_guarantee(desc, "cuda", preference, later))
+        assert_same_bits(to_numpy(output), assert_keeps_guarantee(desc, "cuda", preference, later))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 from quantplan.elements import FP8, TRAITS, ElementKind
 from quantplan.operands import Operand, Role
 from quantplan.ops import mapping
-from quantplan.ops.granularity import scale_layout
+from quantplan.ops.granularity import blocks_of
 from quantplan.ops.jobs import Job, Op, words
 from quantplan.ops.quantization import (
     IN_PLACE,
@@ -180,15 +180,16 @@ class _AffinePlan(Plan[D, A]):
 
     def _pose(self, setting: Setting) -> tuple[dict[str, Operand], mapping.MappingProblem]:
         desc, op = self.descriptor, self._op
-        scale_shape, blocks = scale_layout(desc)
-        scales = given_scales(desc, scale_shape, zero_point="input" in op.inputs)
+        scales = given_scales(desc, zero_point="input" in op.inputs)
         operands = dict.fromkeys(op.inputs, Operand(desc.shape, desc.element, "input", False, IN_PLACE)) | scales
         if op.codes != op.output:
             operands[op.output] = Operand(desc.shape, desc.element, "output", False, IN_PLACE)
         if op.codes:
             operands[op.codes] = codes_operand(desc.shape, desc.quantized, op.codes)
         kernel, whole = AffineKernel.of(op, desc, setting), desc.kind is QuantizeKind.PER_TENSOR
-        return operands, mapping.MappingProblem(_op(kernel), affine_job(kernel), blocks, range_arguments(desc), whole)
+        return operands, mapping.MappingProblem(
+            _op(kernel), affine_job(kernel), blocks_of(desc), range_arguments(desc), whole
+        )
 
 
 class QuantizePlan(_AffinePlan[QuantizeDescriptor, QuantizeArgs]):

@@ -13,7 +13,7 @@ from quantplan.models import AnyCase
 from quantplan.operands import Leeway, Operand
 from quantplan.ops import mapping, scaling
 from quantplan.ops.affine import QUANTIZE, AffineKernel, affine_job
-from quantplan.ops.granularity import Blocks, scale_layout
+from quantplan.ops.granularity import Blocks, blocks_of, scale_shape
 from quantplan.ops.jobs import Job, Op, words
 from quantplan.ops.quantization import (
     SCALE,
@@ -183,13 +183,11 @@ def _constants(desc: Quantization) -> Constants:
     return {**range_arguments(desc), "height": prod(desc.shape[:-1]), "width": divisor(prod(desc.shape[-1:]) or 1)}
 
 
-def _scaling_problem(
-    kernel: _Kernel, desc: Quantization, scale_shape: tuple[int, ...], blocks: Blocks, setting: Setting
-) -> scaling.ScalingProblem:
+def _scaling_problem(kernel: _Kernel, desc: Quantization, setting: Setting) -> scaling.ScalingProblem:
     job, stages = _scaling_jobs(kernel)
-    constants = _constants(desc)
+    blocks, constants = blocks_of(desc), _constants(desc)
     if not blocks.elements:  # there may be scales all the same, so give each a block that lies past the end
-        blocks, constants = Blocks(prod(scale_shape), 1, 1, 1, 1), {**constants, "count": 0}
+        blocks, constants = Blocks(prod(scale_shape(desc, desc.shape)), 1, 1, 1, 1), {**constants, "count": 0}
     return scaling.ScalingProblem(_op(kernel), setting.backend, job, blocks, constants, stages)
 
 
@@ -199,20 +197,19 @@ class _ComputedScalePlan(Plan[D, A]):
 
     def _pose(self, setting: Setting) -> tuple[dict[str, Operand], scaling.ScalingProblem]:
         desc = self.descriptor
-        scale_shape, blocks = scale_layout(desc)
         affine, whole = AffineKernel.of(QUANTIZE, desc, setting), desc.kind is QuantizeKind.PER_TENSOR
         operands = {"input": Operand(desc.shape, desc.element, "input")}
         if desc.mode == "symmetric":
             operands["scale_ub"] = _SCALE_UB
         if whole:
             operands["valid_rows"] = _VALID_ROWS
-        operands["scale"] = Operand(scale_shape, affine.scale_element, "output", False, SCALE)
+        operands["scale"] = Operand(scale_shape(desc, desc.shape), affine.scale_element, "output", False, SCALE)
         if desc.mode == "asymmetric":
-            operands["zero_point"] = Operand(scale_shape, ElementKind.I32, "output", False, SCALE)
+            operands["zero_point"] = Operand(scale_shape(desc, desc.shape), ElementKind.I32, "output", False, SCALE)
         if isinstance(desc, StoredQuantization):
             operands["output"] = codes_operand(desc.shape, desc.quantized, "output")
         kernel = _Kernel(self._name, affine, desc.mode, None, whole)
-        return operands, _scaling_problem(kernel, desc, scale_shape, blocks, setting)
+        return operands, _scaling_problem(kernel, desc, setting)
 
 
 class ComputeScalePlan(_ComputedScalePlan[ComputeScaleDescriptor, ComputeScaleArgs]):
@@ -236,17 +233,16 @@ class GatedQuantizePlan(Plan[GatedQuantizeDescriptor, GatedQuantizeArgs]):
 
     def _pose(self, setting: Setting) -> tuple[dict[str, Operand], scaling.ScalingProblem | mapping.MappingProblem]:
         desc = self.descriptor
-        scale_shape, blocks = scale_layout(desc)
         affine = AffineKernel.of(QUANTIZE, desc, setting)
         kernel = _Kernel("gated_quantize", affine, "symmetric" if desc.dynamic else None, desc.activation, False)
         halves = dict.fromkeys(("gate", "up"), Operand(desc.shape, desc.element, "input", False, Leeway(row_gaps=True)))
         output = {"output": codes_operand(desc.shape, desc.quantized, "output")}
         if desc.dynamic:
             scales = {
-                "scale": Operand(scale_shape, affine.scale_element, "output", False, SCALE),
+                "scale": Operand(scale_shape(desc, desc.shape), affine.scale_element, "output", False, SCALE),
                 "scale_ub": _SCALE_UB,
             }
-            return halves | scales | output, _scaling_problem(kernel, desc, scale_shape, blocks, setting)
+            return halves | scales | output, _scaling_problem(kernel, desc, setting)
         job, whole = _codes_job(affine, desc.activation), desc.kind is QuantizeKind.PER_TENSOR
-        problem = mapping.MappingProblem(_op(kernel), job, blocks, _constants(desc), whole)
-        return halves | given_scales(desc, scale_shape, zero_point=False) | output, problem
+        problem = mapping.MappingProblem(_op(kernel), job, blocks_of(desc), _constants(desc), whole)
+        return halves | given_scales(desc, zero_point=False) | output, problem

@@ -84,6 +84,11 @@ class GatedActivationBackwardArgs:
     dx: Any
 
 
+def half_shape(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    axis %= len(shape)
+    return *shape[:axis], shape[axis] // 2, *shape[axis + 1 :]
+
+
 class _Kernel(NamedTuple):
     """All that the kernel is specialised on, but for its variant."""
 
@@ -146,8 +151,7 @@ class _GatedPlan(Plan[D, A]):
 
     def _pose(self, setting: Setting) -> tuple[dict[str, Operand], _Problem]:
         desc = self.descriptor
-        axis, element = desc.axis % len(desc.shape), desc.element
-        half = (*desc.shape[:axis], desc.shape[axis] // 2, *desc.shape[axis + 1 :])
+        element, half = desc.element, half_shape(desc.shape, desc.axis)
         x = Operand(desc.shape, element, "input", False, IN_PLACE)
         if self._backward:
             dx = Operand(desc.shape, element, "output", False, IN_PLACE)
@@ -155,7 +159,7 @@ class _GatedPlan(Plan[D, A]):
         else:
             operands = {"x": x, "y": Operand(half, element, "output")}
         kernel = _Kernel(desc.kind, element, self._backward, setting.arch())
-        return operands, _Problem(kernel, prod(half), prod(half[axis:]))
+        return operands, _Problem(kernel, prod(half), prod(half[desc.axis :]))
 
 
 class GatedActivationPlan(_GatedPlan[GatedActivationDescriptor, GatedActivationArgs]):

@@ -117,22 +117,27 @@ class Granularity(Model):
         return self
 
 
-def scale_layout(desc: Granularity) -> tuple[tuple[int, ...], Blocks]:
-    """The shape of the scales, and the blocks that they stand for."""
+def scale_shape(desc: Granularity, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """For data of any `shape` that has the descriptor's rank."""
+    if desc.block_shape:
+        return *shape[:-2], *map(ceil_div, shape[-2:], desc.block_shape)
+    if desc.axis is None:
+        return shape[:-1] if desc.kind is QuantizeKind.PER_TOKEN else ()
+    axis = desc.axis % len(shape)
+    if desc.group_size:
+        return *shape[:axis], ceil_div(shape[axis], desc.group_size), *shape[axis + 1 :]
+    return (shape[axis],)
+
+
+def blocks_of(desc: Granularity) -> Blocks:
     shape = desc.shape
     if desc.block_shape:
-        *batch, rows, columns = shape
-        down, across = ceil_div(rows, desc.block_shape[0]), ceil_div(columns, desc.block_shape[1])
-        return (*batch, down, across), cut(prod(batch), rows, columns, *desc.block_shape)
+        return cut(prod(shape[:-2]), shape[-2], shape[-1], *desc.block_shape)
     if desc.axis is None:
-        kept = shape[:-1] if desc.kind is QuantizeKind.PER_TOKEN else ()
-        width = prod(shape[len(kept) :])
-        return kept, cut(1, prod(kept), width, 1, width)
+        rows, width = (prod(shape[:-1]), shape[-1]) if desc.kind is QuantizeKind.PER_TOKEN else (1, prod(shape))
+        return cut(1, rows, width, 1, width)
     axis = desc.axis % len(shape)
-    before, extent, after = shape[:axis], shape[axis], shape[axis + 1 :]
-    if desc.group_size:
-        groups = ceil_div(extent, desc.group_size)
-        if prod(after) == 1:
-            return (*before, groups, *after), cut(1, prod(before), extent, 1, desc.group_size)
-        return (*before, groups, *after), cut(prod(before), extent, prod(after), desc.group_size, 1)
-    return (extent,), cut(1, prod(before), extent * prod(after), prod(before), prod(after))
+    before, extent, after = prod(shape[:axis]), shape[axis], prod(shape[axis + 1 :])
+    if not desc.group_size:
+        return cut(1, before, extent * after, before, after)
+    return cut(1, before, extent, 1, desc.group_size) if after == 1 else cut(before, extent, after, desc.group_size, 1)

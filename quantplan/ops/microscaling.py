@@ -101,15 +101,19 @@ def _kernel(format: str, element: ElementKind, rounding: str | None, arch: ArchS
     return op, Job(f"microscaling.{name}", options, operands, *(bits if encodes else bits[::-1]))
 
 
+def mx_operands(format: str, shape: tuple[int, ...], role: Role) -> tuple[Operand, Operand]:
+    """The codes and their scales."""
+    group_size, codes, scale, _ = _FORMATS[format]
+    leeway = Leeway(unit_axes=True, other_dtype="float8_e8m0fnu" if scale is ElementKind.U8 else None)
+    scales = Operand((*shape[:-1], ceil_div(shape[-1], group_size)), scale, role, False, leeway)
+    return codes_operand(shape, codes, role), scales
+
+
 def _layout(desc: Microscaling, role: Role) -> tuple[Operand, dict[str, Operand], Blocks]:
     """The codes, the scales and the blocks."""
-    group_size, codes, scale, _ = _FORMATS[desc.format]
-    *outer, width = desc.shape
-    leeway = Leeway(unit_axes=True, other_dtype="float8_e8m0fnu" if scale is ElementKind.U8 else None)
-    scales = {"scale": Operand((*outer, ceil_div(width, group_size)), scale, role, False, leeway)}
-    if desc.format == "nvfp4":
-        scales["global_scale"] = _GLOBAL_SCALE
-    return codes_operand(desc.shape, codes, role), scales, cut(1, prod(outer), width, 1, group_size)
+    codes, scale = mx_operands(desc.format, desc.shape, role)
+    scales = {"scale": scale} | ({"global_scale": _GLOBAL_SCALE} if desc.format == "nvfp4" else {})
+    return codes, scales, cut(1, prod(desc.shape[:-1]), desc.shape[-1], 1, _FORMATS[desc.format].group_size)
 
 
 class MxQuantizePlan(Plan[MxQuantizeDescriptor, MxQuantizeArgs]):

@@ -10,7 +10,7 @@ from quantplan import scalars
 from quantplan.elements import FP8, TRAITS, ElementKind, arithmetic_of
 from quantplan.models import AnyCase, Element, FloatElement, Integer
 from quantplan.operands import Leeway, Operand, Role
-from quantplan.ops.granularity import Granularity
+from quantplan.ops.granularity import Granularity, scale_shape
 from quantplan.vocabulary import QuantizeKind
 
 IN_PLACE = Leeway(in_place=True)
@@ -105,9 +105,9 @@ def optional_float(default: float) -> Operand:
     return Operand((), f32, "input", True, leeway)
 
 
-def given_scales(desc: Quantization, shape: tuple[int, ...], *, zero_point: bool) -> dict[str, Operand]:
+def given_scales(desc: Quantization, *, zero_point: bool) -> dict[str, Operand]:
     """The operands of scales that the caller brings. One scale for the whole tensor may be a Python number."""
-    element, single = scale_element(desc), desc.kind is QuantizeKind.PER_TENSOR
+    shape, element, single = scale_shape(desc, desc.shape), scale_element(desc), desc.kind is QuantizeKind.PER_TENSOR
     leeway = Leeway(unit_axes=True, number=scalars.positive_float(element)) if single else SCALE
     operands = {"scale": Operand(shape, element, "input", False, leeway)}
     if zero_point and desc.quantized not in FP8:
