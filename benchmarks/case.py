@@ -64,6 +64,8 @@ class Case:
     """Whether the formula is a peer too, or only the check."""
     compiled: bool = True
     """Whether torch.compile is a peer."""
+    uncaptured: tuple[str, ...] = ()
+    """The peers that no CUDA graph can capture."""
 
     def args(self, **operands: torch.Tensor) -> Any:
         return getattr(qp, type(self.desc).__name__.replace("Descriptor", "Args"))(**operands)

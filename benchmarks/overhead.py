@@ -58,6 +58,7 @@ def _run_times(device: str) -> Iterator[dict[str, Any]]:
         "torch's fake quantize": partial(torch.fake_quantize_per_tensor_affine, x, 0.5, 1, -128, 127),
         "functional.fake_quantize": partial(qp.functional.fake_quantize, x, 0.5, 1),
         "functional.dynamic_quantize": partial(qp.functional.dynamic_quantize, x, kind="per_token"),
+        "functional.nf4_gemm": partial(qp.functional.nf4_gemm, x, *qp.functional.nf4_quantize(x)),
         "quantplan.torch.fake_quantize": partial(qt.fake_quantize, x, 0.5, 1),
     }
     times = host_times(calls, device)

@@ -18,7 +18,7 @@ import torch
 import quantplan as qp
 from benchmarks import families
 from benchmarks.case import CPU_SHAPE, GPU_SHAPE, Case, Tensors, allocate
-from benchmarks.timing import cpu_time, gpu_time
+from benchmarks.timing import cpu_time, default_stream_time, gpu_time
 
 FAMILIES = [module.name for module in iter_modules(families.__path__)]
 PAST_CACHE = 256 * 2**20  # bytes to rotate over
@@ -97,7 +97,10 @@ def _figures(case: Case, plan: qp.Plan, peers: dict[str, Callable[..., Any]]) ->
     sets = input_sets(case, plan)
     calls, right = our_calls(case, plan, sets)
     time = clock(calls)
-    times = {name: clock([partial(peer, **inputs) for inputs in sets]) for name, peer in peers.items()}
+    clocks = {} if plan.device == "cpu" else dict.fromkeys(case.uncaptured, default_stream_time)
+    times = {
+        name: clocks.get(name, clock)([partial(peer, **inputs) for inputs in sets]) for name, peer in peers.items()
+    }
     return {"right": right, "time": time, "copy": copy, "peers": times}
 
 

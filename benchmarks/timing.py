@@ -25,8 +25,21 @@ def gpu_time(calls: Calls, replays: int = 9) -> float:
     for mark in marks:
         graph.replay()
         mark.record()
+    return _median_between(marks) / len(calls)
+
+
+def default_stream_time(calls: Calls, count: int = 30) -> float:
+    """For long kernels that ignore the current stream, and so cannot be captured."""
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
+    for mark, call in zip(marks, itertools.cycle(calls), strict=False):
+        call()
+        mark.record()
+    return _median_between(marks)
+
+
+def _median_between(marks: list[torch.cuda.Event]) -> float:
     torch.cuda.synchronize()
-    return median(a.elapsed_time(b) for a, b in itertools.pairwise(marks)) * 1e3 / len(calls)
+    return median(a.elapsed_time(b) for a, b in itertools.pairwise(marks)) * 1e3
 
 
 def cpu_time(calls: Calls, seconds: float = 0.2) -> float:

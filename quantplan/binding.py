@@ -1,6 +1,6 @@
 """The one validation path: from a call's arguments to the words that kernels take, or to an error."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import fields
 from functools import cache, lru_cache, partial
 from math import prod
@@ -11,10 +11,9 @@ from quantplan.errors import InvalidProblemError, QuantPlanError, UnsupportedErr
 from quantplan.frameworks import HOST, Form, View, framework_of, stream_handle
 from quantplan.operands import Operand, check, span
 from quantplan.scalars import is_number
-from quantplan.shortcut import Bound, Distances, Shortcut, learn
+from quantplan.shortcut import Bound, Distances, Shortcut, keep, learn
 
 WORKSPACE_ALIGNMENT = 256  # a workspace may start anywhere, so `workspace_size` leaves room to round its address up
-_MOST_SHORTCUTS = 4
 
 
 @cache
@@ -43,7 +42,8 @@ class Binder:
         self._address_masks = [TRAITS[operand.element].dtype.itemsize - 1 for operand in self._operands]
         self._gap_words = [len(operands) + i for i, operand in enumerate(self._operands) if operand._leeway.row_gaps]
         self._with_gaps = lru_cache(maxsize=8)(self._sizes_and_distances)
-        self._shortcuts: tuple[Shortcut, ...] = ()
+        self._shortcuts: list[Shortcut] = []
+        self.latest: Shortcut = lambda args: None
 
     def bind(self, args: Any, stream: Any) -> Bound:
         if not isinstance(args, self._args_type):
@@ -51,7 +51,17 @@ class Binder:
         for shortcut in self._shortcuts:
             if bound := shortcut(args):
                 return bound if stream is None else (bound[0], self._stream((), stream), bound[2])
-        named = {name: getattr(args, name) for name in (*self._names, *self._unused)}
+        bound, learnt = self.check({name: getattr(args, name) for name in (*self._names, *self._unused)}, stream, {})
+        if learnt:
+            keep(self._shortcuts, learnt)
+            self.latest = learnt
+        return bound
+
+    def check(
+        self, arguments: Mapping[str, Any], stream: Any, allocators: Mapping[str, Callable[[], Any]]
+    ) -> tuple[Bound, Shortcut | None]:
+        """The full check, and a shortcut for calls like this one if there can be any."""
+        named = {name: arguments.get(name) for name in (*self._names, *self._unused)}
         values = [*named.values()]
         handle = self._stream(values, stream)
         words, owners = self._check_each(values, handle)
@@ -59,9 +69,7 @@ class Binder:
         for a, b, least, most in too_close:
             if least < words[a] - words[b] < most:
                 self._check_overlap(a, b, words)
-        if learnt := learn(named, words, self._readers, too_close, self._gpu):
-            self._shortcuts = learnt, *self._shortcuts[: _MOST_SHORTCUTS - 1]
-        return words, handle, owners
+        return (words, handle, owners), learn(named, words, self._readers, too_close, self._gpu, allocators)
 
     def bind_workspace(self, workspace: Any, words: list[int], stream: int) -> object:
         """Add the workspace to a call's words, and return what keeps it alive."""

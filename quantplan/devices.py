@@ -8,6 +8,12 @@ from quantplan.errors import InvalidProblemError, UnsupportedError
 from quantplan.runtime import driver
 
 OLDEST_SM = 80
+_TYPICAL_CARDS = {
+    80: (108, 163),
+    89: (128, 99),
+    90: (132, 227),
+    100: (148, 227),
+}  # processors, and KiB of shared memory
 
 
 class Device(NamedTuple):
@@ -16,6 +22,8 @@ class Device(NamedTuple):
     name: str
     gpu: int | None = None
     sm: int = 0
+    processors: int = 0
+    shared_bytes: int = 0  # that a block may ask for
 
 
 CPU = Device("cpu")
@@ -42,10 +50,12 @@ def open_device(name: str) -> Device:
     if name == "cpu":
         return CPU
     if name.startswith("sm_"):
-        device = Device(name, None, int(name.removeprefix("sm_")))
+        sm = int(name.removeprefix("sm_"))
+        processors, shared_kib = _TYPICAL_CARDS.get(sm, _TYPICAL_CARDS[89])
+        device = Device(name, None, sm, processors, 1024 * shared_kib)
     else:
         index = int(name.removeprefix("cuda:"))
-        device = Device(name, index, driver.gpu(index).sm)
+        device = Device(name, index, *driver.gpu(index)[1:])
     if device.sm < OLDEST_SM:
         raise UnsupportedError(
             f"{name} has compute capability {device.sm / 10}; kernels need {OLDEST_SM / 10} or later"

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from quantplan.elements import TRAITS, ElementKind
 from quantplan.errors import BufferTooSmallError, InvalidProblemError, MisalignedOperandError, UnsupportedError
-from quantplan.frameworks import HOST, Form
+from quantplan.frameworks import HOST, Form, framework_of
 from quantplan.tensor_ref import TensorRef
 
 Role = Literal["input", "output"]
@@ -87,6 +87,11 @@ def check(name: str, operand: Operand, place: int, address: int, form: Form, own
     if address % dtype.itemsize:
         raise MisalignedOperandError(f"{name}: expected an address divisible by {dtype.itemsize}, got {address:#x}")
     return gap
+
+
+def has_dense_rows(array: Any) -> bool:
+    framework = framework_of(type(array))
+    return framework is not None and _row_gap(Form(*framework.view(array, 0)[1])) is not None
 
 
 def _place_name(place: int | str) -> str:

@@ -99,7 +99,8 @@ class Plan(Generic[D, A]):
         `stream` defaults to the current stream of the first torch or CuPy operand, or else to the default stream.
         """
         binder = self._binder
-        words, handle, owners = binder.bind(args, stream)
+        bound = stream is None and type(args) is self._args_type and binder.latest(args)
+        words, handle, owners = bound or binder.bind(args, stream)
         if self.workspace_size:
             owners = owners, binder.bind_workspace(workspace, words, handle)
         self._execute(words, handle, owners)

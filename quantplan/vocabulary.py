@@ -25,6 +25,7 @@ class ArchSku(Term):
     CPU = "cpu"
     SM80 = "sm_80"
     SM89 = "sm_89"
+    SM90 = "sm_90"
 
 
 class BackendKind(Term):

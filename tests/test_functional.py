@@ -172,10 +172,21 @@ def test_bad_calls_say_why(call, error, message):
 
 def test_a_tensor_that_autograd_follows_is_refused():
     x, scale = torch.ones(4), torch.nn.Parameter(torch.ones(()))
-    with pytest.raises(qp.InvalidProblemError, match=r"scale: .* use quantplan\.torch"):
-        F.fake_quantize(x, scale)
     with torch.no_grad():
         assert F.fake_quantize(x, scale).tolist() == [1] * 4
+    with pytest.raises(qp.InvalidProblemError, match=r"scale: .* use quantplan\.torch"):
+        F.fake_quantize(x, scale)
+
+
+def test_a_call_like_an_earlier_one_gets_its_own_result_and_checks():
+    x = torch.arange(8.0)
+    results = [F.quantize(x, scale) for scale in (1.0, 0.5, 0.25)]
+    assert [codes.tolist() for codes in results] == [(x * times).tolist() for times in (1, 2, 4)]
+    assert F.quantize(x.repeat_interleave(2)[::2], 1.0).tolist() == F.quantize(x.half(), 1.0).tolist() == x.tolist()
+    with pytest.raises(qp.InvalidProblemError, match="scale: expected a number that is finite"):
+        F.quantize(x, -1.0)
+    with pytest.raises(qp.InvalidProblemError, match="does not require grad"):
+        F.quantize(x.requires_grad_(), 1.0)
 
 
 def test_the_plan_cache_is_bounded():
@@ -205,5 +216,5 @@ def test_work_stays_in_order_on_a_side_stream():
 @needs_gpu
 def test_frameworks_with_streams_of_their_own_do_not_mix():
     cupy = pytest.importorskip("cupy")
-    with pytest.raises(qp.InvalidProblemError, match="scale: expected an array of the same framework as input"):
+    with pytest.raises(qp.InvalidProblemError, match="scale: expected an array of the first operand's framework"):
         F.quantize(torch.ones(4, device="cuda"), cupy.ones((), "f4"))

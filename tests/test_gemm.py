@@ -3,6 +3,7 @@
 import re
 import tracemalloc
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ import quantplan as qp
 from quantplan.reference.gemm import truth
 from quantplan.reference.gguf import plausible_blocks
 from tests.frameworks import to_numpy, to_torch
-from tests.harness import HAS_GPU, assert_same_bits, dtype_of, needs_gpu, pairwise, run, variants
+from tests.harness import HAS_GPU, args_for, assert_same_bits, dtype_of, needs_gpu, pairwise, run, variants
 from tests.ptx import checked_ptx
 from tests.samples import cast
 from tests.weights import GGUF_FORMATS, any_nf4
@@ -243,9 +244,9 @@ def test_a_missing_cublas_is_named():
 @pytest.mark.parametrize(("sm", "kib"), [(80, 163), (86, 99), (89, 99), (90, 227), (120, 99)])
 def test_stages_fit_every_gpu(sm, kib):
     for format in FORMATS:
-        for m, n in [(1, 100), (16, 100), (32, 100), (1, 30000), (16, 30000), (32, 30000)]:
+        for m, n in product((1, 16, 32, 64), (100, 4096, 30000)):
             (launch,) = qp.select(describe(format, "f16", m, n, 4096), device=f"sm_{sm}")._program.launches
-            assert 0 < launch.recipe.shared_bytes <= 1024 * kib
+            assert 0 < launch.shared_bytes <= 1024 * kib
 
 
 def test_bad_problems_say_why():
@@ -273,3 +274,24 @@ def test_tensor_core_ptx(format, element, m, sm):
 def test_f32_ptx_has_no_tensor_cores(format, m, sm):
     (text,) = checked_ptx(describe(format, "f32", m, 4096, 4096), None, sm)
     assert "mma" not in text
+
+
+@needs_gpu
+@pytest.mark.parametrize("format", ["NF4", "Q4_K"])
+@pytest.mark.parametrize("m", [1, 16, 40])
+def test_a_product_that_starts_early_waits_for_its_input(format, m):
+    """Each reads the output of the one before, and overwrites that one's input."""
+    desc = describe(format, "bf16", m, 4096, 4096)
+    plan, inputs = qp.select(desc, device="cuda"), random_inputs(desc, bias=False)
+    tensors = {name: to_torch(array, "cuda") for name, array in inputs.items()}
+    first, results = tensors.pop("activation") * 2.0**-60, []
+    for wait in (torch.cuda.synchronize, lambda: None):
+        x, y = first.clone(), torch.empty_like(first)
+        torch.cuda._sleep(20_000_000)  # so that all are queued before any starts
+        for _ in range(8):
+            plan.run(args_for(desc, activation=x, output=y, **tensors))
+            x, y = y, x
+            wait()
+        results.append(x)
+    assert results[0].isfinite().all()
+    assert torch.equal(*results)

@@ -58,7 +58,8 @@ def quantize(element: str, shape: tuple[int, int], target: float | None) -> Case
         return torch.ops.bitsandbytes.quantize_4bit(input, BLOCK, "nf4", torch.uint8)
 
     peers = {"bitsandbytes": theirs} if bitsandbytes else {}
-    return Case(f"Nf4Quantize from {element}", desc, formula, target, {"any": 1.03}, peers=peers, compiled=False)
+    how = {"peers": peers, "compiled": False, "uncaptured": ("bitsandbytes",)}
+    return Case(f"Nf4Quantize from {element}", desc, formula, target, {"any": 1.03}, **how)
 
 
 def gpu_cases() -> Iterator[Case]:

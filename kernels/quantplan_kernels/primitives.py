@@ -89,6 +89,12 @@ def loop(start: Lanes, stop: Value, step: Value, body: Callable[[Lanes, T], T], 
     return index, carried
 
 
+@Primitive
+def rarely(function: Callable[..., tuple[Lanes, ...]], *operands: Lanes) -> tuple[Lanes, ...]:
+    """`function(*operands)` on a path that is seldom taken. It works lane by lane, and returns the operands' types."""
+    return function(*operands)
+
+
 def fold(combine: Callable[[Lanes, Lanes], Lanes], x: Lanes) -> Lanes:
     """A power of two of lanes reduced to one, half against half."""
     while len(x) > 1:

@@ -23,11 +23,6 @@ class Recipe(NamedTuple):
         """Threads in a block, which every GPU schedule takes as an option."""
         return int(dict(self.schedule_options)["threads"] or 0)
 
-    @property
-    def shared_bytes(self) -> int:
-        """The shared memory that a GPU kernel leaves to its launch to provide."""
-        return int(dict(self.schedule_options).get("shared_bytes") or 0)
-
     def build(self, backend: str) -> Callable[..., None]:
         """The Python function for numba to compile."""
         module, function = self.job.split(".")

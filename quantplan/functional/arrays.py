@@ -34,8 +34,16 @@ def _numpy_dense(array: Any, element: ElementKind | None) -> Any:
 
 
 def _torch_allocator(operand: Operand, device: str) -> Callable[[], Any]:
-    torch = sys.modules["torch"]
-    return partial(torch.empty, *operand.shape or [()], dtype=torch_type(operand.element), device=torch.device(device))
+    torch, shape, dtype = sys.modules["torch"], operand.shape, torch_type(operand.element)
+    anywhere = partial(torch.empty, shape, dtype=dtype, device=(place := torch.device(device)))
+    if device == "cpu":
+        return anywhere
+    # What torch's compiler allocates with takes half the time, but only serves the current GPU.
+    strides = torch.empty(shape, device="meta").stride()
+    here = partial(torch._C._dynamo.guards._empty_strided_cuda, shape, strides, dtype)
+    if torch.cuda.device_count() == 1:
+        return here
+    return lambda: here() if torch._C._cuda_getDevice() == place.index else anywhere()
 
 
 def _torch_dense(tensor: Any, element: ElementKind | None) -> Any:
@@ -66,7 +74,6 @@ _BY_NAME = {
     "torch": Arrays(_torch_allocator, _torch_dense),
     "CuPy": Arrays(_cupy_allocator, _cupy_dense),
 }
-TORCH = _BY_NAME["torch"]
 
 
 def arrays_of(kind: type) -> Arrays | None:

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from quantplan.elements import ElementKind
+from quantplan.ops import staging
 from quantplan.ops.granularity import ceil_div
 from quantplan.ops.jobs import words
 from quantplan.ops.products import Product, wrong_element
@@ -11,23 +12,25 @@ from quantplan.ops.weights import NF4, job_options
 from quantplan.runtime.launch import Constants, Launch, divisor
 from quantplan.selection import Candidate, Program
 from quantplan.sku import KernelSku
-from quantplan.vocabulary import BackendKind
+from quantplan.vocabulary import ArchSku, BackendKind
 from quantplan_kernels.recipe import Recipe
 from quantplan_kernels.weights.nf4 import SHORTEST_BLOCK
-from quantplan_kernels.weights.staging import SPAN, Staging
+from quantplan_kernels.weights.staging import SPAN
 
 CUDA, CPU = BackendKind.CUDA, BackendKind.CPU
 _OPERANDS = words("activation", "weight", "absmax", "bias", "output")
 _LONGEST_ROW = 2**22  # so that a block's rows are within 2^31 bytes
 _MOST_BLOCKS = 2**31 - 1
-_SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}  # that a block may have; on the other GPUs, 99
+_CACHED_WEIGHTS = 20 * 2**20  # as many as stay in L2 between their decoding and a library's product
 
 
 def most_tokens(problem: Product) -> int:
-    """Up to this `m`, the best fused kernel beats decoding and calling a library."""
+    """Up to this `m`, the best fused kernel beats decoding and calling a library, as measured on an H100."""
     if problem.setting.backend is CPU:
         return 16
-    return 8 if _not_for_tensor_cores(problem) else 96
+    if _not_for_tensor_cores(problem):
+        return 24 if problem.element is ElementKind.F32 else 8
+    return 128 if problem.n * problem.k > _CACHED_WEIGHTS else 64
 
 
 def _too_many_tokens(problem: Product) -> str | None:
@@ -36,11 +39,11 @@ def _too_many_tokens(problem: Product) -> str | None:
 
 
 def _program(
-    problem: Product, sku: KernelSku, schedule: str, options: dict[str, Any], work: int, own: Constants
+    problem: Product, sku: KernelSku, schedule: str, options: dict[str, Any], work: int, own: Constants, **how: Any
 ) -> Program:
     packed, element, m, n, k, _ = problem
     recipe = Recipe.of("product.multiply", job_options(packed.format, element), schedule, options)
-    launch = Launch(recipe, work, _OPERANDS, {"m": m, "n": n, "k": k, **packed.arguments(), **own})
+    launch = Launch(recipe, work, _OPERANDS, {"m": m, "n": n, "k": k, **packed.arguments(), **own}, **how)
     return Program(sku, [launch] if m and n else [], problem.operations)
 
 
@@ -91,31 +94,21 @@ def _not_for_tensor_cores(problem: Product) -> str | None:
     return f"a row of {problem.k} is more than {_LONGEST_ROW}" if problem.k > _LONGEST_ROW else wrong_element(problem)
 
 
-def _staging(problem: Product) -> Staging:
-    packed, _, m, n, k, setting = problem
-    tokens = 8 if m <= 8 else 16 if m <= 16 else 32
-    scales = 0 if packed.format != NF4 else 2 if (packed.block_size | k) % SPAN else 1
-    limit = 1024 * _SHARED_KIB.get(setting.device.sm, 99)
-    shapes = [(1, 7, 2)] * (n * ceil_div(m, tokens) > 8192) + [(1, 2, 4), (1, 2, 2), (1, 2, 1)]
-    layouts = (Staging(packed.format, tokens, *shape, stages, scales) for shape in shapes for stages in (4, 3, 2))
-    return next(layout for layout in layouts if layout.shared_bytes <= limit)
-
-
 def _mma_objection(problem: Product) -> str | None:
     return _not_for_tensor_cores(problem) or _too_many_blocks(problem, 16, 32)
 
 
 def _mma(problem: Product) -> Program:
-    layout = _staging(problem)
-    name = (
-        f"{layout.rows}x{layout.tokens}x{layout.columns}",
-        f"{layout.stages}_stages",
-        "2_scales" * (layout.scales > 1),
-    )
-    blocks, grid = _grid(problem, layout.rows, layout.tokens)
+    layout, arch = staging.choose(problem), problem.setting.arch(ArchSku.SM90)
+    tile = f"{layout.rows}x{layout.tokens}x{layout.columns}"
+    name = tile, f"{layout.stages}_stages", "2_parts" * (layout.parts > 1), "2_scales" * (layout.scales > 1)
+    tiles, grid = _grid(problem, layout.rows, layout.tokens)
     own = {**grid, "steps": ceil_div(problem.k, layout.columns), "row_bytes": layout.packed_bytes(problem.k)}
-    options = {"threads": layout.threads, "shared_bytes": layout.shared_bytes, **layout._asdict()}
-    return _program(problem, problem.sku("mma", CUDA, *name, weight_roundings=4), "mma", options, blocks, own)
+    blocks, early = tiles * layout.parts, arch is ArchSku.SM90
+    shared_bytes = staging.crowding_out(layout, blocks, problem.setting.device) if early else layout.shared_bytes
+    sku = problem.sku("mma", CUDA, *name, weight_roundings=4, arch=arch)
+    how = {"shared_bytes": shared_bytes, "cluster": layout.parts, "early": early}
+    return _program(problem, sku, "mma", {"threads": layout.threads, **layout._asdict()}, blocks, own, **how)
 
 
 CANDIDATES = (

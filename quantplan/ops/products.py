@@ -26,9 +26,11 @@ class Product(NamedTuple):
     def operations(self) -> int:
         return 2 * self.m * self.n * self.k
 
-    def sku(self, variant: str, backend: BackendKind, *details: str, weight_roundings: int = 0) -> KernelSku:
+    def sku(
+        self, variant: str, backend: BackendKind, *details: str, weight_roundings: int = 0, arch: ArchSku = ArchSku.SM80
+    ) -> KernelSku:
         """`weight_roundings` bounds a weight's error, in roundings to `element`, on its way into the tensor cores."""
-        family, format, arch = self.packed.family, self.packed.format, self.setting.arch()
+        family, format, arch = self.packed.family, self.packed.format, self.setting.arch(arch)
         return _sku(family, format, self.element, arch, backend, variant, details, weight_roundings)
 
 

@@ -14,7 +14,7 @@ WARP, LARGEST_TEAM = 32, 1024
 CPU_LANES, CPU_GROUPS = 16, 8
 _SMALL_TEAMS_BLOCK = 128  # threads in a block that several teams share
 _STEPS = 4  # vectors that a sweeping thread has in flight
-_COLUMN_WARPS = 8
+_COLUMN_WARPS, _COLUMN_STEPS = 8, 8  # few enough blocks then run at once for their strips to stay in L2
 
 
 def held_lanes(job: Job, shape: str) -> int:
@@ -71,8 +71,8 @@ def columns(job: Job, backend: BackendKind, blocks: Blocks, constants: Constants
     work = blocks.batch * blocks.down * across
     if backend is BackendKind.CPU:
         return Launch(_recipe(job, "columns", lanes=lanes, steps=1), work, job.operands, arguments)
-    recipe = _recipe(job, "columns", threads=_COLUMN_WARPS * WARP, lanes=lanes, steps=_STEPS)
-    warps = min(_COLUMN_WARPS, ceil_div(blocks.block_rows, _STEPS))
+    recipe = _recipe(job, "columns", threads=_COLUMN_WARPS * WARP, lanes=lanes, steps=_COLUMN_STEPS // job.inputs)
+    warps = min(_COLUMN_WARPS, ceil_div(blocks.block_rows, _COLUMN_STEPS))
     return Launch(recipe, work, job.operands, arguments, warps * WARP)
 
 

@@ -44,7 +44,7 @@ def job_options(format: str, element: ElementKind) -> dict[str, Any]:
 
 @cache
 def _decoder(format: str, element: ElementKind, arch: ArchSku) -> tuple[Recipe, flat.Tiling]:
-    tiling = flat.Tiling(64) if arch is ArchSku.CPU else flat.Tiling(128 // TRAITS[element].bits, 128, 4)
+    tiling = flat.Tiling(64) if arch is ArchSku.CPU else flat.Tiling(128 // TRAITS[element].bits, 128, 8)
     return Recipe.of("weights.dequantize", job_options(format, element), "flat", tiling.options()), tiling
 
 

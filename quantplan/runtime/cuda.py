@@ -4,7 +4,7 @@ import ctypes
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache
-from struct import Struct
+from struct import Struct, pack
 from typing import Any, NamedTuple
 
 from quantplan.errors import UnsupportedError
@@ -17,7 +17,9 @@ TOOLS = ("numba", "llvmlite", "numba-cuda", "nvidia-nvvm", "nvidia-nvjitlink")
 TOOLS_CU12 = ("nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink-cu12")
 _MOST_WORDS = 128
 _GEOMETRY = Struct("7I4x")  # of a `CUlaunchConfig`: the grid, the block and the shared bytes
-_CONFIG = Struct(f"{_GEOMETRY.size}sQ16x")  # all of it: then come the stream, and no attributes
+_CONFIG = Struct(f"{_GEOMETRY.size}sQ16s")  # all of it: then come the stream, and where the attributes are
+_ATTRIBUTE = Struct("I4x3I52x")  # a `CUlaunchAttribute`
+_CLUSTER, _EARLY_START = 4, 6
 
 
 class _Room(threading.local):
@@ -31,6 +33,7 @@ class _Room(threading.local):
 
 
 _room = _Room()
+_attribute_lists: dict[tuple[int, bool], tuple[bytes, object]] = {}  # one for each, whichever threads race to make it
 
 
 def prepare(steps: Sequence[Step], word_names: tuple[str, ...], index: int, instructions: int) -> Execute:
@@ -61,9 +64,11 @@ def _launcher(launches: Sequence[Launch], word_names: tuple[str, ...], index: in
     steps = []
     for launch in launches:
         signature, constants = packing(launch, word_names)
-        function, threads, shared_bytes, pack_into = _kernel(launch.recipe, signature, index, instructions)
-        geometry = _GEOMETRY.pack(launch.work, 1, 1, launch.threads or threads, 1, 1, shared_bytes)
-        steps.append((function, pack_into, geometry, signature.pick, constants))
+        function, threads, pack_into = _kernel(launch.recipe, signature, index, instructions, launch.shared_bytes > 0)
+        geometry = _GEOMETRY.pack(launch.work, 1, 1, launch.threads or threads, 1, 1, launch.shared_bytes)
+        steps.append(
+            (function, pack_into, geometry, _attributes(launch.cluster, launch.early)[0], signature.pick, constants)
+        )
     context, read_context, launch_kernel = _entry_points(index)
 
     def execute(words: Words, stream: int, owners: object) -> None:
@@ -71,8 +76,8 @@ def _launcher(launches: Sequence[Launch], word_names: tuple[str, ...], index: in
         if read_context(to_current) or current.value != context:
             with driver.on_gpu(index):
                 return execute(words, stream, owners)
-        for function, pack_into, geometry, pick, constants in steps:
-            pack_into(room, 0, geometry, stream, *pick(words), constants)
+        for function, pack_into, geometry, attributes, pick, constants in steps:
+            pack_into(room, 0, geometry, stream, attributes, *pick(words), constants)
             if status := launch_kernel(config, function, table, None):
                 raise driver.failure("cuLaunchKernelEx", status)
         return None
@@ -81,8 +86,22 @@ def _launcher(launches: Sequence[Launch], word_names: tuple[str, ...], index: in
 
 
 @cache
+def _attributes(cluster: int, early: bool) -> tuple[bytes, object]:
+    """The end of a launch's config, and the memory that it points to. Older drivers cannot capture an early start."""
+    wanted = [_ATTRIBUTE.pack(_CLUSTER, cluster, 1, 1)] * (cluster > 1)
+    if early and driver.call("cuDriverGetVersion") >= 12030:
+        wanted.append(_ATTRIBUTE.pack(_EARLY_START, 1, 0, 0))
+    memory = ctypes.create_string_buffer(b"".join(wanted))
+    return _attribute_lists.setdefault((cluster, early), (pack("QQ", ctypes.addressof(memory), len(wanted)), memory))
+
+
+@cache
 def _entry_points(index: int) -> tuple[int, Callable[..., int], Callable[..., int]]:
-    return int(driver.gpu(index).context), driver.native("cuCtxGetCurrent"), driver.native("cuLaunchKernelEx")
+    return (
+        int(driver.gpu(index).context),
+        driver.native("cuCtxGetCurrent", may_wait=False),
+        driver.native("cuLaunchKernelEx", may_wait=True),
+    )
 
 
 def entry_name(recipe: Recipe) -> str:
@@ -94,16 +113,19 @@ def entry_name(recipe: Recipe) -> str:
 class _Kernel(NamedTuple):
     function: Any
     threads: int
-    shared_bytes: int
     pack_into: Callable[..., None]
 
 
 @cache
-def _kernel(recipe: Recipe, signature: Signature, index: int, instructions: int) -> _Kernel:
+def _kernel(recipe: Recipe, signature: Signature, index: int, instructions: int, asks_for_shared: bool) -> _Kernel:
     layout = signature.layout
     function = once((index, instructions, recipe, layout), lambda: _load(recipe, layout, index, instructions))
+    if asks_for_shared:
+        with driver.on_gpu(index):
+            limit = driver.api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            driver.call("cuFuncSetAttribute", function, limit, driver.gpu(index).shared_bytes)
     struct = Struct(_CONFIG.format + signature.struct.format)
-    return _Kernel(ctypes.c_void_p.from_param(function), recipe.threads, recipe.shared_bytes, struct.pack_into)
+    return _Kernel(ctypes.c_void_p.from_param(function), recipe.threads, struct.pack_into)
 
 
 def _load(recipe: Recipe, layout: Layout, index: int, instructions: int) -> int:
@@ -112,9 +134,6 @@ def _load(recipe: Recipe, layout: Layout, index: int, instructions: int) -> int:
         function = driver.call(
             "cuModuleGetFunction", driver.call("cuModuleLoadData", image), entry_name(recipe).encode()
         )
-        if recipe.shared_bytes:
-            limit = driver.api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            driver.call("cuFuncSetAttribute", function, limit, recipe.shared_bytes)
     return int(function)
 
 

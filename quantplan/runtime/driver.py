@@ -15,6 +15,8 @@ _API_VERSION = 12000
 class Gpu(NamedTuple):
     context: Any  # the primary one, which torch, CuPy, JAX and numba use too
     sm: int
+    processors: int
+    shared_bytes: int  # that a block may ask for
 
 
 @cache
@@ -41,9 +43,10 @@ def call(name: str, *arguments: Any) -> Any:
     return results[0] if results else None
 
 
-def native(name: str) -> Callable[..., int]:
+def native(name: str, *, may_wait: bool) -> Callable[..., int]:
     """A driver function that takes only ctypes pointers. The bindings' conversions take as long as a launch."""
-    return ctypes.CFUNCTYPE(ctypes.c_int)(int(call("cuGetProcAddress", name.encode(), _API_VERSION, 0)))
+    prototype = ctypes.CFUNCTYPE if may_wait else ctypes.PYFUNCTYPE  # the first lets go of the GIL
+    return prototype(ctypes.c_int)(int(call("cuGetProcAddress", name.encode(), _API_VERSION, 0)))
 
 
 def failure(name: str, status: int) -> DriverError:
@@ -56,9 +59,11 @@ def gpu(index: int) -> Gpu:
     if index >= count:
         raise UnsupportedError(f"there is no cuda:{index}: this process sees {count} GPU{'s' * (count != 1)}")
     device, names = call("cuDeviceGet", index), api().CUdevice_attribute
-    major = call("cuDeviceGetAttribute", names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
-    minor = call("cuDeviceGetAttribute", names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
-    return Gpu(call("cuDevicePrimaryCtxRetain", device), 10 * major + minor)
+    wanted = "COMPUTE_CAPABILITY_MAJOR COMPUTE_CAPABILITY_MINOR MULTIPROCESSOR_COUNT MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"
+    major, minor, *sizes = (
+        call("cuDeviceGetAttribute", getattr(names, f"CU_DEVICE_ATTRIBUTE_{name}"), device) for name in wanted.split()
+    )
+    return Gpu(call("cuDevicePrimaryCtxRetain", device), 10 * major + minor, *sizes)
 
 
 def current_index() -> int:

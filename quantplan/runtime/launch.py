@@ -39,6 +39,9 @@ class Launch(NamedTuple):
     constants: Constants
     threads: int = 0  # in a block, if fewer than the recipe allows
     only_with: str = ""  # an optional operand of a GPU plan, without which the launch is left out
+    shared_bytes: int = 0  # that the kernel leaves to its launch to provide
+    cluster: int = 1  # blocks that can reach each other's shared memory
+    early: bool = False  # the kernel may start before the one ahead of it ends, since it waits for that itself
 
 
 class Call(NamedTuple):

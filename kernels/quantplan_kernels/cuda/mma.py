@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 from numba import cuda
 
 from quantplan_kernels.blocks import divide
-from quantplan_kernels.cuda import shared
+from quantplan_kernels.cuda import hopper, shared
 from quantplan_kernels.cuda.fragments import Halves
 from quantplan_kernels.cuda.streaming import Routes, Stream, keep, split
 from quantplan_kernels.cuda.team import WARP, barrier
@@ -23,6 +23,7 @@ from quantplan_kernels.jobs.product import Product
 from quantplan_kernels.jobs.weights import GgufWeights, absmax_address
 from quantplan_kernels.lanes import Lanes, constant, f32, i32, i64, interleave, join, u32
 from quantplan_kernels.primitives import at_most, branch, loop, where
+from quantplan_kernels.target import target
 from quantplan_kernels.tracing import Arguments, traced
 from quantplan_kernels.weights.blocks import Bytes
 from quantplan_kernels.weights.offsets import Offset
@@ -36,6 +37,9 @@ class Seat(NamedTuple):
 
     first_row: Lanes  # of its block, in the whole problem
     first_token: Lanes
+    part: Lanes  # its block's number in the cluster
+    first_step: Lanes
+    end_step: Lanes
     thread: Lanes
     lane: Lanes  # in its warp
     row: Lanes  # its first, in the block; it has every eighth from there
@@ -54,11 +58,15 @@ class Pipeline:
     def seat(self, p: Arguments, block: Lanes, thread: Lanes) -> Seat:
         """Blocks with the same rows are neighbours, so that they share the cache."""
         layout, thread = self.layout, thread.to(i32)
-        row_tile, token_tile = (n.to(i64) for n in divide(block.to(u32), p.token_tiles))
+        tile, part = split(block.to(i32), layout.parts)
+        row_tile, token_tile = (n.to(i64) for n in divide(tile.to(u32), p.token_tiles))
+        steps = [split((part + end) * p.steps.to(i32), layout.parts)[0] for end in (0, 1)]
         warp, lane = split(thread, WARP)
         down, chunk = split(warp, layout.across)
         row = down * (layout.tiles * TILE_ROWS) + (lane >> 2)
-        return Seat(row_tile * layout.rows, token_tile * layout.tokens, thread, lane, row, chunk)
+        return Seat(
+            row_tile * layout.rows, token_tile * layout.tokens, part, steps[0], steps[1], thread, lane, row, chunk
+        )
 
     def routes(self, p: Arguments, seat: Seat) -> tuple[Routes, ...]:
         """For weights, for activations, and for NF4's scales, of which each thread fetches its own."""
@@ -83,18 +91,22 @@ class Pipeline:
                 shared.start_copy(stage + destination, absmax_address(p, index + done.to(u32).to(i64)), 4, present)
             self._activations(p, seat).copy(seat.thread, routes[1], step, stage)
 
-        branch(step < p.steps.to(i32), copy)
+        branch(step < seat.end_step, copy)
         shared.close_group()
 
     def begin(self, seat: Seat) -> Sums:
-        """Fill NF4's table, while the first copies are on their way."""
-        layout = self.layout
+        """Fill NF4's table. From sm_90 on, the kernel ahead may still be running meanwhile."""
+        layout, overlaps = self.layout, target().sm >= 90
+        if overlaps:
+            hopper.let_the_next_kernel_start()
 
         def fill(piece: Lanes) -> None:
             shared.store(layout.table_start + piece * PIECE, self.halves.nf4_pair((piece >> 3).to(u32))[[0] * 4])
 
         for first in range(0, (layout.shared_bytes - layout.table_start) // PIECE, layout.threads):
             fill(at_most(seat.thread + first, 256 * 8 - 1) if first + layout.threads > 256 * 8 else seat.thread + first)
+        if overlaps:
+            hopper.wait_for_the_kernel_ahead()
         return (constant([0] * 4, f32),) * (layout.tiles * layout.tokens // TILE_TOKENS)
 
     def arrive(self) -> None:
@@ -106,7 +118,10 @@ class Pipeline:
         layout, stage = self.layout, slot.to(i32) * self.layout.stage_bytes
         spans = [self._span(p, seat, step.to(i32), stage, turn) for turn in range(2 * layout.tiles)]
         tiles = [interleave(upper, lower) for upper, lower in zip(spans[::2], spans[1::2], strict=True)]
-        first = stage + layout.activations_start + (seat.chunk * (4 * layout.tokens) + seat.lane) * SPAN_PITCH
+        lane = seat.lane
+        if layout.tokens == TILE_TOKENS:  # threads with no token read the first, which costs no turn of their own
+            lane = where(lane >> 2 < self._activations(p, seat).rows, lane, lane & 3)
+        first = stage + layout.activations_start + (seat.chunk * (4 * layout.tokens) + lane) * SPAN_PITCH
         starts = [first + token * 4 * SPAN_PITCH for token in range(0, layout.tokens, TILE_TOKENS)]
         for piece in range(2 * SPAN // PIECE):
             activations = [shared.load(start + piece * PIECE, u32, 4) for start in starts]
@@ -119,25 +134,33 @@ class Pipeline:
         return sums
 
     def finish(self, p: Arguments, seat: Seat, sums: Sums) -> None:
-        """Add up the chunks' sums in a fixed order, in the memory that the stages have left."""
-        layout = self.layout
+        """Where its stages were, each block gathers the sums for its share of the rows. The order is fixed."""
+        layout, share = self.layout, self.layout.rows // self.layout.parts
+        everyone = hopper.cluster_barrier if layout.parts > 1 else barrier
 
-        def place(chunk: Lanes | int, token: Lanes, row: Lanes) -> Lanes:
-            return ((chunk * layout.tokens + token) * (layout.rows + 4) + row) * 4
+        def place(source: Lanes | int, token: Lanes, row: Lanes) -> Lanes:
+            return ((source * layout.tokens + token) * (share + 4) + row) * 4
 
-        barrier()
+        def hand_over(token: Lanes, row: Lanes, total: Lanes) -> None:
+            if layout.parts == 1:
+                return shared.store(place(seat.chunk, token, row), total)
+            owner, row = split(row, share)
+            return hopper.store_in(owner, place(seat.part * layout.across + seat.chunk, token, row), total)
+
+        everyone()
         corners = product(range(0, layout.tiles * TILE_ROWS, TILE_ROWS), range(0, layout.tokens, TILE_TOKENS))
         for (row, token), tile in zip(corners, sums, strict=True):
             for (down, across), total in zip(product((0, 8), (0, 1)), tile, strict=True):
-                shared.store(place(seat.chunk, (seat.lane & 3) * 2 + token + across, seat.row + row + down), total)
-        barrier()
+                hand_over((seat.lane & 3) * 2 + token + across, seat.row + row + down, total)
+        everyone()
 
         def output(number: Lanes, _: None) -> None:
-            token, row = split(number, layout.rows)
-            total = reduce(add, [shared.load(place(chunk, token, row), f32) for chunk in range(layout.across)])
-            self.job.finish(p, seat.first_token + token.to(i64), seat.first_row + row.to(i64), total)
+            token, row = split(number, share)
+            terms = [shared.load(place(source, token, row), f32) for source in range(layout.parts * layout.across)]
+            row = seat.first_row + (seat.part * share + row).to(i64)
+            self.job.finish(p, seat.first_token + token.to(i64), row, reduce(add, terms))
 
-        loop(seat.thread, self._activations(p, seat).rows * layout.rows, layout.threads, output, None)
+        loop(seat.thread, self._activations(p, seat).rows * share, layout.threads, output, None)
 
     def _weights(self, p: Arguments, seat: Seat) -> Stream:
         layout = self.layout
@@ -201,7 +224,7 @@ class Pipeline:
         return join([self.halves.of_nf4(words[i * size : (i + 1) * size], s, table) for i, s in enumerate(scales)])
 
 
-def schedule(job: Product, threads: int, shared_bytes: int, **sizes: Any) -> Callable[..., None]:
+def schedule(job: Product, threads: int, **sizes: Any) -> Callable[..., None]:
     """While a block multiplies one stage, the copies into all the others are under way."""
     pipeline = Pipeline(job, Staging(**sizes))
     stages = pipeline.layout.stages
@@ -212,11 +235,11 @@ def schedule(job: Product, threads: int, shared_bytes: int, **sizes: Any) -> Cal
     def kernel(p: Arguments) -> None:
         seat = take_seat(p, cuda.blockIdx.x, cuda.threadIdx.x)
         routes = find_routes(p, seat)
-        for step in range(stages - 1):
-            fetch(p, seat, routes, step, step)
         sums = begin(seat)
+        for slot in range(stages - 1):
+            fetch(p, seat, routes, seat.first_step + slot, slot)
         slot, vacant = 0, stages - 1
-        for step in range(p.steps):
+        for step in range(seat.first_step, seat.end_step):
             arrive()
             fetch(p, seat, routes, step + stages - 1, vacant)
             sums = multiply(p, seat, step, slot, sums)

@@ -1,7 +1,6 @@
 """The GPU's instructions for the primitives and the narrow conversions."""
 
 from collections.abc import Callable
-from functools import reduce
 
 import numpy as np
 
@@ -82,9 +81,11 @@ def _multiply_high(a: Lanes, b: Lanes) -> Lanes:
     return instruction("mul.hi", a, b)
 
 
-def permute(a: Lanes, b: Lanes, selector: int) -> Lanes:
+def permute(a: Lanes, b: Lanes, selector: Lanes | int) -> Lanes:
     """Four of the eight bytes of two words, one for each nibble of `selector`. Adding 8 gives the byte's sign."""
-    return ptx(f"prmt.b32 $0, $1, $2, {selector:#x};", u32, a, b)
+    return ptx(
+        "prmt.b32 $0, $1, $2, $3;", u32, a, b, selector if isinstance(selector, Lanes) else constant(selector, u32)
+    )
 
 
 @primitives.low_bytes.overload("cuda")
@@ -116,15 +117,15 @@ def _refined_quotient(x: Lanes, scale: Lanes, inverse: Lanes) -> Lanes:
     return fma(-fma(guess, scale, -x), inverse, guess)  # in this order, -0 keeps its sign
 
 
-def _lane_by_lane(function: Callable[[Lanes, Lanes], Lanes], x: Lanes, other: Lanes) -> Lanes:
-    """A rare path as a loop that rotates the lanes. In line, ptxas would predicate it and so always issue it."""
+@primitives.rarely.overload("cuda")
+def _rarely(function: Callable[..., tuple[Lanes, ...]], *operands: Lanes) -> tuple[Lanes, ...]:
+    """A loop that rotates the lanes. In line, ptxas would spend registers on it, or predicate and issue it."""
 
     def turn(_: Lanes, state: tuple[Lanes, ...]) -> tuple[Lanes, ...]:
-        x, other = state
-        return join([*list(x)[1:], function(x[0], other[0])]), other[[*range(1, len(other)), 0]]
+        results = function(*(x[0] for x in state))
+        return tuple(join([*list(x)[1:], result]) for x, result in zip(state, results, strict=True))
 
-    first: tuple[Lanes, ...] = x, other
-    return loop(constant(0, u32), len(x), 1, turn, first)[1][0]
+    return loop(constant(0, u32), max(map(len, operands)), 1, turn, operands)[1]
 
 
 @primitives.quotient_inverse.overload("cuda")
@@ -140,19 +141,21 @@ def _quotient(x: Lanes, scale: Lanes, inverse: Lanes, nan: float | None = None) 
     if x.dtype != f32:
         return None
 
-    def with_care(x: Lanes, scale: Lanes) -> Lanes:
+    def with_care(x: Lanes, scale: Lanes) -> tuple[Lanes, Lanes]:
         size = primitives.absolute(scale)
         factor = where(size < 2.0**-60, 2.0**90, where(size > 2.0**60, 2.0**-68, constant(1, f32)))
         factor = (factor.bits | scale.bits & 0x80000000).view(f32)
         top, bottom = x * factor, scale * factor
         refined = _refined_quotient(top, bottom, _reciprocal(bottom))
-        return replace_nan(replace_nan(refined, top * instruction("rcp.approx.ftz", bottom)), nan)
+        return replace_nan(replace_nan(refined, top * instruction("rcp.approx.ftz", bottom)), nan), scale
 
     total = constant(0, f32)  # of the magnitudes of the quotients, so NaN or huge if any needs care
     for one, factor in zip(*unify(primitives.absolute(x), inverse), strict=True):
         total = fma(one, factor, total)
     return branch(
-        total < 2.0**120, lambda: _refined_quotient(x, scale, inverse), lambda: _lane_by_lane(with_care, x, scale)
+        total < 2.0**120,
+        lambda: _refined_quotient(x, scale, inverse),
+        lambda: primitives.rarely(with_care, x, scale)[0],
     )
 
 
@@ -214,12 +217,14 @@ def _from_fp8(raw: Lanes, small: Minifloat) -> Lanes | None:
 
 @formats.to_fp4.overload("cuda")
 def _to_fp4(x: Lanes) -> Lanes | None:
-    """The code is a concave function of the magnitude, in four straight pieces. Adding 2^23 rounds each of them."""
+    """The code rises in three straight ramps. The sum starts at 2^23, so the one that is under way is rounded."""
     if len(x) % 8:
         return None
-    eighth = ptx("mul.rn.sat.f32 $0, $1, 0f3E000000;", f32, primitives.absolute(x))  # NaN gives 0
-    lines = [fma(eighth, slope, 2**23 + start) for slope, start in ((16, 0), (8, 2), (4, 4))]
-    codes = reduce(primitives.at_most, lines, constant(2**23 + 7, f32)).bits
+    size, total = primitives.absolute(x), constant(2**23, f32)
+    for start, rise in enumerate((4, 2, 1)):
+        ramp = instruction("fma.rn.sat", size, constant(0.5, f32), constant(-start, f32))  # NaN gives 0
+        total = fma(ramp, rise, total)
+    codes = total.bits
     words, excess = constant(0, u32), 0
     for nibble in reversed(range(8)):  # shift in the sign, which is clear in the GPU's own NaN, and then the code
         words = ptx("shf.l.wrap.b32 $0, $1, $2, 1;", u32, x[nibble::8].bits, words)

@@ -23,6 +23,13 @@ def ptx(text: str, result: DType, *operands: Lanes, volatile: bool = False) -> L
     return join([one(lane) for lane in range(count)])
 
 
+def statement(text: str, *operands: Lanes) -> None:
+    """`text` for its effect on memory, with `$0` onwards for the operands."""
+    signature = ir.FunctionType(ir.VoidType(), [operand.ir.type for operand in operands])
+    constraints = ",".join([*(_register(operand.dtype) for operand in operands), "~{memory}"])
+    builder().asm(signature, text, constraints, [operand.ir for operand in operands], True)
+
+
 def instruction(name: str, *operands: Lanes) -> Lanes:
     """One instruction, such as `fma.rn`, whose result has the type of its operands."""
     dtype = operands[0].dtype

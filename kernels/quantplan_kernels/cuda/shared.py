@@ -5,6 +5,7 @@ from typing import Any
 from llvmlite import ir
 
 from quantplan_kernels import memory
+from quantplan_kernels.cuda.ptx import statement
 from quantplan_kernels.lanes import DType, Lanes, builder, constant, i32, i64, llvm_type, u8
 from quantplan_kernels.primitives import branch, loop
 
@@ -28,11 +29,6 @@ def store(offset: Lanes, x: Lanes) -> None:
     builder().store(x.ir, _pointer(offset, x.dtype, len(x)), align=len(x) * x.dtype.itemsize)
 
 
-def _run(text: str, registers: str = "", *operands: ir.Value) -> None:
-    signature = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
-    builder().asm(signature, text, ",".join([*registers, "~{memory}"]), operands, True)
-
-
 def address_of(offset: Lanes) -> Lanes:
     """What the asynchronous copies take as their destination."""
     return Lanes(builder().ptrtoint(_pointer(offset), llvm_type(i32)), i32)
@@ -41,13 +37,13 @@ def address_of(offset: Lanes) -> Lanes:
 def start_copy(destination: Lanes, source: Lanes, size: int, present: Lanes) -> None:
     """Begin to copy `size` aligned bytes from device memory. Past the first `present` of them, zeros are written."""
     text = f"cp.async.{'cg' if size == memory.WIDEST else 'ca'}.shared.global [$0], [$1], {size}, $2;"
-    _run(text, "rlr", destination.ir, source.ir, present.ir)
+    statement(text, destination, source, present)
 
 
 def start_whole_copy(destination: Lanes, source: Lanes) -> None:
     """The same for 16 bytes that are all present, in a third of the instructions. A negative destination skips it."""
     text = "{.reg .pred wanted; setp.ge.s32 wanted, $0, 0; @wanted cp.async.cg.shared.global [$0], [$1], 16;}"
-    _run(text, "rl", destination.ir, source.ir)
+    statement(text, destination, source)
 
 
 def copy_bytes(offset: Lanes, address: Lanes, size: int, present: Lanes) -> None:
@@ -62,9 +58,9 @@ def copy_bytes(offset: Lanes, address: Lanes, size: int, present: Lanes) -> None
 
 def close_group() -> None:
     """The copies that this thread has begun since the last call become a group."""
-    _run("cp.async.commit_group;")
+    statement("cp.async.commit_group;")
 
 
 def wait_for_groups(still_running: int) -> None:
     """Wait for all of this thread's groups but the latest few."""
-    _run(f"cp.async.wait_group {still_running};")
+    statement(f"cp.async.wait_group {still_running};")

@@ -9,7 +9,7 @@ from quantplan_kernels.elementary.arithmetic import HUGE, choose, divide, ratio,
 from quantplan_kernels.elementary.coefficients import LOG
 from quantplan_kernels.elementary.precision import polynomial, rough_on_gpu
 from quantplan_kernels.lanes import Lanes, constant, i32
-from quantplan_kernels.primitives import absolute, fma, where
+from quantplan_kernels.primitives import absolute, fma, minimum, where
 from quantplan_kernels.target import Primitive
 
 _LN2 = math.log(2)
@@ -84,8 +84,16 @@ def asinh(x: Lanes) -> Lanes:
     return times_sign(_area(a, fma(a, ratio(a, 1 + tame_sqrt(fma(a, a, 1))), a)), x)
 
 
+@Primitive
 def acosh(x: Lanes) -> Lanes:
     return where(x < 1, np.nan, _area(x, x - 1 + tame_sqrt(fma(x, x, -1))))
+
+
+@rough_on_gpu(acosh)
+def _acosh(x: Lanes) -> Lanes:
+    """The root is never more than `x`, though the square may overflow. Halving keeps the sum finite."""
+    root = minimum(tame_sqrt(fma(x, x, -1)), x)
+    return where(x == 1, 0, fma(instruction("lg2.approx.ftz", fma(x, 0.5, root * 0.5)), _LN2, _LN2))
 
 
 def _log_odds(gap: Lanes, lesser: Lanes) -> Lanes:
@@ -98,8 +106,15 @@ def atanh(x: Lanes) -> Lanes:
     return times_sign(_log_odds(a + a, 1 - a) * 0.5, x)
 
 
+@Primitive
 def logit(x: Lanes) -> Lanes:
     lesser, gap = where(x < 0.5, x, 1 - x), fma(x, 2, -1)
     tiny = lesser < 2.0**-120  # the odds might overflow
     lifted = _log_odds(absolute(gap), where(tiny, lesser * 2.0**_LIFT, lesser))
     return times_sign(lifted + choose(tiny, _LIFT * _LN2, 0, x), gap)
+
+
+@rough_on_gpu(logit)
+def _logit(x: Lanes) -> Lanes:
+    gap, difference = fma(x, 2, -1), instruction("lg2.approx", x) - instruction("lg2.approx.ftz", 1 - x)
+    return where(absolute(gap) < 2.0**-4, gap * fma(gap * gap, 2 / 3, 2), difference * _LN2)

@@ -13,6 +13,7 @@ from quantplan_kernels.target import Primitive
 Definition: TypeAlias = Callable[..., Lanes]
 
 ROUGH_BITS = 11  # those of f16, the more precise of the 16-bit types
+APPROXIMATE_BITS = 16  # what is left of the GPU's approximate instructions, far out in a tail
 
 _bits: ContextVar[int] = ContextVar("bits")
 
@@ -32,12 +33,12 @@ def is_rough() -> bool:
 
 
 def rough_on_gpu(primitive: Primitive[..., Lanes]) -> Callable[[Definition], Definition]:
-    """Register what the GPU does for a rough result from f32. Its approximate instructions have about 22 bits."""
+    """Register what the GPU does from f32 with its approximate instructions, which have about 22 bits."""
 
     def register(definition: Definition) -> Definition:
         def overload(*args: Any) -> Lanes | None:
             narrow = all(arg.dtype == f32 for arg in args if isinstance(arg, Lanes))
-            return definition(*args) if narrow and is_rough() else None
+            return definition(*args) if narrow and _bits.get() <= APPROXIMATE_BITS else None
 
         primitive.overload("cuda")(overload)
         return definition

@@ -8,7 +8,7 @@ from quantplan_kernels.elementary.arithmetic import HUGE, any_lane, limit, neare
 from quantplan_kernels.elementary.coefficients import ASIN, ATAN, COS, SIN, TWO_OVER_PI
 from quantplan_kernels.elementary.precision import Fits, pieces, polynomial
 from quantplan_kernels.lanes import Lanes, constant, each, unsigned
-from quantplan_kernels.primitives import absolute, branch, fma, multiply_high, where
+from quantplan_kernels.primitives import absolute, branch, fma, multiply_high, rarely, where
 
 
 def _odd(fits: Fits, x: Lanes, square: Lanes) -> Lanes:
@@ -21,13 +21,13 @@ def _reduce(a: Lanes) -> tuple[Lanes, Lanes]:
     r = a
     for piece in pieces(1 / TWO_OVER_PI, a.dtype, 3):
         r = fma(whole, -piece, r)
-    far = (a > 2.0 ** (np.finfo(a.dtype).nmant * 0.7)) & (a < np.inf)
+    reach = 2.0 ** (np.finfo(a.dtype).nmant * 0.7)
 
-    def with_far_lanes() -> tuple[Lanes, Lanes]:
-        merged: tuple[Lanes, Lanes] = each(lambda new, old: where(far, new, old), _reduce_far(a), (k, r))
-        return merged
+    def mend(a: Lanes, k: Lanes, r: Lanes) -> tuple[Lanes, ...]:
+        return a, *each(lambda new, old: where((a > reach) & (a < np.inf), new, old), _reduce_far(a), (k, r))
 
-    return branch(any_lane(far), with_far_lanes, lambda: (k, r))
+    k, r = branch(any_lane(a > reach), lambda: rarely(mend, a, k, r)[1:], lambda: (k, r))
+    return k, r
 
 
 def _reduce_far(a: Lanes) -> tuple[Lanes, Lanes]:

@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
-from quantplan_kernels.elementary.precision import ROUGH_BITS
+from quantplan_kernels.elementary.precision import APPROXIMATE_BITS
 from quantplan_kernels.formats import FORMATS
 from quantplan_kernels.formulas import unary
 from quantplan_kernels.formulas.affine import Affine, FloatAffine, Grid
@@ -14,7 +12,6 @@ from quantplan_kernels.jobs.lookup import LOOKUPS
 from quantplan_kernels.jobs.scaling import Source
 from quantplan_kernels.lanes import Lanes, f32
 from quantplan_kernels.memory import from_word
-from quantplan_kernels.target import target
 from quantplan_kernels.tensors import GappedTensor, OptionalTensor, Tensor
 from quantplan_kernels.tracing import Arguments
 
@@ -58,9 +55,7 @@ def source(element: str, activation: str | None) -> Source:
     data = FORMATS[element]
     if activation is None:
         return Source([Tensor("input", data)], data.arithmetic)
-    # A rough sigmoid on the GPU is two instructions of about 22 bits each, which is plenty. A rough polynomial is not.
-    by_instructions = target().backend == "cuda" and data.arithmetic == f32 and activation != "gelu"
-    function = unary.activation(activation, ROUGH_BITS if by_instructions else np.finfo(data.arithmetic).nmant + 1)
+    function = unary.activation(activation, APPROXIMATE_BITS if data.arithmetic == f32 else 53)
     halves = [GappedTensor("gate", data), GappedTensor("up", data)]
     return Source(halves, data.arithmetic, lambda gate, up: function(gate) * up)
 

@@ -32,7 +32,17 @@ def look_up(table: np.ndarray[Any, Any], row: Lanes) -> Lanes:
         variable.initializer, variable.global_constant = array(bytearray(content)), True
         variable.linkage, variable.align = "internal", 128
     start = Lanes(builder().ptrtoint(module.globals[name], llvm_type(i64)), i64)
-    return memory.load(start + (row * table[0].nbytes).to(i64), table.dtype, table[0].size)
+    return memory.load(_row_address(start, row, table[0].nbytes), table.dtype, table[0].size)
+
+
+@Primitive
+def _row_address(start: Lanes, row: Lanes, size: int) -> Lanes:
+    return start + (row * size).to(i64)
+
+
+@_row_address.overload("cuda")
+def _row_address_in_one_step(start: Lanes, row: Lanes, size: int) -> Lanes:
+    return ptx(f"mad.wide.u32 $0, $1, {size}, $2;", i64, row, start)
 
 
 def spread_bits(bits: Lanes, count: int) -> Lanes:
@@ -79,11 +89,7 @@ def _translate_by_permuting(codes: Lanes, table: Sequence[int]) -> Lanes:
     """`prmt` picks among eight bytes by the nibbles of a selector. Bit 3 of each code then picks between two picks."""
     a, b, c, d = constant(np.array(table, u8).view(u32).tolist(), u32)
     nibbles = permute(codes | codes >> 4, codes, 0x20)
-
-    def pick(low: Lanes, high: Lanes, selector: Lanes) -> Lanes:
-        return ptx("prmt.b32 $0, $1, $2, $3;", u32, low, high, selector)
-
-    return pick(pick(a, b, nibbles & 0x7777), pick(c, d, nibbles & 0x7777), nibbles >> 1 & 0x4444 | 0x3210)
+    return permute(permute(a, b, nibbles & 0x7777), permute(c, d, nibbles & 0x7777), nibbles >> 1 & 0x4444 | 0x3210)
 
 
 @translate.overload("cpu")

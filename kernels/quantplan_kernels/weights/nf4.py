@@ -7,7 +7,7 @@ from llvmlite import ir
 
 from quantplan_kernels.lanes import Lanes, builder, constant, f32, join, u8, u16, u32
 from quantplan_kernels.primitives import at_most, call, where
-from quantplan_kernels.target import Primitive
+from quantplan_kernels.target import Primitive, target
 from quantplan_kernels.weights.bytewise import cpu_has, look_up, multiply_add, translate
 
 SHORTEST_BLOCK = 32
@@ -58,7 +58,8 @@ def nearest(x: Lanes) -> Lanes:
 
     A cubic finds the level just below, give or take less than half a step, which leaves one midpoint to compare with.
     """
-    x = at_most(x, 1)
+    if target().backend == "cpu":  # the GPU's NaN is all ones but for the sign, which comes to 15 as it is
+        x = at_most(x, 1)
     below = (multiply_add(multiply_add(multiply_add(x, -3.87, 0.4), x, 11.3), x, 6.66) + 1.5 * 2**23).bits
     return (below & 15) + ((_entries(_MIDPOINTS, below) - x).bits >> 31)
 

@@ -15,7 +15,8 @@ NF4_TABLE_BYTES = 256 * 32 * 4  # two levels for each byte of codes, with a copy
 class Staging(NamedTuple):
     """A block of `down` × `across` warps. A warp has `tiles` tiles of rows, and every `across`th chunk of them.
 
-    A stage holds one step of the block: packed rows, then activations, then NF4's scales.
+    A cluster of `parts` blocks has the same rows, and each block its own stretch of columns. A stage holds one
+    step of the block: packed rows, then activations, then NF4's scales.
     """
 
     format: str
@@ -24,6 +25,7 @@ class Staging(NamedTuple):
     down: int
     across: int
     stages: int
+    parts: int
     scales: int  # the `absmax` values in a span: 1 or 2 for NF4, and 0 for GGUF
 
     @property
