@@ -1,6 +1,7 @@
 """Quantization kernels behind a plan API: describe a problem, `select` a plan, `run` it on your own memory."""
 
 from quantplan import functional
+from quantplan.catalogue import list_skus
 from quantplan.elements import ElementKind
 from quantplan.errors import (
     BufferTooSmallError,
@@ -21,7 +22,7 @@ from quantplan.ops.gguf import *
 from quantplan.ops.microscaling import *
 from quantplan.ops.nf4 import *
 from quantplan.ops.unary import *
-from quantplan.plan import Plan, select
+from quantplan.plan import Plan, read_descriptor, select
 from quantplan.selection import Cost
 from quantplan.sku import KernelSku, PlanPreference, PrecisionGuarantee
 from quantplan.tensor_ref import TensorRef
@@ -51,6 +52,8 @@ __all__ = [
     "UnsupportedError",
     "WorkspaceTooSmallError",
     "functional",
+    "list_skus",
+    "read_descriptor",
     "select",
 ]
 __all__ += affine.__all__

@@ -26,7 +26,7 @@ class ElementKind(StrEnum):
     @classmethod
     def _missing_(cls, value: object) -> "ElementKind":
         name = dtype_name(value)
-        spelling = _fold(name)
+        spelling = fold(name)
         if spelling in _SPELLINGS:
             return _SPELLINGS[spelling]
         if spelling.startswith("float8"):
@@ -70,12 +70,13 @@ def arithmetic_of(element: ElementKind) -> ElementKind:
     return ElementKind.F64 if element is ElementKind.F64 else ElementKind.F32
 
 
-def _fold(name: str) -> str:
-    return name.lower().replace("_", "").replace("-", "")
+def fold(name: str) -> str:
+    """What the ways to type one name have in common."""
+    return "".join(name.lower().replace("_", " ").replace("-", " ").split())
 
 
 _SPELLINGS = {
-    _fold(name): element
+    fold(name): element
     for element, traits in TRAITS.items()
     for name in (element.value, traits.dtype.name, *traits.spellings.split())
 }

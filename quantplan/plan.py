@@ -1,17 +1,18 @@
 """`Plan`, the base of every op, and `select`, which makes one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 from types import MappingProxyType
 from typing import Any, ClassVar, Generic, NoReturn, Self, TypeVar, get_args
 
+from quantplan import saved
 from quantplan.binding import Binder, word_names
-from quantplan.devices import device_name, open_device
+from quantplan.devices import Device, device_name, open_device
 from quantplan.errors import InvalidProblemError, UnsupportedError
 from quantplan.models import Model
 from quantplan.operands import Operand
 from quantplan.runtime import cpu, cuda
-from quantplan.runtime.launch import Execute
+from quantplan.runtime.launch import Execute, Launch, packing
 from quantplan.selection import Candidate, Cost, Program, Setting, choose, sm_number, verdicts, workspace_size
 from quantplan.sku import KernelSku, PlanPreference, PrecisionGuarantee
 
@@ -20,7 +21,7 @@ A = TypeVar("A")
 P = TypeVar("P", bound="Plan[Any, Any]", covariant=True)
 
 _NO_PREFERENCE = PlanPreference()
-_plan_types: dict[type, type["Plan[Any, Any]"]] = {}
+_plan_types: dict[type[Any], type["Plan[Any, Any]"]] = {}
 
 
 class Plan(Generic[D, A]):
@@ -107,15 +108,24 @@ class Plan(Generic[D, A]):
 
     def explain(self) -> str:
         """The kernel that was chosen, and why each other candidate was not."""
-        lines = [f"{self.sku.id} on {self.device}"]
+        lines = (f"  {variant} ({method}): {outcome}" for variant, method, outcome in self._outcomes())
+        return "\n".join([f"{self.sku.id} on {self.device}", *lines])
+
+    def _outcomes(self) -> Iterator[tuple[str, str, str]]:
         problem = self._pose(self._setting)[1]
         for candidate, outcome in verdicts(self._candidates, problem, self._setting):
             if candidate.variant == self.sku.variant:
                 outcome = "chosen"
             elif not isinstance(outcome, str):
                 outcome = f"would serve, but {candidate.drawback(problem) or 'is slower'}"
-            lines.append(f"  {candidate.variant} ({candidate.method}): {outcome}")
-        return "\n".join(lines)
+            yield candidate.variant, candidate.method, outcome
+
+    def _compile_for_the_cache(self) -> None:
+        """What `select` would compile if this plan's architecture were a GPU."""
+        words, instructions = word_names(tuple(self.operands)), sm_number(self.sku.arch)
+        for step in self._program.launches:
+            if isinstance(step, Launch):
+                cuda.cubin(step.recipe, packing(step, words)[0].layout, instructions, self._setting.device.sm)
 
     @cached_property
     def _binder(self) -> Binder:
@@ -136,7 +146,7 @@ class Plan(Generic[D, A]):
         return f"<{type(self).__name__} {self.sku.id} on {self.device}>"
 
 
-class Descriptor(Model, Generic[P]):
+class Descriptor(saved.Saved, Generic[P]):
     """A problem, in plain values. Its type parameter tells editors which plan `select` returns."""
 
 
@@ -151,6 +161,20 @@ def select(desc: Descriptor[P], preference: PlanPreference | None = None, *, dev
         raise InvalidProblemError(f"preference: expected a PlanPreference or None, got {type(preference).__name__}")
     plan: P = _select(desc, preference, device_name(device))
     return plan
+
+
+def read_descriptor(text: str | bytes) -> Descriptor[Any]:
+    """The descriptor of whichever type some JSON names, as `model_dump_json` wrote it or as someone typed it."""
+    desc: Descriptor[Any] = saved.read(text, _plan_types)
+    return desc
+
+
+def skus_for(desc: Descriptor[Any], preference: PlanPreference, device: Device) -> list[KernelSku]:
+    """The SKU of each candidate that could serve. Nothing is compiled."""
+    blank, setting = object.__new__(_plan_type(desc)), Setting(device, preference)
+    vars(blank)["descriptor"] = desc
+    outcomes = verdicts(blank._candidates, blank._pose(setting)[1], setting)
+    return [outcome.sku for _, outcome in outcomes if not isinstance(outcome, str)]
 
 
 @lru_cache(maxsize=1024)

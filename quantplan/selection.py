@@ -8,11 +8,13 @@ from typing import Generic, NamedTuple, TypeVar
 from quantplan.binding import WORKSPACE_ALIGNMENT
 from quantplan.devices import Device
 from quantplan.errors import UnsupportedError
-from quantplan.runtime.launch import Step
+from quantplan.runtime.launch import Launch, Step
 from quantplan.sku import KernelSku, PlanPreference
 from quantplan.vocabulary import ArchSku, BackendKind
 
 Problem = TypeVar("Problem")
+
+_MOST_BLOCKS = 2**31 - 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,4 +111,7 @@ def _judge(candidate: Candidate[Problem], problem: Problem, preference: PlanPref
     program, limit = candidate.build(problem), preference.max_workspace_bytes
     if limit is not None and workspace_size(program) > limit:
         return f"it needs a workspace of {workspace_size(program)} bytes, and the preference allows {limit}"
+    for step in () if candidate.backend is BackendKind.CPU else program.launches:
+        if isinstance(step, Launch) and step.work > _MOST_BLOCKS:
+            return f"{step.work} blocks of threads are too many for one launch"
     return program

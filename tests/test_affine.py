@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import quantplan as qp
-from tests import samples
-from tests.harness import FLOATS, assert_follows_reference, assert_same_bits, dtype_of, pairwise, run, variants
+from quantplan.verification import samples
+from quantplan.verification.samples import dtype_of
+from tests.harness import FLOATS, assert_follows_reference, assert_same_bits, pairwise, run, variants
+from tests.shapes import granularity, misalign
 
 OPS = ["Quantize", "Dequantize", "FakeQuantize", "QuantizeBackward", "DequantizeBackward", "FakeQuantizeBackward"]
 CODES = ["s8", "u8", "s4", "u4", "fp8e4m3", "fp8e5m2"]
@@ -34,7 +36,7 @@ def kernel_problem(op, variant, narrow_scale, **fields):
 @pytest.mark.parametrize("case", KERNELS)
 def test_each_formula_format_and_lookup(device, case):
     desc, preference = kernel_problem(**case)
-    inputs = samples.affine_inputs(np.random.default_rng(0), desc)
+    inputs = samples.exact_inputs(np.random.default_rng(0), desc)
     assert_follows_reference(desc, device, preference, **inputs)
     inputs.pop("zero_point", None)
     for name in qp.select(desc, device=device).operands:
@@ -53,12 +55,12 @@ def test_each_formula_format_and_lookup(device, case):
 def test_random_shapes_ranges_and_offsets_in_every_variant(device, op, element, quantized):
     rng = np.random.default_rng(1)
     for _ in range(60):
-        whole = describe(op, element=element, quantized=quantized, **samples.granularity(rng, even="4" in quantized))
+        whole = describe(op, element=element, quantized=quantized, **granularity(rng, even="4" in quantized))
         q_min, q_max = sorted(rng.integers(whole.q_min, whole.q_max + 1, 2))
         desc = whole.model_copy(update={"q_min": q_min, "q_max": q_max}) if rng.random() < 0.5 else whole
-        inputs = samples.affine_inputs(rng, desc)
+        inputs = samples.exact_inputs(rng, desc)
         for preference in variants(desc, device):
-            offsets = samples.misalign(rng, qp.select(desc, device=device).operands)
+            offsets = misalign(rng, qp.select(desc, device=device).operands)
             assert_follows_reference(desc, device, preference, offsets, **inputs)
 
 
@@ -161,4 +163,4 @@ def test_python_numbers_equal_one_element_tensors(device, element):
 )
 def test_extreme_shapes(device, fields):
     desc = describe("Quantize", element="bf16", **fields)
-    assert_follows_reference(desc, device, **samples.affine_inputs(np.random.default_rng(6), desc))
+    assert_follows_reference(desc, device, **samples.exact_inputs(np.random.default_rng(6), desc))

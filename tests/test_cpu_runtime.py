@@ -8,11 +8,11 @@ import torch
 import quantplan as qp
 from quantplan.reference import evaluate
 from quantplan.runtime.threads import thread_count
-from tests import samples
+from quantplan.verification import samples
 from tests.harness import assert_follows_reference, assert_same_bits, python, run
 
 DESC = qp.QuantizeDescriptor(kind="per_token", element="f32", shape=(1001, 1022), quantized="s4")
-INPUTS = samples.affine_inputs(np.random.default_rng(0), DESC)
+INPUTS = samples.exact_inputs(np.random.default_rng(0), DESC)
 
 
 @pytest.mark.parametrize("threads", ["1", "2", "7"])

@@ -86,3 +86,24 @@ def test_models_are_frozen_hashable_and_survive_json_and_pickle():
             assert hash(copy) == hash(model)
         with pytest.raises(ValidationError, match="frozen"):
             setattr(model, next(iter(type(model).model_fields)), None)
+
+
+@pytest.mark.parametrize(
+    ("op", "fields", "message"),
+    [
+        ("ComputeScale", {"quantized": "u8"}, "a symmetric scale needs a signed type"),
+        ("DynamicQuantize", {"q_max": 0}, "q_max of at least 1"),
+        ("DynamicQuantize", {"quantized": "e4m3", "mode": "asymmetric"}, "cannot be asymmetric"),
+        ("DynamicQuantize", {"quantized": "e5m2", "q_min": -1}, "does not use q_min or q_max"),
+        ("DynamicQuantize", {"quantized": "i32"}, "only in fake quantize"),
+        ("GatedQuantize", {"quantized": "u4"}, "needs a signed type"),
+        ("GatedQuantize", {"activation": "tanh"}, "activation"),
+        ("MxQuantize", {"format": "nvfp4", "scale_rounding": "floor"}, "nvfp4 does not use scale_rounding"),
+        ("MxQuantize", {"format": "mxfp4", "shape": (4, 33)}, "must be even"),
+        ("MxDequantize", {"format": "mxfp8", "shape": ()}, "too few axes"),
+    ],
+)
+def test_computed_scales_that_make_no_sense(op, fields, message):
+    usual = {"element": "f16", "shape": (4, 32)} | ({} if "format" in fields else {"kind": "per_token"})
+    with pytest.raises(ValidationError, match=message):
+        getattr(qp, f"{op}Descriptor")(**usual | fields)

@@ -4,17 +4,10 @@ import numpy as np
 import pytest
 
 import quantplan as qp
-from tests import samples
-from tests.harness import (
-    FLOATS,
-    assert_follows_reference,
-    assert_same_bits,
-    dtype_of,
-    needs_gpu,
-    pairwise,
-    run,
-    variants,
-)
+from quantplan.verification import samples
+from quantplan.verification.samples import dtype_of
+from tests.harness import FLOATS, assert_follows_reference, assert_same_bits, needs_gpu, pairwise, run, variants
+from tests.shapes import granularity, misalign
 from tests.test_affine import DIVISIONS, describe
 
 TARGETS = [
@@ -68,13 +61,13 @@ def test_each_rule_format_and_schedule(device, case):
 def test_random_shapes_ranges_and_offsets_in_every_variant(device, element, mode, quantized):
     rng = np.random.default_rng(1)
     for _ in range(120):
-        fields = samples.granularity(rng, even=quantized == "u4")
+        fields = granularity(rng, even=quantized == "u4")
         if quantized == "u4":
             fields["q_min"], fields["q_max"] = sorted(rng.integers(0, 16, 2))
         desc = describe("DynamicQuantize", element=element, mode=mode, quantized=quantized, **fields)
         x = samples.blocks_of_every_sort(rng, desc)
         for preference in variants(desc, device):
-            offsets = samples.misalign(rng, ["input", "scale", "zero_point", "output", "workspace"])
+            offsets = misalign(rng, ["input", "scale", "zero_point", "output", "workspace"])
             assert_follows_reference(desc, device, preference, offsets, input=x)
 
 

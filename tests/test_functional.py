@@ -11,9 +11,9 @@ from quantplan.functional import calls
 from quantplan.reference import evaluate
 from quantplan.reference.gemm import truth
 from quantplan.reference.gguf import plausible_blocks
+from quantplan.verification.samples import cast, floats
 from tests.frameworks import FRAMEWORKS, to_numpy
 from tests.harness import assert_same_bits, needs_gpu, python
-from tests.samples import cast, floats
 
 RNG = np.random.default_rng(0)
 X = floats(RNG, (3, 4, 64), "f16", specials=0)

@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 
 import quantplan as qp
-from quantplan.reference import codes, evaluate
-from tests import samples
-from tests.harness import FLOATS, assert_follows_reference, assert_same_bits, copy_on, pairwise, run, variants
+from quantplan.reference import evaluate
+from quantplan.verification import samples
+from quantplan.verification.findings import ranks
+from quantplan.verification.running import copy_on
+from tests.harness import FLOATS, assert_follows_reference, assert_same_bits, pairwise, run, variants
+from tests.shapes import granularity
 from tests.test_dynamic import PROBLEMS, pinned
 
 KERNELS = pairwise(
@@ -32,13 +35,6 @@ def draw(rng, desc):
     return inputs
 
 
-def ranks(stored, quantized):
-    """Codes as integers, so that neighbours differ by one."""
-    if "fp8" not in quantized:
-        return codes.load(stored, quantized)
-    return np.where(np.signbit(stored), -1, 1) * (stored.view(np.uint8) & 127)
-
-
 @pytest.mark.parametrize("case", KERNELS)
 def test_codes_are_within_one_of_the_truth_and_nearly_all_equal(device, case):
     desc, preference = kernel_problem(device, **case)
@@ -57,7 +53,7 @@ def test_codes_are_within_one_of_the_truth_and_nearly_all_equal(device, case):
 def test_relu_is_exact_in_every_variant(device, dynamic):
     rng = np.random.default_rng(1)
     for _ in range(25):
-        fields = {"element": "bf16", "activation": "relu", "dynamic": dynamic, **samples.granularity(rng)}
+        fields = {"element": "bf16", "activation": "relu", "dynamic": dynamic, **granularity(rng)}
         desc = qp.GatedQuantizeDescriptor(**fields)
         inputs = draw(rng, desc) | {"gate": samples.floats(rng, desc.shape, "bf16", specials=0.001)}
         for preference in variants(desc, device):

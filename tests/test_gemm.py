@@ -12,12 +12,12 @@ from pydantic import ValidationError
 
 import quantplan as qp
 from quantplan.reference.gemm import truth
-from quantplan.reference.gguf import plausible_blocks
+from quantplan.verification.findings import product_inputs
+from quantplan.verification.samples import cast, dtype_of
 from tests.frameworks import to_numpy, to_torch
-from tests.harness import HAS_GPU, args_for, assert_same_bits, dtype_of, needs_gpu, pairwise, run, variants
+from tests.harness import HAS_GPU, args_for, assert_same_bits, needs_gpu, pairwise, run, variants
 from tests.ptx import checked_ptx
-from tests.samples import cast
-from tests.weights import GGUF_FORMATS, any_nf4
+from tests.weights import GGUF_FORMATS
 
 ELEMENTS = ["bf16", "f16", "f32"]
 CEILINGS = {"bf16": 2e-2, "f16": 3e-3, "f32": 1e-4}
@@ -36,13 +36,8 @@ def block_of(format):
 
 
 def random_inputs(desc, seed=0, *, bias=True):
-    rng, count = np.random.default_rng(seed), desc.n * desc.k
-    inputs = {"activation": cast(rng.normal(0, 1, (desc.m, desc.k)), desc.element)}
-    if isinstance(desc, qp.Nf4GemmDescriptor):
-        inputs["weight"], inputs["absmax"] = any_nf4(rng, count, desc.block_size)
-    else:
-        inputs["weight"] = plausible_blocks(rng, desc.format, count // desc.format.block_size)
-    return inputs | ({"bias": cast(rng.normal(0, 10, desc.n), desc.element)} if bias else {})
+    inputs = product_inputs(np.random.default_rng(seed), desc)
+    return {name: array for name, array in inputs.items() if bias or name != "bias"}
 
 
 def assert_keeps_guarantee(desc, device, preference, inputs, offsets=None):
@@ -102,6 +97,17 @@ def test_many_rows_and_tokens(device, format, m, n):
     inputs = random_inputs(desc)
     for preference in variants(desc, device):
         assert_keeps_guarantee(desc, device, preference, inputs)
+
+
+@needs_gpu
+@pytest.mark.parametrize("format", ["NF4", "Q4_K", "Q5_0"])
+@pytest.mark.parametrize("m", [5, 13, 21, 60])
+def test_every_layout_of_the_tensor_core_kernel(format, m):
+    for n in (4001, 6001, 14001):
+        desc = describe(format, "bf16", m, n, 1280 + 32 * (block_of(format) == 32))
+        inputs = random_inputs(desc)
+        for allow_sm90a in (True, False):
+            assert_keeps_guarantee(desc, "cuda", qp.PlanPreference(variant="mma", allow_sm90a=allow_sm90a), inputs)
 
 
 @pytest.mark.parametrize("k", [2**16, 2**16 - 1])
@@ -268,6 +274,7 @@ def test_bad_problems_say_why():
 def test_tensor_core_ptx(format, element, m, sm):
     (text,) = checked_ptx(describe(format, element, m, 4096, 4096), None, sm)
     assert f"mma.sync.aligned.m16n8k16.row.col.f32.{element}" in text
+    assert ("griddepcontrol.wait" in text) == (sm == 90)
 
 
 @pytest.mark.parametrize(("format", "m", "sm"), [("NF4", 1, 80), ("Q6_K", 4, 90)])

@@ -5,8 +5,9 @@ import pytest
 
 import quantplan as qp
 from quantplan.reference import evaluate
-from tests import samples
-from tests.harness import FLOATS, assert_follows_reference, assert_same_bits, dtype_of, pairwise, run, variants
+from quantplan.verification import samples
+from quantplan.verification.samples import dtype_of
+from tests.harness import FLOATS, assert_follows_reference, assert_same_bits, pairwise, run, variants
 
 FORMATS = ["mxfp8 floor", "mxfp8 rceil", "mxfp4 floor", "mxfp4 rceil", "nvfp4"]
 KERNELS = pairwise(format=FORMATS, element=FLOATS, width=[96, 112, 70])

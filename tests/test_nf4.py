@@ -8,9 +8,11 @@ from pydantic import ValidationError
 
 import quantplan as qp
 from quantplan.reference.nf4 import CODE_BOOK
-from tests import samples
-from tests.harness import FLOATS, assert_follows_reference, assert_same_bits, dtype_of, run, variants
+from quantplan.verification import samples
+from quantplan.verification.samples import dtype_of
+from tests.harness import FLOATS, assert_follows_reference, assert_same_bits, run, variants
 from tests.ptx import checked_ptx
+from tests.shapes import misalign
 from tests.weights import any_nf4
 
 BLOCK_SIZES = [32, 64, 128, 256, 512, 1024, 2048, 4096]
@@ -46,7 +48,7 @@ def test_encoding_any_count_at_any_address(device, element):
             desc = qp.Nf4QuantizeDescriptor(element=element, shape=(count,), block_size=block_size)
             x = samples.floats(rng, (count,), element, specials=0.5 / block_size)
             for preference in variants(desc, device):
-                assert_follows_reference(desc, device, preference, samples.misalign(rng, ["input", "output"]), input=x)
+                assert_follows_reference(desc, device, preference, misalign(rng, ["input", "output"]), input=x)
 
 
 def test_encoding_at_and_beside_every_midpoint_and_everywhere_between(device):

@@ -7,8 +7,8 @@ import pytest
 
 import quantplan as qp
 from quantplan.reference import evaluate
+from quantplan.verification.samples import cast
 from tests.harness import ROOT, assert_same_bits, run, variants
-from tests.samples import cast
 
 VECTORS = [
     pytest.param(vector, id=f"{path.stem}: {vector['case']}")

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from quantplan.torch import compat
+from quantplan.verification.samples import floats
 from tests.frameworks import to_numpy, to_torch
 from tests.harness import assert_same_bits
-from tests.samples import floats
 
 E4M3 = torch.float8_e4m3fn
 

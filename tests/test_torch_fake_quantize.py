@@ -5,8 +5,9 @@ import pytest
 import torch
 
 import quantplan as qp
-from tests import samples
-from tests.harness import assert_same_bits, dtype_of, run
+from quantplan.verification import samples
+from quantplan.verification.samples import dtype_of
+from tests.harness import assert_same_bits, run
 
 TORCH_TYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
 

@@ -5,9 +5,11 @@ import pytest
 import torch
 
 import quantplan as qp
+from quantplan.verification import samples
+from quantplan.verification.running import copy_on
 from quantplan_kernels.formulas.unary import KINDS
-from tests import samples
-from tests.harness import FLOATS, args_for, assert_follows_reference, assert_same_bits, copy_on, run
+from tests.harness import FLOATS, args_for, assert_follows_reference, assert_same_bits, run
+from tests.shapes import granularity, misalign
 from tests.unary_samples import OPS, arguments, assert_within_guarantee, neighbours, unary_problem
 
 
@@ -112,10 +114,10 @@ def test_whole_results_come_out_whole(device, element):
 def test_random_shapes_and_offsets(device, element):
     rng = np.random.default_rng(1)
     shapes = [(), (0,), (3, 0, 2), (2, 1, 2, 3, 1, 2, 2, 3), (2**21 + 4099,)]
-    for shape in [*shapes, *(samples.granularity(rng)["shape"] for _ in range(20))]:
+    for shape in [*shapes, *(granularity(rng)["shape"] for _ in range(20))]:
         for backward in (False, True):
             desc, inputs = unary_problem("hardtanh", element, backward, samples.floats(rng, shape, element), (-9, 7))
-            assert_follows_reference(desc, device, None, samples.misalign(rng, ["x", "y", "dy", "dx"]), **inputs)
+            assert_follows_reference(desc, device, None, misalign(rng, ["x", "y", "dy", "dx"]), **inputs)
 
 
 @pytest.mark.parametrize(("backward", "shared"), [(False, "x"), (True, "x"), (True, "dy")])

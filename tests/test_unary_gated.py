@@ -6,8 +6,9 @@ import torch
 from torch.nn import functional
 
 import quantplan as qp
-from tests import samples
+from quantplan.verification import samples
 from tests.harness import FLOATS, assert_same_bits, pairwise, run, variants
+from tests.shapes import granularity, misalign
 from tests.unary_samples import arguments, assert_within_guarantee, factors
 
 GATES = {"glu": torch.sigmoid, "reglu": functional.relu, "swiglu": functional.silu, "geglu": functional.gelu}
@@ -34,12 +35,12 @@ def test_the_guarantee_holds(device, kind, backward, element):
 @pytest.mark.parametrize("case", pairwise(kind=list(GATES), element=FLOATS, backward=[False, True]))
 def test_any_axis_shape_offset_and_variant(device, case):
     rng = np.random.default_rng(1)
-    for shape in [(0,), (1,), (3, 0), (0, 4), (70, 127), *(samples.granularity(rng)["shape"] for _ in range(12))]:
+    for shape in [(0,), (1,), (3, 0), (0, 4), (70, 127), *(granularity(rng)["shape"] for _ in range(12))]:
         axis = int(rng.integers(-len(shape), len(shape)))
         desc, inputs = gated_problem(**case, b=samples.floats(rng, shape, case["element"]), axis=axis)
         ((name, expected),) = assert_within_guarantee(desc, device, **inputs).items()
         for preference in variants(desc, device):
-            offsets = samples.misalign(rng, ["x", "y", "dy", "dx"])
+            offsets = misalign(rng, ["x", "y", "dy", "dx"])
             assert_same_bits(run(desc, device, preference, offsets, **inputs)[name], expected, str(preference))
 
 

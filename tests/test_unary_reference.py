@@ -7,8 +7,8 @@ from mpmath import MPContext
 import quantplan as qp
 from quantplan.reference import evaluate
 from quantplan.reference.accuracy import error_shares, truth
+from quantplan.verification import samples
 from quantplan_kernels.elementary import coefficients
-from tests import samples
 from tests.harness import FLOATS
 from tests.unary_samples import OPS, PARAMS, ROOTS, unary_problem
 from tools import fit_polynomials

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import quantplan as qp
-from tests.harness import SENTINEL
+from quantplan.verification.running import SENTINEL
 
 DESC = qp.QuantizeDescriptor(kind="per_channel", element="f32", shape=(4, 8), axis=0)
 X = np.arange(32, dtype=np.float32).reshape(4, 8)

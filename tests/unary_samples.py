@@ -7,9 +7,10 @@ import pytest
 
 import quantplan as qp
 from quantplan.reference.accuracy import error_shares
+from quantplan.verification import samples
+from quantplan.verification.samples import dtype_of
 from quantplan_kernels.formulas.unary import KINDS
-from tests import samples
-from tests.harness import dtype_of, run
+from tests.harness import run
 
 OPS = [
     pytest.param(kind, backward, id=kind + "_backward" * backward)

@@ -20,8 +20,6 @@ from quantplan_kernels.weights.staging import SPAN
 CUDA, CPU = BackendKind.CUDA, BackendKind.CPU
 _OPERANDS = words("activation", "weight", "absmax", "bias", "output")
 _LONGEST_ROW = 2**22  # so that a block's rows are within 2^31 bytes
-_MOST_BLOCKS = 2**31 - 1
-_CACHED_WEIGHTS = 20 * 2**20  # as many as stay in L2 between their decoding and a library's product
 
 
 def most_tokens(problem: Product) -> int:
@@ -30,7 +28,7 @@ def most_tokens(problem: Product) -> int:
         return 16
     if _not_for_tensor_cores(problem):
         return 24 if problem.element is ElementKind.F32 else 8
-    return 128 if problem.n * problem.k > _CACHED_WEIGHTS else 64
+    return 128 if problem.setting.arch(ArchSku.SM90) is ArchSku.SM90 else 64
 
 
 def _too_many_tokens(problem: Product) -> str | None:
@@ -52,21 +50,11 @@ def _grid(problem: Product, rows: int, tokens: int) -> tuple[int, Constants]:
     return ceil_div(problem.n, rows) * token_tiles, {"token_tiles": divisor(max(1, token_tiles))}
 
 
-def _too_many_blocks(problem: Product, rows: int, tokens: int) -> str | None:
-    too_many = _grid(problem, rows, tokens)[0] > _MOST_BLOCKS
-    return f"an output of {problem.m} × {problem.n} is too much for one launch" if too_many else None
-
-
 def _dot_tile(problem: Product) -> tuple[int, int]:
     """Rows and tokens."""
     if problem.setting.backend is CUDA:
         return (4, 1) if problem.m == 1 else (4, 4)
     return (1, 1) if problem.m == 1 else (1, 4)
-
-
-def _dot_objection(problem: Product) -> str | None:
-    on_gpu = problem.setting.backend is CUDA
-    return wrong_element(problem) or (_too_many_blocks(problem, *_dot_tile(problem)) if on_gpu else None)
 
 
 def _dot_drawback(problem: Product) -> str | None:
@@ -94,10 +82,6 @@ def _not_for_tensor_cores(problem: Product) -> str | None:
     return f"a row of {problem.k} is more than {_LONGEST_ROW}" if problem.k > _LONGEST_ROW else wrong_element(problem)
 
 
-def _mma_objection(problem: Product) -> str | None:
-    return _not_for_tensor_cores(problem) or _too_many_blocks(problem, 16, 32)
-
-
 def _mma(problem: Product) -> Program:
     layout, arch = staging.choose(problem), problem.setting.arch(ArchSku.SM90)
     tile = f"{layout.rows}x{layout.tokens}x{layout.columns}"
@@ -112,10 +96,10 @@ def _mma(problem: Product) -> Program:
 
 
 CANDIDATES = (
-    Candidate("mma", CUDA, "decodes in registers, for the tensor cores", _mma_objection, _mma, _too_many_tokens),
+    Candidate("mma", CUDA, "decodes in registers, for the tensor cores", _not_for_tensor_cores, _mma, _too_many_tokens),
     *(
         Candidate(
-            "dot", backend, "decodes in registers, for f32 sums", _dot_objection, partial(_dot, backend), _dot_drawback
+            "dot", backend, "decodes in registers, for f32 sums", wrong_element, partial(_dot, backend), _dot_drawback
         )
         for backend in (CUDA, CPU)
     ),

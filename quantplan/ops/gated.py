@@ -145,7 +145,7 @@ class _GatedPlan(Plan[D, A]):
     _backward: ClassVar[bool]
     _candidates = tuple(
         Candidate(variant, backend, method, partial(_objection, variant), partial(_build, variant))
-        for backend in BackendKind
+        for backend in (BackendKind.CUDA, BackendKind.CPU)
         for variant, method in _METHODS.items()
     )
 

@@ -20,6 +20,7 @@ class Job:
     read_bits: int
     written_bits: int = 0  # of an element's result, if it has one
     inputs: int = 1
+    longest_run: int = 2**40  # of elements with one scale, where the format fixes that
 
 
 @dataclass(frozen=True, eq=False)

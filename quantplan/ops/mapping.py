@@ -58,6 +58,7 @@ LOOKUPS = (
 @cache
 def _kernel(job: Job, backend: BackendKind, lookup: str) -> tuple[Recipe, flat.Tiling]:
     tiling = flat.tiling(backend, lookup, job.read_bits, job.written_bits)
+    tiling = tiling._replace(lanes=min(tiling.lanes, job.longest_run))
     return Recipe.of(job.name, {**job.options, "lookup": lookup}, "flat", tiling.options()), tiling
 
 

@@ -92,13 +92,15 @@ class MxDequantizeArgs(_Args):
 
 @cache
 def _kernel(format: str, element: ElementKind, rounding: str | None, arch: ArchSku, *, encodes: bool) -> tuple[Op, Job]:
-    name, codes = "quantize" if encodes else "dequantize", _FORMATS[format].codes
+    name, (group_size, codes, _, _) = "quantize" if encodes else "dequantize", _FORMATS[format]
     options = {"format": format, "element": element.value} | ({"scale_rounding": rounding} if encodes else {})
     bits = TRAITS[element].bits, TRAITS[codes].bits
     operands = words("input", "scale", "output", numbers=("global_scale",))
     stored = ElementKind.U8 if codes is ElementKind.U4 else codes
     op = Op(f"mx_{name}", element, stored, arch, exact_guarantee(ElementKind.F32), (format, rounding), 1 + 2 * encodes)
-    return op, Job(f"microscaling.{name}", options, operands, *(bits if encodes else bits[::-1]))
+    return op, Job(
+        f"microscaling.{name}", options, operands, *(bits if encodes else bits[::-1]), longest_run=group_size
+    )
 
 
 def mx_operands(format: str, shape: tuple[int, ...], role: Role) -> tuple[Operand, Operand]:

@@ -10,7 +10,7 @@ from quantplan.vocabulary import ArchSku
 from quantplan_kernels.weights.staging import SPAN, Staging
 
 # A block's tiles for each warp, its warps down and across, its stages, and the blocks in a cluster.
-_FOR_FEW_TOKENS = (2, 1, 4, 3, 1), (2, 2, 4, 2, 2), (1, 7, 2, 2, 1), (1, 7, 2, 2, 2)
+_FOR_FEW_TOKENS = (2, 1, 4, 3, 1), (2, 2, 2, 3, 2), (1, 7, 2, 2, 1), (1, 7, 2, 2, 2)
 _FOR_FEW_TOKENS_IN_NF4 = (2, 1, 4, 3, 1), (2, 2, 2, 3, 2), (1, 7, 1, 2, 2), (1, 7, 2, 2, 1)
 _FOR_MANY_TOKENS = (2, 2, 2, 2, 2), (2, 4, 1, 2, 2), (2, 7, 1, 2, 2), (2, 4, 1, 2, 1)
 _FOR_LITTLE_SHARED_MEMORY = (1, 7, 1, 2, 1), (1, 2, 2, 2, 1), (1, 2, 1, 2, 1)
@@ -28,7 +28,7 @@ def choose(problem: Product) -> Staging:
     clusters = setting.arch(ArchSku.SM90) is ArchSku.SM90
 
     def cost(layout: Staging) -> float:
-        blocks = ceil_div(n, layout.rows) * ceil_div(m, layout.tokens) * layout.parts
+        blocks = ceil_div(n or 1, layout.rows) * ceil_div(m or 1, layout.tokens) * layout.parts
         each = (layout.rows + _TOKEN_IN_ROWS * min(m, layout.tokens)) / layout.parts
         share = ceil_div(blocks, setting.device.processors)
         return share * each + _CLUSTER_IN_ROWS * (layout.parts > 1 and share == 1)

@@ -170,7 +170,8 @@ A = TypeVar("A")
 class _UnaryPlan(Plan[D, A]):
     _backward: ClassVar[bool]
     _candidates = tuple(
-        Candidate("flat", backend, "vectors in memory order", _objection, _build) for backend in BackendKind
+        Candidate("flat", backend, "vectors in memory order", _objection, _build)
+        for backend in (BackendKind.CUDA, BackendKind.CPU)
     )
 
     def _pose(self, setting: Setting) -> tuple[dict[str, Operand], _Problem]:

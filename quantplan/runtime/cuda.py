@@ -4,6 +4,7 @@ import ctypes
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache
+from importlib import import_module
 from struct import Struct, pack
 from typing import Any, NamedTuple
 
@@ -137,14 +138,18 @@ def _load(recipe: Recipe, layout: Layout, index: int, instructions: int) -> int:
     return int(function)
 
 
+def compiler() -> Any:
+    """It imports numba, so a kernel that is in the cache does without."""
+    try:
+        return import_module("quantplan_kernels.cuda.compiler")
+    except ImportError as error:
+        raise UnsupportedError(f"the CUDA compiler is not installed ({error}): {driver.INSTALL}") from error
+
+
 def cubin(recipe: Recipe, layout: Layout, instructions: int, sm: int) -> bytes:
     """Machine code for the architecture `sm`, from the disk cache if it is there. It takes no GPU."""
 
     def compile_() -> bytes:
-        try:
-            from quantplan_kernels.cuda.compiler import compile_ptx, link
-        except ImportError as error:
-            raise UnsupportedError(f"the CUDA compiler is not installed ({error}): {driver.INSTALL}") from error
-        return link(compile_ptx(recipe, layout, instructions, entry_name(recipe)), sm)
+        return bytes(compiler().link(compiler().compile_ptx(recipe, layout, instructions, entry_name(recipe)), sm))
 
     return binary((recipe, layout, instructions, sm), TOOLS + TOOLS_CU12, compile_)

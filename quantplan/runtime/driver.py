@@ -50,7 +50,9 @@ def native(name: str, *, may_wait: bool) -> Callable[..., int]:
 
 
 def failure(name: str, status: int) -> DriverError:
-    return DriverError(f"{name} failed with {api().CUresult(status).name}")
+    error = api().CUresult(status).name
+    forked = ": a process forked after CUDA was used cannot use it" * (error == "CUDA_ERROR_NOT_INITIALIZED")
+    return DriverError(f"{name} failed with {error}{forked}")
 
 
 @cache
@@ -64,6 +66,13 @@ def gpu(index: int) -> Gpu:
         call("cuDeviceGetAttribute", getattr(names, f"CU_DEVICE_ATTRIBUTE_{name}"), device) for name in wanted.split()
     )
     return Gpu(call("cuDevicePrimaryCtxRetain", device), 10 * major + minor, *sizes)
+
+
+def describe(index: int) -> str:
+    device = call("cuDeviceGet", index)
+    name, version = call("cuDeviceGetName", 256, device).split(b"\0")[0].decode(), call("cuDriverGetVersion")
+    memory = call("cuDeviceTotalMem", device) / 2**30
+    return f"{name}, sm_{gpu(index).sm}, {memory:.0f} GiB, driver for CUDA {version // 1000}.{version % 1000 // 10}"
 
 
 def current_index() -> int:

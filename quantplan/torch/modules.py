@@ -47,7 +47,8 @@ class FakeQuantize(KeepsBuffers):
         if bool(momentum and desc.kind == "per_channel") != (channels is not None):
             raise InvalidProblemError("channels: expected a number for a running range per channel, and only then")
         self.momentum = momentum
-        self.fields = desc.model_dump(mode="json", exclude={"element", "shape", "scale_element"}, exclude_none=True)
+        given = desc.model_dump(exclude={"element", "shape", "scale_element"}, exclude_none=True)
+        self.fields: Any = {name: str(value) if isinstance(value, str) else value for name, value in given.items()}
         self.mode = self.fields.pop("mode")
         if momentum:
             self.register_buffer("range", torch.zeros(channels or 1, 2))

@@ -26,6 +26,11 @@ def host_cpu() -> Cpu:
     return Cpu(binding.get_process_triple(), name or binding.get_host_cpu_name(), features)
 
 
+def cpu_has(*features: str) -> bool:
+    """Whether the CPU has any of them."""
+    return not set(host_cpu().features.split(",")).isdisjoint(f"+{feature}" for feature in features)
+
+
 def target_machine() -> Any:
     cpu = host_cpu()
     target = binding.Target.from_triple(cpu.triple)

@@ -4,7 +4,7 @@ from llvmlite import ir
 from numba.core.cgutils import alloca_once_value
 
 from quantplan_kernels import minifloat
-from quantplan_kernels.cpu.machine import host_cpu
+from quantplan_kernels.cpu.machine import cpu_has, host_cpu
 from quantplan_kernels.lanes import DType, Lanes, boolean, builder, constant, f32, join, llvm_type, u8, u16, u32
 from quantplan_kernels.primitives import branch, call
 
@@ -16,14 +16,9 @@ def _is_x86() -> bool:
     return host_cpu().triple.startswith("x86_64")
 
 
-def _has(*features: str) -> bool:
-    """Whether the CPU has any of them."""
-    return not set(host_cpu().features.split(",")).isdisjoint(f"+{feature}" for feature in features)
-
-
 def _half_type(count: int) -> ir.Type | None:
     """Without these features LLVM would call helper functions that a Python process does not have."""
-    if not _has("f16c", "fp-armv8"):
+    if not cpu_has("f16c", "fp-armv8"):
         return None
     return ir.HalfType() if count == 1 else ir.VectorType(ir.HalfType(), count)
 
@@ -43,7 +38,7 @@ def _from_f16(raw: Lanes) -> Lanes | None:
 @minifloat.to_bf16.overload("cpu")
 def _to_bf16(x: Lanes) -> Lanes | None:
     """AVX-512's conversion is right for all but subnormals, which it flushes."""
-    if len(x) % 16 or not _has("avx512bf16"):
+    if len(x) % 16 or not cpu_has("avx512bf16"):
         return None
 
     def for_each_register(text: str, constraints: str, dtype: DType) -> Lanes:

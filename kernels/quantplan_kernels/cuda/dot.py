@@ -7,7 +7,8 @@ from operator import add
 from numba import cuda
 
 from quantplan_kernels.blocks import divide
-from quantplan_kernels.cuda.team import WARP, SharedArray, barrier, exchange
+from quantplan_kernels.cuda.shared import SharedArray
+from quantplan_kernels.cuda.team import WARP, barrier, exchange
 from quantplan_kernels.jobs.product import Product
 from quantplan_kernels.lanes import Lanes, constant, f32, i64, join, u32
 from quantplan_kernels.primitives import branch, where

@@ -1,4 +1,4 @@
-"""The shared memory that a launch asks for, by byte offset, and asynchronous copies into it."""
+"""Shared memory: a kernel's own arrays, what a launch asks for, by byte offset, and asynchronous copies into that."""
 
 from typing import Any
 
@@ -11,6 +11,24 @@ from quantplan_kernels.primitives import branch, loop
 
 _SHARED = 3  # NVVM's address space
 _NAME = "launch_shared_memory"
+
+
+class SharedArray:
+    """Shared memory for `count` items of `lanes` each."""
+
+    def __init__(self, dtype: DType, count: int, lanes: int = 1) -> None:
+        module, kind = builder().module, ir.ArrayType(llvm_type(dtype, lanes), count)
+        self._dtype, self._memory = dtype, ir.GlobalVariable(module, kind, module.get_unique_name("shared"), _SHARED)
+        self._memory.linkage, self._memory.initializer = "internal", kind(ir.Undefined)
+
+    def __getitem__(self, index: Lanes) -> Lanes:
+        return Lanes(builder().load(self._pointer(index)), self._dtype)
+
+    def __setitem__(self, index: Lanes, x: Lanes) -> None:
+        builder().store(x.ir, self._pointer(index))
+
+    def _pointer(self, index: Lanes) -> ir.Value:
+        return builder().gep(self._memory, [constant(0, i32).ir, index.to(i32).ir], inbounds=True)
 
 
 def _pointer(offset: Lanes, dtype: DType = u8, count: int = 1) -> Any:

@@ -6,32 +6,14 @@ from llvmlite import ir
 
 from quantplan_kernels.blocks import Divisor, divide
 from quantplan_kernels.cuda.ptx import ptx
+from quantplan_kernels.cuda.shared import SharedArray
 from quantplan_kernels.jobs.scaling import Peaks, merge
-from quantplan_kernels.lanes import DType, Lanes, builder, constant, each, f32, i32, i64, llvm_type, u32
+from quantplan_kernels.lanes import Lanes, constant, each, f32, i32, i64, u32
 from quantplan_kernels.primitives import branch, call, loop, where
 from quantplan_kernels.sweeps import Team
 from quantplan_kernels.tracing import Arguments
 
 WARP = 32
-_SHARED = 3  # NVVM's address space
-
-
-class SharedArray:
-    """Shared memory for `count` items of `lanes` each."""
-
-    def __init__(self, dtype: DType, count: int, lanes: int = 1) -> None:
-        module, kind = builder().module, ir.ArrayType(llvm_type(dtype, lanes), count)
-        self._dtype, self._memory = dtype, ir.GlobalVariable(module, kind, module.get_unique_name("shared"), _SHARED)
-        self._memory.linkage, self._memory.initializer = "internal", kind(ir.Undefined)
-
-    def __getitem__(self, index: Lanes) -> Lanes:
-        return Lanes(builder().load(self._pointer(index)), self._dtype)
-
-    def __setitem__(self, index: Lanes, x: Lanes) -> None:
-        builder().store(x.ir, self._pointer(index))
-
-    def _pointer(self, index: Lanes) -> ir.Value:
-        return builder().gep(self._memory, [constant(0, i32).ir, index.to(i32).ir], inbounds=True)
 
 
 def barrier() -> None:

@@ -39,7 +39,7 @@ class _LastBlock(Tensor):
     def address(self, p: Arguments, index: Lanes) -> Lanes:
         return super().address(p, p.first + at_most(index, p.left - 1))
 
-    def misalignment(self, p: Arguments, lanes: int, offset: Lanes | None = None) -> Lanes:
+    def misalignment(self, p: Arguments, lanes: int) -> Lanes:
         return constant(1, i64)
 
     def store(self, p: Arguments, index: Lanes, raw: Lanes) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from llvmlite import ir
 
 from quantplan_kernels import memory
-from quantplan_kernels.cpu.machine import host_cpu
+from quantplan_kernels.cpu.machine import cpu_has
 from quantplan_kernels.cuda.primitives import permute
 from quantplan_kernels.cuda.ptx import ptx
 from quantplan_kernels.lanes import Lanes, Value, builder, constant, f32, i32, i64, join, llvm_type, u8, u32
@@ -16,10 +16,6 @@ from quantplan_kernels.primitives import call, fma, lane_numbers, llvm_math
 from quantplan_kernels.target import Primitive, target
 
 EACH_BYTE = 0x01010101
-
-
-def cpu_has(feature: str) -> bool:
-    return f"+{feature}" in host_cpu().features.split(",")
 
 
 def look_up(table: np.ndarray[Any, Any], row: Lanes) -> Lanes:

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from quantplan_kernels.cpu.machine import cpu_has
 from quantplan_kernels.lanes import Lanes, builder, constant, f32, join, u8, u16, u32
 from quantplan_kernels.primitives import at_most, call, where
 from quantplan_kernels.target import Primitive, target
-from quantplan_kernels.weights.bytewise import cpu_has, look_up, multiply_add, translate
+from quantplan_kernels.weights.bytewise import look_up, multiply_add, translate
 
 SHORTEST_BLOCK = 32
 # Quantiles of the normal distribution, scaled to ±1 (Dettmers et al., "QLoRA", 2023).

@@ -1,0 +1,63 @@
+"""The `quantplan` command."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from quantplan import __version__
+from quantplan.cli import commands
+from quantplan.errors import QuantPlanError
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"expected at least {least}, got {text}")
+        return int(text)
+
+    return whole_number
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("quantplan", description="What is supported, what will run, and what it promises.")
+    parser.add_argument("--version", action="version", version=__version__)
+    chooser = parser.add_subparsers(required=True, metavar="COMMAND")
+    every = commands.info, commands.skus, commands.explain, commands.verify, commands.warm
+    parsers = [chooser.add_parser(one.__name__, help=one.__doc__, description=one.__doc__) for one in every]
+    for command, one in zip(every, parsers, strict=True):
+        one.set_defaults(command=command)
+        one.add_argument("--json", action="store_true", help="print JSON rather than tables")
+    _, skus, explain, verify, warm = parsers
+    for one in (skus, explain, verify, warm):
+        one.add_argument("--device", help="cpu, cuda, cuda:N or the like of sm_90; by default the GPU, or else the CPU")
+    for one in (skus, verify):
+        one.add_argument("--op", help="such as dynamic_quantize or gelu_backward")
+        one.add_argument("--element", help="f16, bf16, f32 or f64")
+        one.add_argument("--category", help="quantization, unary_elementwise, gated_activation or gemm")
+        one.add_argument("--match", default="", metavar="TEXT", help="only SKUs whose id holds this")
+    verify.add_argument("--sample", type=_at_least(1), metavar="N", help="only so many, spread evenly over the ops")
+    verify.add_argument("--jobs", type=_at_least(1), metavar="N", help="processes; by default one for each core")
+    explain.add_argument("file", type=Path, metavar="FILE")
+    warm.add_argument("files", type=Path, nargs="+", metavar="FILE")
+    for one in (explain, warm):
+        one.add_argument("--max-workspace-bytes", type=_at_least(0), metavar="N")
+        one.add_argument("--variant", help="pin a candidate")
+        one.add_argument("--only-sm80", action="store_true", help="as with allow_sm90a=False")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns 0, or 1 if a guarantee is breached, or 2 for bad input."""
+    options = _parser().parse_args(arguments)
+    try:
+        report: commands.Report = options.command(options)
+        print(json.dumps(report.data, indent=2) if options.json else report.text(), flush=True)
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (QuantPlanError, OSError) as error:
+        print(f"quantplan: {error}", file=sys.stderr)
+        return 2
+    return int(report.breached)

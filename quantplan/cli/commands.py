@@ -1,0 +1,185 @@
+"""What each subcommand finds out, as data and as text."""
+
+import platform
+import random
+import tempfile
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict
+from functools import partial
+from itertools import chain, islice, zip_longest
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tabulate import tabulate
+from tqdm import tqdm
+
+from quantplan import __version__
+from quantplan.catalogue import Entry, entries
+from quantplan.devices import device_name, open_device
+from quantplan.errors import InvalidProblemError, QuantPlanError, UnsupportedError
+from quantplan.plan import Descriptor, Plan, read_descriptor, select
+from quantplan.runtime import cache, cublas, cuda, driver
+from quantplan.runtime.threads import thread_count
+from quantplan.saved import MOST_BYTES
+from quantplan.sku import PlanPreference, PrecisionGuarantee
+from quantplan_kernels.cpu.machine import host_cpu
+
+_MOST_JOBS_ON_A_GPU = 12  # each has a context of half a gigabyte
+
+
+class Report(NamedTuple):
+    data: Any
+    text: Callable[[], str]
+    breached: bool = False
+
+
+def info(options: Namespace) -> Report:
+    """Versions, devices and the cache, and what to install if CUDA is unusable."""
+    packages = "numpy", "pydantic", "gguf", *cuda.TOOLS, *cuda.TOOLS_CU12, "cuda-bindings", "nvmath-python", "torch"
+    versions = {"quantplan": __version__, "python": platform.python_version(), **cache.versions(packages)}
+    devices = {"cpu": f"{host_cpu().name}, {thread_count()} threads"}
+    try:
+        devices |= {f"cuda:{index}": driver.describe(index) for index in range(driver.call("cuDeviceGetCount"))}
+        cuda.compiler()
+        state = cublas.absence() or "usable"
+    except QuantPlanError as error:
+        state = f"unusable: {error}"
+    sizes = [entry.stat().st_size for entry in cache.directory().glob("*") if entry.is_file()]
+    stored = {"directory": str(cache.directory()), "kernels": len(sizes), "bytes": sum(sizes)}
+    rows = [*versions.items(), *devices.items(), ("CUDA", state)]
+    rows.append(("cache", "{directory}: {kernels} kernels, {bytes:,} bytes".format(**stored)))
+    return Report({"versions": versions, "devices": devices, "cuda": state, "cache": stored}, partial(_table, rows))
+
+
+def skus(options: Namespace) -> Report:
+    """Every kernel and its guarantee. For an architecture such as sm_90, no GPU is needed."""
+    found = [entry.sku for entry in _entries(options, _device(options))]
+    rows = ([s.id, s.backend, s.precision_guarantee.math_precision, _in_words(s.precision_guarantee)] for s in found)
+    text = partial(_table, rows, "SKU", "Back end", "Arithmetic", "Guarantee")
+    return Report([sku.model_dump(mode="json") for sku in found] if options.json else None, text)
+
+
+def explain(options: Namespace) -> Report:
+    """The plan for a descriptor saved as JSON: choice, rejected candidates, operands, workspace and cost."""
+    plan = select(_read(options.file), _preference(options), device=_device(options))
+    operands = {
+        name: {"shape": one.shape, "element": one.element, "role": one.role, "optional": one.optional}
+        for name, one in plan.operands.items()
+    }
+    data = {
+        "descriptor": plan.descriptor.model_dump(mode="json"),
+        "device": plan.device,
+        "sku": plan.sku.model_dump(mode="json"),
+        "candidates": [dict(zip(("variant", "method", "outcome"), row, strict=True)) for row in plan._outcomes()],
+        "operands": operands,
+        "workspace_size": plan.workspace_size,
+        "cost": asdict(plan.cost),
+    }
+    rows = [[name, str(o.shape), o.element, "optional " * o.optional + o.role] for name, o in plan.operands.items()]
+    figures = [
+        ("Guarantee", _in_words(plan.precision_guarantee)),
+        ("Workspace", f"{plan.workspace_size:,} bytes"),
+        ("Cost", f"{plan.cost.bytes_moved:,} bytes moved, {plan.cost.operations:,} operations"),
+    ]
+    parts = plan.explain(), _table(rows, "Operand", "Shape", "Element", "Role"), _table(figures)
+    return Report(data, partial("\n\n".join, parts))
+
+
+def verify(options: Namespace) -> Report:
+    """Run SKUs against the NumPy reference, and exit with 1 on a breach. Each takes a second or two to compile."""
+    from quantplan.verification.findings import examine
+
+    device = _device(options)
+    if device.startswith("sm_"):
+        raise InvalidProblemError(f"device: expected cpu or a GPU that is here, as {device} can only be inspected")
+    if not (chosen := _spread(_entries(options, device), options.sample)):
+        raise InvalidProblemError("no SKU passes these filters")
+    jobs = options.jobs or (thread_count() if device == "cpu" else min(thread_count(), _MOST_JOBS_ON_A_GPU))
+    results = _in_processes(partial(examine, device=device), chosen, min(jobs, len(chosen)))
+    data = [
+        {
+            "id": sku.id,
+            "guarantee": _in_words(sku.precision_guarantee),
+            "measured": one.measured,
+            "kept": one.share <= 1,
+        }
+        for one, (sku, _, _) in zip(tqdm(results, "Verifying", len(chosen), unit="SKU"), chosen, strict=True)
+    ]
+    rows = [[row["id"], row["guarantee"], row["measured"], "ok" if row["kept"] else "BREACH"] for row in data]
+    breaches = sum(not row["kept"] for row in data)
+    summary = f"{len(data) - breaches} of {len(data)} SKUs kept their guarantee on {device}."
+    return Report(data, lambda: f"{_table(rows, 'SKU', 'Guarantee', 'Measured', '')}\n\n{summary}", breaches > 0)
+
+
+def warm(options: Namespace) -> Report:
+    """Fill the disk cache for saved descriptors, so that a server never compiles. sm_90 and the like need no GPU."""
+    descs, device = [_read(file) for file in options.files], _device(options)
+    cache.directory().mkdir(mode=0o700, parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=cache.directory()).close()  # `select` would put up with a folder that it cannot write
+    data = []
+    for file, desc in zip(tqdm(options.files, "Compiling", unit="file"), descs, strict=True):
+        plan: Plan[Any, Any] = select(desc, _preference(options), device=device)
+        if device.startswith("sm_"):
+            plan._compile_for_the_cache()
+        data.append({"file": str(file), "id": plan.sku.id})
+    return Report(data, lambda: f"{_table([[*row.values()] for row in data], 'File', 'SKU')}\n\nIn {cache.directory()}")
+
+
+def _device(options: Namespace) -> str:
+    if options.device is not None:
+        return device_name(options.device)
+    try:
+        return open_device(device_name("cuda")).name
+    except UnsupportedError:
+        return "cpu"
+
+
+def _entries(options: Namespace, device: str) -> list[Entry]:
+    found = entries(device, options.op, options.element, options.category)
+    return [entry for entry in found if options.match.lower() in entry.sku.id]
+
+
+def _spread(every: list[Entry], count: int | None) -> list[Entry]:
+    """A fixed choice, in which the ops take turns, and with them the variants of each."""
+    groups = defaultdict(list)
+    for entry in random.Random(0).sample(every, len(every)):
+        groups[entry.sku.op, entry.sku.variant].append(entry)
+    in_turn = filter(None, chain.from_iterable(zip_longest(*groups.values())))
+    return sorted(islice(in_turn, count), key=lambda entry: entry.sku.id)
+
+
+def _in_processes(function: Callable[[Entry], Any], items: list[Entry], jobs: int) -> Iterator[Any]:
+    if jobs == 1:
+        yield from map(function, items)
+        return
+    with ProcessPoolExecutor(jobs, get_context("spawn")) as pool:
+        yield from pool.map(function, items)
+
+
+def _read(file: Path) -> Descriptor[Any]:
+    with file.open("rb") as stream:
+        try:
+            return read_descriptor(stream.read(MOST_BYTES + 1))
+        except InvalidProblemError as error:
+            raise InvalidProblemError(f"{file}: {error}") from None
+
+
+def _preference(options: Namespace) -> PlanPreference:
+    limit, variant = options.max_workspace_bytes, options.variant
+    return PlanPreference(max_workspace_bytes=limit, variant=variant, allow_sm90a=not options.only_sm80)
+
+
+def _in_words(guarantee: PrecisionGuarantee) -> str:
+    if guarantee.max_relative_error:
+        return f"relative error {guarantee.max_relative_error:.1e}"
+    bound = f"{guarantee.max_ulp} ulp" if guarantee.max_ulp else "exact"
+    bound += f" or {guarantee.max_abs_error:.1e}" if guarantee.max_abs_error else ""
+    return bound + ", same bits on CPU and GPU" * guarantee.bit_exact_across_backends
+
+
+def _table(rows: Iterable[Sequence[Any]], *headings: str) -> str:
+    return str(tabulate(list(rows), headings, "simple" if headings else "plain", disable_numparse=True))

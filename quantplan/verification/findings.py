@@ -1,0 +1,137 @@
+"""For each sort of guarantee, the data that tries it and the measure of a kernel's error."""
+
+from collections.abc import Callable
+from functools import singledispatch
+from math import inf
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from quantplan.catalogue import Entry
+from quantplan.elements import FP8, ElementKind
+from quantplan.ops.dynamic import ComputedScale, GatedQuantizeDescriptor
+from quantplan.ops.gated import GatedActivation
+from quantplan.ops.gemm import GgufGemmDescriptor, Nf4GemmDescriptor
+from quantplan.ops.unary import Unary
+from quantplan.plan import Plan, select
+from quantplan.reference import codes, evaluate
+from quantplan.reference.accuracy import error_shares
+from quantplan.reference.dispatch import Array
+from quantplan.reference.gemm import truth
+from quantplan.reference.gguf import plausible_blocks
+from quantplan.verification import samples
+from quantplan.verification.running import StrayWriteError, outputs_of
+from quantplan.verification.samples import Random
+
+Arrays: TypeAlias = dict[str, Array]
+Run: TypeAlias = Callable[[Arrays], Arrays]
+
+GATED_SCALE_ERROR = 1e-4  # relative
+
+
+class Finding(NamedTuple):
+    share: float  # of the error that is allowed: above 1 is a breach
+    measured: str
+
+
+def examine(entry: Entry, device: str) -> Finding:
+    """Run a SKU twice on aligned operands, and once on misaligned ones."""
+    plan = select(entry.desc, entry.preference.model_copy(update={"variant": entry.sku.variant}), device=device)
+    unsteady: list[str] = []
+
+    def steadily(inputs: Arrays) -> Arrays:
+        first, second = (outputs_of(plan, inputs, {}) for _ in range(2))
+        unsteady.extend(name for name in first if differences(first[name], second[name]).any())
+        return first
+
+    def misaligned(inputs: Arrays) -> Arrays:
+        return outputs_of(plan, inputs, dict.fromkeys(plan.operands, 1))
+
+    try:
+        worst = max(_try(entry.desc, plan, np.random.default_rng(0), run) for run in (steadily, misaligned))
+    except StrayWriteError as error:
+        return Finding(inf, str(error))
+    return Finding(inf, f"{unsteady[0]} differs between runs") if unsteady else worst
+
+
+def differences(actual: Array, expected: Array) -> Any:
+    """Where the bits differ. Any NaN equals any NaN."""
+    unsigned = f"u{actual.dtype.itemsize}"
+    with np.errstate(invalid="ignore"):
+        return (actual.view(unsigned) != expected.view(unsigned)) & ~(np.isnan(actual) & np.isnan(expected))
+
+
+def ranks(stored: Array, quantized: ElementKind) -> Any:
+    """Codes as integers, so that neighbours differ by one."""
+    if quantized not in FP8:
+        return codes.load(stored, quantized)
+    return np.where(np.signbit(stored), -1, 1) * (stored.view(np.uint8) & 127)
+
+
+def _exactly(desc: Any, inputs: Arrays, run: Run) -> Finding:
+    actual, expected = run(inputs), evaluate(desc, **inputs)
+    wrong, count = sum(differences(actual[n], expected[n]).sum() for n in expected), sum(map(np.size, actual.values()))
+    return Finding(inf if wrong else 0, f"{wrong} of {count} differ")
+
+
+@singledispatch
+def _try(desc: Any, plan: Plan[Any, Any], rng: Random, run: Run) -> Finding:
+    return _exactly(desc, samples.exact_inputs(rng, desc), run)
+
+
+@_try.register
+def _(desc: ComputedScale, plan: Plan[Any, Any], rng: Random, run: Run) -> Finding:
+    return _exactly(desc, {"input": samples.blocks_of_every_sort(rng, desc)}, run)
+
+
+@_try.register
+def _(desc: Unary | GatedActivation, plan: Plan[Any, Any], rng: Random, run: Run) -> Finding:
+    def draw(name: str, shape: tuple[int, ...]) -> Array:
+        if name != "dy" and shape == (256 ** samples.dtype_of(desc.element).itemsize,):
+            return samples.every_value(desc.element)
+        moderate = samples.cast(rng.normal(0, 1, shape) * 4.0 ** rng.integers(-2, 3, shape), desc.element)
+        return np.where(rng.random(shape) < 0.1, samples.any_bits(rng, shape, desc.element), moderate)
+
+    inputs = {name: draw(name, one.shape) for name, one in plan.operands.items() if one.role == "input"}
+    if plan.precision_guarantee.bit_exact_across_backends and isinstance(desc, Unary):
+        return _exactly(desc, inputs, run)
+    share = max(float(one.max()) for one in error_shares(desc, plan.precision_guarantee, inputs, run(inputs)).values())
+    return Finding(share, f"{share:.0%} of the bound")
+
+
+@_try.register
+def _(desc: GatedQuantizeDescriptor, plan: Plan[Any, Any], rng: Random, run: Run) -> Finding:
+    inputs = {name: samples.cast(rng.normal(0, 3, desc.shape), desc.element) for name in ("gate", "up")}
+    if not desc.dynamic:
+        inputs["scale"] = samples.scales(rng, plan.operands["scale"].shape, plan.operands["scale"].element)
+    got = run(inputs)
+    true = evaluate(desc, **{"scale": got.get("scale"), **inputs})
+    if desc.dynamic:
+        scale, allowed = true["scale"].astype(float), GATED_SCALE_ERROR + np.spacing(true["scale"]) / true["scale"]
+        if not (np.abs(got["scale"].astype(float) / scale - 1) <= allowed).all():
+            return Finding(inf, "a scale is out")
+    steps = float(np.abs(ranks(got["output"], desc.quantized) - ranks(true["output"], desc.quantized)).max())
+    return Finding(steps / (plan.precision_guarantee.max_ulp or 1), f"codes within {steps:.0f}")
+
+
+@_try.register
+def _(desc: Nf4GemmDescriptor | GgufGemmDescriptor, plan: Plan[Any, Any], rng: Random, run: Run) -> Finding:
+    inputs = product_inputs(rng, desc)
+    picking = np.arange(desc.k) == rng.integers(0, desc.k, (desc.m, 1))  # in a sum of one term no error can hide
+    single = {name: value for name, value in inputs.items() if name != "bias"}
+    single["activation"] = np.where(picking, inputs["activation"], np.zeros_like(inputs["activation"]))
+    error = float(np.max([truth(desc, **one).error(run(one)["output"]) for one in (inputs, single)]))
+    return Finding(
+        inf if np.isnan(error) else error / (plan.precision_guarantee.max_relative_error or 0), f"{error:.1e}"
+    )
+
+
+def product_inputs(rng: Random, desc: Nf4GemmDescriptor | GgufGemmDescriptor) -> Arrays:
+    count = desc.n * desc.k
+    inputs = {"activation": samples.cast(rng.normal(0, 1, (desc.m, desc.k)), desc.element)}
+    if isinstance(desc, Nf4GemmDescriptor):
+        inputs["absmax"] = rng.uniform(0.01, 2, -(-count // desc.block_size)).astype(np.float32)
+        inputs["weight"] = samples.any_bits(rng, (-(-count // 2),), "u8")
+    else:
+        inputs["weight"] = plausible_blocks(rng, desc.format, count // desc.format.block_size)
+    return inputs | {"bias": samples.cast(rng.normal(0, 10, desc.n), desc.element)}

@@ -1,0 +1,67 @@
+"""Running a plan on either back end from NumPy inputs, with sentinels around what it writes."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+
+from quantplan.elements import ElementKind
+from quantplan.operands import Operand
+from quantplan.plan import Plan
+from quantplan.reference.dispatch import Array
+from quantplan.runtime import driver
+from quantplan.tensor_ref import TensorRef
+from quantplan.verification.samples import dtype_of
+
+SENTINEL, MARGIN = 0xA5, 64
+
+
+class StrayWriteError(Exception):
+    """A kernel wrote outside its output."""
+
+
+@contextmanager
+def copy_on(device: str, content: Array) -> Iterator[int]:
+    """Yields the address of a copy of some bytes, and brings them back up to date on the way out."""
+    if device == "cpu":
+        yield content.ctypes.data
+        return
+    with driver.on_gpu(int(device.partition(":")[2] or 0)):
+        address = driver.call("cuMemAlloc", max(content.size, 1))  # no larger, so that compute-sanitizer sees overruns
+        try:
+            driver.call("cuMemcpyHtoD", address, content.ctypes.data, content.size)
+            yield int(address)
+            driver.call("cuMemcpyDtoH", content.ctypes.data, address, content.size)
+        finally:
+            driver.call("cuMemFree", address)
+
+
+def outputs_of(plan: Plan[Any, Any], inputs: Mapping[str, Any], offsets: Mapping[str, int]) -> dict[str, Array]:
+    """`offsets` moves operands that many elements off their alignment."""
+    written: dict[str, tuple[Array, Array, Array]] = {}
+    with ExitStack() as stack:
+
+        def place(name: str, operand: Operand) -> Any:
+            values, dtype = inputs.get(name), dtype_of(operand.element)
+            if operand.role == "input" and not isinstance(values, np.ndarray):
+                return values
+            margin = MARGIN * (operand.role == "output")
+            shape = operand.shape if margin or values is None else values.shape
+            start, size = margin + offsets.get(name, 0) * dtype.itemsize, int(np.prod(shape)) * dtype.itemsize
+            content = np.full(start + size + margin, SENTINEL, np.uint8)
+            body = content[start : start + size].view(dtype).reshape(shape)
+            if margin:
+                written[name] = body, content[:start], content[start + size :]
+            else:
+                np.copyto(body, inputs[name], "no")
+            address = stack.enter_context(copy_on(plan.device, content)) + start
+            return TensorRef(address, size, shape, None, operand.element, plan.device)
+
+        args = plan._args_type(**{**inputs, **{name: place(name, one) for name, one in plan.operands.items()}})
+        scratch = Operand((plan.workspace_size,), ElementKind.U8, "output")
+        plan.run(args, workspace=place("workspace", scratch) if plan.workspace_size else None)
+    for name, (_, *margins) in written.items():
+        if any((margin != SENTINEL).any() for margin in margins):
+            raise StrayWriteError(f"a write outside {name}")
+    return {name: body for name, (body, _, _) in written.items() if name != "workspace"}

@@ -1,0 +1,78 @@
+"""Data that finds faults: ties, 16-bit values, special values and every bit pattern."""
+
+from math import prod
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from quantplan.elements import TRAITS, ElementKind
+from quantplan.ops.granularity import Granularity, scale_shape
+from quantplan.plan import select
+from quantplan.reference.blocks import block_extents, spread
+from quantplan.reference.dispatch import Array
+
+Random: TypeAlias = np.random.Generator
+Shape: TypeAlias = tuple[int, ...]
+
+SPECIALS = [0.0, -0.0, np.inf, -np.inf, np.nan, 3e38, -3e38, 1e-40, -1e-40, 1e20, 65504, 6e-8]
+
+
+def dtype_of(element: str) -> np.dtype[Any]:
+    return TRAITS[ElementKind(element)].dtype
+
+
+def cast(values: Any, element: str) -> Array:
+    with np.errstate(all="ignore"):
+        return np.asarray(values).astype(dtype_of(element))
+
+
+def every_value(element: str) -> Array:
+    dtype = dtype_of(element)
+    return np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}").view(dtype)
+
+
+def any_bits(rng: Random, shape: Shape, element: str) -> Array:
+    dtype = dtype_of(element)
+    return rng.integers(0, 256, prod(shape) * dtype.itemsize, np.uint8).view(dtype).reshape(shape)
+
+
+def floats(rng: Random, shape: Shape, element: str, specials: float = 0.02) -> Array:
+    """Normal values, and multiples of 1/8 that make ties, with a share of special values."""
+    values = np.where(rng.random(shape) < 0.5, rng.normal(0, 20, shape), rng.integers(-600, 600, shape) / 8)
+    return cast(np.where(rng.random(shape) < specials, rng.choice(SPECIALS, shape), values), element)
+
+
+def blocks_of_every_sort(rng: Random, desc: Granularity) -> Array:
+    """Data whose blocks differ in size. Of many blocks, some are all zeros, of one sign, or hold a special value."""
+    shape, extents = scale_shape(desc, desc.shape), block_extents(desc)
+
+    def per_block(values: Any) -> Array:
+        return spread(values, desc.shape, extents)
+
+    x = floats(rng, desc.shape, "f64", specials=0) * per_block(2.0 ** rng.integers(-9, 3, shape))
+    sort = per_block(rng.integers(0, 12, shape) * (prod(shape) > 2))
+    special = np.where(rng.random(desc.shape) < 0.05, per_block(rng.choice(SPECIALS, shape)), x)
+    sorts = [sort == 1, sort == 2, sort == 3, sort > 9]
+    return cast(np.select(sorts, [0 * x, abs(x), -abs(x), special], x), desc.element)
+
+
+def scales(rng: Random, shape: Shape, element: str) -> Array:
+    values = np.where(rng.random(shape) < 0.5, rng.uniform(0.05, 3, shape), rng.choice([0.25, 0.5, 7], shape))
+    return cast(values, element)
+
+
+def exact_inputs(rng: Random, desc: Any) -> dict[str, Array]:
+    """Arrays for every input of an op whose results are exact."""
+    inputs = {}
+    for name, operand in select(desc, device="sm_80").operands.items():
+        if operand.role == "output" or name == "valid_rows":
+            continue
+        if name == "zero_point":
+            inputs[name] = cast(rng.integers(desc.q_min, desc.q_max + 1, operand.shape), "i32")
+        elif name in ("scale", "scale_ub", "global_scale", "absmax") and dtype_of(operand.element).itemsize > 1:
+            inputs[name] = scales(rng, operand.shape, operand.element)
+        else:
+            inputs[name] = (floats if operand.element == desc.element else any_bits)(
+                rng, operand.shape, operand.element
+            )
+    return inputs

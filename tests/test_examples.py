@@ -1,0 +1,83 @@
+"""The examples at a small size, and the code in the docs."""
+
+import re
+import runpy
+import sys
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from tests.harness import HAS_GPU, ROOT, python
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def path_of(number):
+    return next(ROOT.glob(f"examples/{number:02}_*.py"))
+
+
+@pytest.fixture
+def example(monkeypatch, capsys):
+    def run(number, *arguments):
+        monkeypatch.setattr(sys, "argv", ["example", *map(str, arguments)])
+        monkeypatch.setenv("COLUMNS", "200")
+        runpy.run_path(str(path_of(number)), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_the_first_plan_needs_no_torch():
+    printed = python(f"import runpy, sys; sys.modules['torch'] = None; runpy.run_path({str(path_of(1))!r})")
+    assert "The largest error is 0.500 of a step." in printed
+    assert ("The GPU's codes equal the CPU's: True" in printed) == HAS_GPU
+
+
+@pytest.mark.parametrize(("options", "error"), [((), 0.6), (("--quantized", "U4", "--group-size", 32), 7.8)])
+def test_a_checkpoint(example, device, tmp_path, options, error):
+    torch.manual_seed(0)
+    tensors = {"a": torch.randn(64, 96).bfloat16(), "b": torch.randn(33, 96).bfloat16(), "norm": torch.ones(96)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    printed = example(2, tmp_path, "--device", device, *options)
+    assert "2 matrices, 9,312 weights" in printed
+    assert float(re.search(r"error: ([\d.]+)%", printed)[1]) == pytest.approx(error, rel=0.15)
+    with pytest.raises(SystemExit):
+        example(2, tmp_path / "missing.safetensors")
+
+
+def test_a_language_model(example, device, tmp_path):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+    bytewise = Tokenizer(models.BPE({one: n for n, one in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    bytewise.pre_tokenizer = pre_tokenizers.ByteLevel()
+    names = ["input_ids", "attention_mask"]
+    PreTrainedTokenizerFast(tokenizer_object=bytewise, model_input_names=names).save_pretrained(tmp_path)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 2}
+    LlamaForCausalLM(LlamaConfig(vocab_size=256, initializer_range=0.2, **sizes)).save_pretrained(tmp_path)
+    printed = example(4, tmp_path, "--device", device, "--windows", 1, "--bitsandbytes")
+    dense, nf4, q8, theirs = ([*map(float, row)] for row in re.findall(r"│ ([\d.]+) +│ ([\d.]+) ", printed))
+    assert nf4[0] < q8[0] < dense[0]
+    assert nf4[1] == pytest.approx(theirs[1], rel=1e-3) != dense[1]
+    assert q8[1] == pytest.approx(dense[1], rel=1e-2)
+
+
+def test_training_follows_torchs_curve(example, device):
+    *_, last_row, verdict = example(5, "--steps", 40, "--device", device).splitlines()
+    assert float(last_row.split()[1]) < 1.2
+    assert float(verdict.split()[-1]) == 0
+
+
+def test_shards_get_the_bytes_of_the_whole(device):
+    assert "The bytes are the same: True" in python(path_of(6), "--rows", "65", "--device", device)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_code_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
+    text, names = page.read_text(), {}
+    monkeypatch.chdir(tmp_path)
+    for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(code, names)
+    assert [link for link in re.findall(r"]\(([^)#:]+)[)#]", text) if not (page.parent / link).exists()] == []
