@@ -5,6 +5,7 @@ Compiling takes far longer than timing. So for a GPU, several processes compile 
 
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
@@ -84,7 +85,10 @@ def _row(device: str, pattern: str, compile_: bool, number: int) -> dict[str, An
     plan = qp.select(case.desc, device=device)
     peers = {"eager": case.formula, **case.peers} if case.eager else {**case.peers}
     if compile_ and case.compiled:
-        peers["compile"] = _compiled(case, plan)
+        try:
+            peers["compile"] = _compiled(case, plan)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            print(f"torch.compile fails on {case.name}: {str(error)[:300]}", file=sys.stderr)
     with _turn:
         figures = _figures(case, plan, peers)
         torch.cuda.empty_cache()

@@ -50,6 +50,7 @@ class Binder:
             raise InvalidProblemError(f"args: expected {self._args_type.__name__}, got {type(args).__name__}")
         for shortcut in self._shortcuts:
             if bound := shortcut(args):
+                self.latest = shortcut
                 return bound if stream is None else (bound[0], self._stream((), stream), bound[2])
         bound, learnt = self.check({name: getattr(args, name) for name in (*self._names, *self._unused)}, stream, {})
         if learnt:

@@ -50,7 +50,7 @@ def to_codes(desc: Any, steps: torch.Tensor, zero_point: Any = 0) -> torch.Tenso
         largest = torch.finfo(torch_type(desc.quantized)).max
         return steps.clamp(-largest, largest).to(torch_type(desc.quantized))
     codes = (steps.round() + zero_point).clamp(desc.q_min, desc.q_max)
-    return pack(codes.to(torch.int8)) if "4" in desc.quantized else codes.to(torch_type(desc.quantized))
+    return pack(codes.to(torch.int8)) if desc.q_max < 16 else codes.to(torch_type(desc.quantized))
 
 
 def pack(codes: torch.Tensor) -> torch.Tensor:

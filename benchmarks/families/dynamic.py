@@ -27,9 +27,10 @@ def divide(x: torch.Tensor, number: float) -> torch.Tensor:
 def formula(desc: Any) -> Callable[..., Tensors]:
     data_shape, scale_shape = blocked(desc)
     axes = [axis for axis, extent in enumerate(scale_shape) if extent == 1 != data_shape[axis]]
+    asymmetric = getattr(desc, "mode", None) == "asymmetric"
 
     def scales_of(x: torch.Tensor) -> Tensors:
-        if getattr(desc, "mode", None) != "asymmetric":
+        if not asymmetric:
             return {"scale": divide(x.abs().amax(axes, keepdim=True), desc.q_max or 448)}
         low, high = x.amin(axes, keepdim=True).clamp(max=0), x.amax(axes, keepdim=True).clamp(min=0)
         scale = divide(high - low, desc.q_max - desc.q_min)

@@ -5,7 +5,7 @@ from operator import or_
 import numpy as np
 
 from quantplan_kernels.cuda.ptx import instruction
-from quantplan_kernels.elementary.precision import is_rough, rough_on_gpu
+from quantplan_kernels.elementary.precision import is_approximate, rough_on_gpu
 from quantplan_kernels.lanes import Lanes, Value, constant, f32, unify
 from quantplan_kernels.primitives import fma, fold, llvm_math, maximum, minimum, where
 from quantplan_kernels.target import Primitive
@@ -72,7 +72,7 @@ def _ratio(a: Value, b: Lanes) -> Lanes | None:
         return None
     inverse = instruction("rcp.approx.ftz", b)
     guess = inverse if isinstance(a, int) and a == 1 else inverse * a
-    return guess if is_rough() else fma(-fma(guess, b, -a), inverse, guess)  # in this order, -0 keeps its sign
+    return guess if is_approximate() else fma(-fma(guess, b, -a), inverse, guess)  # in this order, -0 keeps its sign
 
 
 @Primitive
@@ -82,7 +82,7 @@ def sqrt(x: Lanes) -> Lanes:
 
 @sqrt.overload("cuda")
 def _sqrt(x: Lanes) -> Lanes:
-    return instruction("sqrt.approx" if x.dtype == f32 and is_rough() else "sqrt.rn", x)
+    return instruction("sqrt.approx" if x.dtype == f32 and is_approximate() else "sqrt.rn", x)
 
 
 @Primitive
@@ -95,7 +95,7 @@ def tame_sqrt(x: Lanes) -> Lanes:
 def _tame_sqrt(x: Lanes) -> Lanes | None:
     if x.dtype != f32:
         return None
-    if is_rough():
+    if is_approximate():
         return instruction("sqrt.approx.ftz", x)
     inverse = instruction("rsqrt.approx.ftz", x + 2.0**-120)
     guess = x * inverse

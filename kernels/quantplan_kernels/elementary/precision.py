@@ -32,13 +32,18 @@ def is_rough() -> bool:
     return _bits.get() <= ROUGH_BITS
 
 
+def is_approximate() -> bool:
+    """Whether the GPU's approximate instructions are good enough as they are."""
+    return _bits.get() <= APPROXIMATE_BITS
+
+
 def rough_on_gpu(primitive: Primitive[..., Lanes]) -> Callable[[Definition], Definition]:
     """Register what the GPU does from f32 with its approximate instructions, which have about 22 bits."""
 
     def register(definition: Definition) -> Definition:
         def overload(*args: Any) -> Lanes | None:
             narrow = all(arg.dtype == f32 for arg in args if isinstance(arg, Lanes))
-            return definition(*args) if narrow and _bits.get() <= APPROXIMATE_BITS else None
+            return definition(*args) if narrow and is_approximate() else None
 
         primitive.overload("cuda")(overload)
         return definition
