@@ -13,8 +13,10 @@ COPY_BYTES = 4 * prod(GPU_SHAPE)  # bf16, read and written
 
 
 def report(run: dict[str, Any]) -> str:
-    parts = [run["machine"]]
-    for family, group in groupby(run["throughput"], lambda row: row["family"]):
+    parts, every = [run["machine"]], run["throughput"]
+    if run["device"] != "cpu":  # the copy comes first in each turn, when the driver may still be clearing freed memory
+        every = [row | {"copy": min(one["copy"] for one in every)} for row in every]
+    for family, group in groupby(every, lambda row: row["family"]):
         rows = list(group)
         table = _cpu_table(rows) if run["device"] == "cpu" else _gpu_table(rows)
         parts.append(f"### {family}\n\nThe copy took {_us(median(row['copy'] for row in rows))} µs.\n\n{table}")
@@ -34,7 +36,7 @@ def _gpu_table(rows: list[Row]) -> str:
     def cells(row: Row) -> list[str]:
         share = row["bytes"] / row["time"] / (COPY_BYTES / row["copy"])
         missed = share < (row["target"] or 0) or _wrong_or_behind(row)
-        return [f"{share:.0%}", f"{row['target']:.0%}" if row["target"] else "", _verdict(missed)]
+        return [f"{share:.0%}", _targets(row, f"{row['target']:.0%}" if row["target"] else ""), _verdict(missed)]
 
     return _throughput_table(rows, ["Of copy bandwidth", "Target", "Met"], map(cells, rows))
 
@@ -47,7 +49,11 @@ def _cpu_table(rows: list[Row]) -> str:
         target, limit = f"{row['target']}×" if row["target"] else "", (row["target"] or 1e99) * row["copy"]
         if row["target"] and in_f32 != row["name"] and in_f32 in times:
             target, limit = "f32's time", times[in_f32]
-        return [f"{row['time'] / row['copy']:.2f}×", target, _verdict(row["time"] > limit or _wrong_or_behind(row))]
+        return [
+            f"{row['time'] / row['copy']:.2f}×",
+            _targets(row, target),
+            _verdict(row["time"] > limit or _wrong_or_behind(row)),
+        ]
 
     return _throughput_table(rows, ["Of the copy's time", "Target", "Met"], map(cells, rows))
 
@@ -59,6 +65,12 @@ def _throughput_table(rows: list[Row], headings: list[str], cells: Iterable[list
         for row, more in zip(rows, cells, strict=True)
     ]
     return _table(["Case", "µs", *peers, *headings], lines)
+
+
+def _targets(row: Row, of_copy: str) -> str:
+    """The target beside the copy, and the most time beside each peer that has one."""
+    margins = [(peer, margin) for peer, margin in row["margins"].items() if peer == "any" or peer in row["peers"]]
+    return "; ".join(filter(None, [of_copy, *(f"{margin:.3g}× {peer}" for peer, margin in margins)]))
 
 
 def _wrong_or_behind(row: Row) -> bool:

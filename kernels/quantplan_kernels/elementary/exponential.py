@@ -7,7 +7,7 @@ import numpy as np
 from quantplan_kernels.cuda.ptx import instruction
 from quantplan_kernels.elementary.arithmetic import HUGE, limit, nearest_whole, ratio, times_sign
 from quantplan_kernels.elementary.coefficients import EXP, LN2, SINH, TANH
-from quantplan_kernels.elementary.precision import pieces, polynomial, rough_on_gpu
+from quantplan_kernels.elementary.precision import is_rough, pieces, polynomial, rough_on_gpu
 from quantplan_kernels.lanes import DType, Lanes
 from quantplan_kernels.primitives import absolute, at_most, fma, where
 from quantplan_kernels.target import Primitive
@@ -140,9 +140,16 @@ def _tanh_deficit(a: Lanes) -> Lanes:
     return ratio(small, 1 + small)
 
 
+@Primitive
 def tanh(x: Lanes) -> Lanes:
     a, square = absolute(x), x * x
     return times_sign(where(a < 1, fma(polynomial(TANH, square) * square, a, a), fma(_tanh_deficit(a), -2, 1)), x)
+
+
+@tanh.overload("cuda")
+def _tanh(x: Lanes) -> Lanes | None:
+    """The instruction has 11 bits, which is enough for bf16 but not for f16."""
+    return instruction("tanh.approx", x) if is_rough(8) else None
 
 
 def tanhshrink(x: Lanes) -> Lanes:

@@ -28,13 +28,13 @@ def good_to(bits: int) -> Iterator[None]:
         _bits.reset(token)
 
 
-def is_rough() -> bool:
-    return _bits.get() <= ROUGH_BITS
+def is_rough(bits: int = ROUGH_BITS) -> bool:
+    return _bits.get() <= bits
 
 
 def is_approximate() -> bool:
     """Whether the GPU's approximate instructions are good enough as they are."""
-    return _bits.get() <= APPROXIMATE_BITS
+    return is_rough(APPROXIMATE_BITS)
 
 
 def rough_on_gpu(primitive: Primitive[..., Lanes]) -> Callable[[Definition], Definition]:
