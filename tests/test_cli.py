@@ -8,6 +8,7 @@ import pytest
 
 import quantplan as qp
 from quantplan.cli import main
+from quantplan.reference import evaluate
 from quantplan.verification import findings
 from tests.harness import HAS_GPU, python
 
@@ -101,6 +102,14 @@ def test_verify_passes_a_sound_kernel_and_catches_a_planted_breach(command, monk
 
     monkeypatch.setattr(findings, "outputs_of", one_element_out)
     assert [row["kept"] for row in command(*arguments, status=1)] == [False]
+
+
+def test_verify_has_no_product_that_underflows():
+    """No kernel could keep its bound on one."""
+    for format in qp.GgufBlockFormat:
+        desc = qp.GgufGemmDescriptor(format=format, element="f16", m=200, n=64, k=256)
+        plan, rng = qp.select(desc, device="sm_90"), np.random.default_rng(0)
+        assert findings._try(desc, plan, rng, lambda inputs, desc=desc: evaluate(desc, **inputs)).share < 0.5
 
 
 def test_verify_in_several_processes(command, device):

@@ -1,4 +1,5 @@
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -80,3 +81,25 @@ def test_flush_to_zero_in_the_calling_thread_changes_nothing_and_stays_on():
         torch.set_flush_denormal(False)
     assert doubled.view(np.uint32).tolist() == (2 * tiny).tolist()
     assert not flushed.any()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it relies on how Linux places mappings")
+def test_a_kernel_loads_into_an_address_space_full_of_holes():
+    """CUDA leaves one so. A kernel's code and its constants must not end up in holes that are far apart."""
+    script = """
+import ctypes, mmap, numpy as np, quantplan as qp
+from ctypes import c_int, c_long, c_size_t, c_void_p
+x, libc = np.arange(40, dtype="f4"), ctypes.CDLL(None)
+libc.mmap.restype, libc.mmap.argtypes = c_void_p, [c_void_p, c_size_t, c_int, c_int, c_int, c_long]
+def reserve(size):
+    return libc.mmap(None, size, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+qp.functional.unary(x, kind="neg")
+wall = reserve(2**38)
+for power in range(34, 11, -1):
+    while reserve(2**power) > wall:
+        pass
+for hole in range(wall + 2**32, wall + 2**38, 2**32):
+    libc.munmap(c_void_p(hole), c_size_t(mmap.PAGESIZE))
+print(qp.functional.fake_quantize(x, 2.0).sum())
+"""
+    assert qp.functional.fake_quantize(np.arange(40, dtype="f4"), 2.0).sum() == float(python(script)) == 780

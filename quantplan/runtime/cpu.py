@@ -62,7 +62,8 @@ def _load(recipe: Recipe, layout: Layout) -> _Kernel:
         return compile_object(recipe, layout)
 
     content = cache.binary((recipe, layout, host_cpu()), TOOLS, compile_)
-    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine())
+    # llvmlite's memory manager keeps the sections together. LLVM's may put them over 2 GiB apart, and then aborts.
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine(), use_lmm=True)
     engine.add_object_file(binding.ObjectFileRef.from_data(content))
     engine.finalize_object()
     return _Kernel(_SIGNATURE(engine.get_function_address(ENTRY)), engine)

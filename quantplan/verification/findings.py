@@ -119,7 +119,7 @@ def _(desc: Nf4GemmDescriptor | GgufGemmDescriptor, plan: Plan[Any, Any], rng: R
     inputs = product_inputs(rng, desc)
     picking = np.arange(desc.k) == rng.integers(0, desc.k, (desc.m, 1))  # in a sum of one term no error can hide
     single = {name: value for name, value in inputs.items() if name != "bias"}
-    single["activation"] = np.where(picking, inputs["activation"], np.zeros_like(inputs["activation"]))
+    single["activation"] = samples.cast(picking * rng.uniform(1, 2, picking.shape), desc.element)  # so no underflow
     error = float(np.max([truth(desc, **one).error(run(one)["output"]) for one in (inputs, single)]))
     return Finding(
         inf if np.isnan(error) else error / (plan.precision_guarantee.max_relative_error or 0), f"{error:.1e}"
