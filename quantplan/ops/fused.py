@@ -23,7 +23,10 @@ _LONGEST_ROW = 2**22  # so that a block's rows are within 2^31 bytes
 
 
 def most_tokens(problem: Product) -> int:
-    """Up to this `m`, the best fused kernel beats decoding and calling a library, as measured on an H100."""
+    """Up to this `m`, the best fused kernel beats decoding and calling a library.
+
+    128 is measured on an H100, and 24 extrapolated from f32 at 16 tokens there. The others are estimates.
+    """
     if problem.setting.backend is CPU:
         return 16
     if _not_for_tensor_cores(problem):
