@@ -66,6 +66,7 @@ class Case:
     """Whether torch.compile is a peer."""
     uncaptured: tuple[str, ...] = ()
     """The peers that no CUDA graph can capture."""
+    preference: qp.PlanPreference = field(default_factory=qp.PlanPreference)
 
     def args(self, **operands: torch.Tensor) -> Any:
         return getattr(qp, type(self.desc).__name__.replace("Descriptor", "Args"))(**operands)

@@ -24,7 +24,7 @@ STYLES = {
 def speed_ups(rows: list[dict[str, Any]]) -> dict[str, Curves]:
     shapes: dict[str, Curves] = defaultdict(lambda: defaultdict(dict))
     for row in rows:
-        if row["family"] == "gemm" and (found := re.fullmatch(r"(\w+) in bf16, (\d+) × (.+)", row["name"])):
+        if row["family"] == "gemm" and (found := re.fullmatch(r"(\w+) in bf16, (\d+) × (\d+ × \d+)", row["name"])):
             format, m, shape = found.groups()
             for label, time in {format: row["time"], **row["peers"]}.items():
                 if label in STYLES:

@@ -82,7 +82,7 @@ def _start_worker(turn: AbstractContextManager[Any], all_started: Any) -> None:
 
 def _row(device: str, pattern: str, compile_: bool, number: int) -> dict[str, Any]:
     family, case = cases(device, pattern)[number]
-    plan = qp.select(case.desc, device=device)
+    plan = qp.select(case.desc, case.preference, device=device)
     peers = {"eager": case.formula, **case.peers} if case.eager else {**case.peers}
     if compile_ and case.compiled:
         try:

@@ -78,8 +78,8 @@ def _families(device: Device, element: ElementKind) -> Iterator[_Family]:
         yield _Family(coding, [{}], [{"shape": (37, 99)}])
     formats = _every(format=list(gguf.GgufBlockFormat))
     yield _Family(gguf.GgufDequantizeDescriptor, formats, [{"shape": (7, 768)}])
-    rows = [37, *(each * device.processors - 3 for each in (32, 56, 64, 112, 128) if device.sm)]
-    products = _every(m=[1, 5, 13, 21, 60], n=rows, k=[768])
+    rows = [37, *(each * device.processors - 3 for each in (32, 56, 64, 112, 128, 224) if device.sm)]
+    products = _every(m=[1, 5, 13, 21, 33, 60], n=rows, k=[768])
     yield _Family(gemm.Nf4GemmDescriptor, _every(block_size=[64, 32]), products)
     yield _Family(gemm.GgufGemmDescriptor, formats, products)
 

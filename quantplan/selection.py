@@ -35,6 +35,11 @@ class Setting(NamedTuple):
     def backend(self) -> BackendKind:
         return BackendKind.CUDA if self.device.sm else BackendKind.CPU
 
+    @property
+    def has_sm90(self) -> bool:
+        """Whether kernels may form clusters, and start early."""
+        return self.arch(ArchSku.SM90) is ArchSku.SM90
+
     def arch(self, wanted: ArchSku = ArchSku.SM80) -> ArchSku:
         """The instructions for a kernel that would gain from `wanted`."""
         if not self.device.sm:

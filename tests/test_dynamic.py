@@ -18,6 +18,7 @@ PROBLEMS = {  # the variant that each is meant for on the GPU, and on the CPU
     "groups": ("groups", "groups", {"kind": "per_group", "shape": (301, 96), "group_size": 48}),
     "short rows": ("rows", "groups", {"kind": "per_token", "shape": (4101, 272)}),
     "rows": ("rows", "sweep", {"kind": "per_token", "shape": (3, 70, 2608)}),
+    "long rows": (None, None, {"kind": "per_token", "shape": (3, 40016)}),  # a cluster, on GPUs that have them
     "tiles": ("tiles", "sweep", {"kind": "per_block", "shape": (2, 75, 208), "block_shape": (32, 64)}),
     "ragged": ("ragged", "sweep", {"kind": "per_group", "shape": (37, 1402), "group_size": 698}),
     "columns": ("columns", "columns", {"kind": "per_group", "shape": (2, 83, 296), "axis": 1, "group_size": 40}),
@@ -75,6 +76,7 @@ def test_random_shapes_ranges_and_offsets_in_every_variant(device, element, mode
     "fields",
     [
         *({"kind": "per_token", "shape": (5, width)} for width in (16, 127, 512, 1040, 4099, 32768, 32784, 70001)),
+        *({"kind": "per_token", "shape": shape} for shape in ((2, 2**18), (2, 2**18 + 16), (40, 50_016))),
         {"kind": "per_token", "shape": (70_000, 16)},
         {"kind": "per_token", "shape": (600, 11008)},
         {"kind": "per_block", "shape": (300, 400), "block_shape": (128, 128)},
@@ -161,7 +163,8 @@ def test_no_workspace_gives_the_same_bits(device):
         ({"kind": "per_token"}, "rows", "more than a warp's 512 elements"),
         ({"kind": "per_token", "shape": (4096, 4099)}, "ragged", "a run of 4099 elements"),
         ({"kind": "per_block", "block_shape": (128, 128)}, "tiles", "not equally long stretches"),
-        ({"kind": "per_token", "shape": (64, 262144)}, "two_pass", "more than the 32768 that registers hold"),
+        ({"kind": "per_token", "shape": (64, 2**18)}, "cluster", "more than the 32768 that registers hold"),
+        ({"kind": "per_token", "shape": (64, 2**19)}, "two_pass", "more than the 262144 that registers hold"),
         ({"kind": "per_channel", "axis": 1}, "two_pass", "4096 rows are too many for one team"),
     ],
 )

@@ -227,6 +227,7 @@ def test_graphs_replay_on_new_values(element):
         ("sm_90", "f16", 2048, 4096, {"prefer_backend": "cuda"}, "mma", "cuda"),
         ("sm_90", "f16", 1, 4096, {"prefer_backend": "cublas"}, "cublas", "cublas"),
         ("cpu", "bf16", 1, 4096, {}, "dot", "cpu"),
+        ("cpu", "bf16", 1, 4099, {}, "blas", "cpu"),
         ("cpu", "f32", 2048, 4096, {}, "blas", "cpu"),
         ("cpu", "bf16", 2048, 4096, {"max_workspace_bytes": 0}, "dot", "cpu"),
     ],

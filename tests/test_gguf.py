@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 import quantplan as qp
 from quantplan.reference import evaluate
+from quantplan_kernels.cpu.machine import cpu_has
 from quantplan_kernels.weights.code_books import grid
 from tests.harness import FLOATS, ROOT, assert_follows_reference, assert_same_bits, python
 from tests.ptx import checked_ptx
@@ -55,7 +56,10 @@ def test_extreme_shapes(device, shape):
     assert_follows_reference(describe("Q4_0", "f32", shape), device, input=blocks)
 
 
-def test_a_cpu_with_no_avx2_and_no_f16c():
+@pytest.mark.parametrize("features", ["", "+avx2,+fma,+f16c"])
+def test_cpus_with_fewer_instructions(features):
+    if features and not cpu_has("avx2"):
+        pytest.skip("needs AVX2")
     script = """
 from tests.test_gguf import *
 from tests.weights import any_nf4
@@ -64,8 +68,9 @@ for format in "Q4_K", "IQ4_NL":
     assert_follows_reference(describe(format, "f32", (9, 256)), "cpu", input=any_blocks(rng, format, 9 * 256))
 codes, absmax = any_nf4(rng, 999, 64)
 assert_follows_reference(qp.Nf4DequantizeDescriptor(element="f32", shape=(999,)), "cpu", input=codes, absmax=absmax)
+assert_follows_reference(qp.Nf4QuantizeDescriptor(element="f64", shape=(1024,)), "cpu", input=rng.normal(size=1024))
 """
-    python(script, env=os.environ | {"NUMBA_CPU_NAME": "generic"})
+    python(script, env=os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features})
 
 
 def test_rows_of_a_read_only_mapped_file(tmp_path):

@@ -153,7 +153,6 @@ def _product(function: Function, activation: Any, others: dict[str, Any], fields
             raise InvalidProblemError(f"{name}: expected an array with at least one axis, got {type(value).__name__}")
     *batch, k = activation.shape
     rows = activation if len(batch) == 1 else activation.reshape(prod(batch), k)
-    output = function({"activation": rows, **others}, {**fields, "weight_bytes": prod(others["weight"].shape)})[
-        "output"
-    ]
+    sized = {**fields, "weight_bytes": prod(others["weight"].shape)}
+    output = function({"activation": rows, **others}, sized)["output"]
     return output if len(batch) == 1 else output.reshape(*batch, output.shape[1])

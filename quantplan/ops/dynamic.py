@@ -188,7 +188,7 @@ def _scaling_problem(kernel: _Kernel, desc: Quantization, setting: Setting) -> s
     blocks, constants = blocks_of(desc), _constants(desc)
     if not blocks.elements:  # there may be scales all the same, so give each a block that lies past the end
         blocks, constants = Blocks(prod(scale_shape(desc, desc.shape)), 1, 1, 1, 1), {**constants, "count": 0}
-    return scaling.ScalingProblem(_op(kernel), setting.backend, job, blocks, constants, stages)
+    return scaling.ScalingProblem(_op(kernel), setting, job, blocks, constants, stages)
 
 
 class _ComputedScalePlan(Plan[D, A]):

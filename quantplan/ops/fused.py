@@ -19,19 +19,25 @@ from quantplan_kernels.weights.staging import SPAN
 
 CUDA, CPU = BackendKind.CUDA, BackendKind.CPU
 _OPERANDS = words("activation", "weight", "absmax", "bias", "output")
+_DOT_LANES = 8
 _LONGEST_ROW = 2**22  # so that a block's rows are within 2^31 bytes
 
 
 def most_tokens(problem: Product) -> int:
-    """Up to this `m`, the best fused kernel beats decoding and calling a library.
+    """Up to this `m`, the best fused kernel beats decoding and calling a library. The benchmark brackets each.
 
-    128 is measured on an H100, and 24 extrapolated from f32 at 16 tokens there. The others are estimates.
+    Rows that are not whole vectors are decoded weight by weight, and the CPU has to look up IQ codes one at a time.
     """
     if problem.setting.backend is CPU:
-        return 16
+        return 0 if problem.k % SHORTEST_BLOCK else 16 if problem.packed.format.startswith("IQ") else 32
+    if problem.k % _DOT_LANES:
+        return 4
+    few_rows = problem.n <= 8192  # too few to fill the GPU, for cuBLAS in f32 and for blocks that have no clusters
+    if problem.element is ElementKind.F32:
+        return 48 if few_rows else 28
     if _not_for_tensor_cores(problem):
-        return 24 if problem.element is ElementKind.F32 else 8
-    return 128 if problem.setting.arch(ArchSku.SM90) is ArchSku.SM90 else 64
+        return 8
+    return 64 if few_rows and not problem.setting.has_sm90 else 128
 
 
 def _too_many_tokens(problem: Product) -> str | None:
@@ -49,8 +55,7 @@ def _program(
 
 
 def _grid(problem: Product, rows: int, tokens: int) -> tuple[int, Constants]:
-    token_tiles = ceil_div(problem.m, tokens)
-    return ceil_div(problem.n, rows) * token_tiles, {"token_tiles": divisor(max(1, token_tiles))}
+    return problem.tiles(rows, tokens), {"token_tiles": divisor(ceil_div(problem.m, tokens) or 1)}
 
 
 def _dot_tile(problem: Product) -> tuple[int, int]:
@@ -70,7 +75,9 @@ def _dot(backend: BackendKind, problem: Product) -> Program:
     rows, tokens = _dot_tile(problem)
     sku, tile = problem.sku("dot", backend, f"{rows}x{tokens}"), {"rows": rows, "tokens": tokens}
     if backend is CUDA:
-        return _program(problem, sku, "dot", {"threads": 128, "lanes": 8, **tile}, *_grid(problem, rows, tokens))
+        return _program(
+            problem, sku, "dot", {"threads": 128, "lanes": _DOT_LANES, **tile}, *_grid(problem, rows, tokens)
+        )
     lanes = SPAN if problem.packed.format == NF4 else max(SPAN, problem.packed.block_size)
     return _program(problem, sku, "dot", {"lanes": lanes, **tile}, ceil_div(problem.n, rows), {})
 
@@ -86,14 +93,14 @@ def _not_for_tensor_cores(problem: Product) -> str | None:
 
 
 def _mma(problem: Product) -> Program:
-    layout, arch = staging.choose(problem), problem.setting.arch(ArchSku.SM90)
+    layout, early = staging.choose(problem), problem.setting.has_sm90
     tile = f"{layout.rows}x{layout.tokens}x{layout.columns}"
     name = tile, f"{layout.stages}_stages", "2_parts" * (layout.parts > 1), "2_scales" * (layout.scales > 1)
     tiles, grid = _grid(problem, layout.rows, layout.tokens)
     own = {**grid, "steps": ceil_div(problem.k, layout.columns), "row_bytes": layout.packed_bytes(problem.k)}
-    blocks, early = tiles * layout.parts, arch is ArchSku.SM90
+    blocks = tiles * layout.parts
     shared_bytes = staging.crowding_out(layout, blocks, problem.setting.device) if early else layout.shared_bytes
-    sku = problem.sku("mma", CUDA, *name, weight_roundings=4, arch=arch)
+    sku = problem.sku("mma", CUDA, *name, weight_roundings=4, arch=ArchSku.SM90)
     how = {"shared_bytes": shared_bytes, "cluster": layout.parts, "early": early}
     return _program(problem, sku, "mma", {"threads": layout.threads, **layout._asdict()}, blocks, own, **how)
 

@@ -112,7 +112,10 @@ def _kernel(kernel: _Kernel, variant: str) -> tuple[KernelSku, Recipe, Tiling]:
     if backward:
         op, bound = f"{kind}_backward", Bound(*map(max, bound, row.gradient_bound))
     sku = name_kernel(OpCategory.GATED_ACTIVATION, op, element, None, arch, guarantee(bound, element), variant)
-    tiling = vector_tiling(arch, element) if variant == "vectors" else Tiling(8) if on_cpu else Tiling(1, 128, 8)
+    if variant == "vectors":
+        tiling = vector_tiling(arch, element)._replace(steps=1)  # with more, a gradient takes 160 registers
+    else:
+        tiling = Tiling(8) if on_cpu else Tiling(1, 128, 8)
     job = {"kind": kind.value, "element": element.value, "backward": backward, "ragged": on_cpu and variant == "ragged"}
     return sku, Recipe.of("unary.gating", job, "flat", tiling.options()), tiling
 

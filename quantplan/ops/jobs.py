@@ -37,13 +37,13 @@ class Op:
 
 
 @cache
-def sku_of(op: Op, variant: str, *stages: str) -> KernelSku:
+def sku_of(op: Op, variant: str, *stages: str, arch: ArchSku | None = None) -> KernelSku:
     return name_kernel(
         OpCategory.QUANTIZATION,
         op.name,
         op.element,
         op.aux_element,
-        op.arch,
+        arch or op.arch,
         op.guarantee,
         variant,
         *op.details,

@@ -121,14 +121,14 @@ def _layout(desc: Microscaling, role: Role) -> tuple[Operand, dict[str, Operand]
 class MxQuantizePlan(Plan[MxQuantizeDescriptor, MxQuantizeArgs]):
     """Floats to their scales and their codes."""
 
-    _candidates = tuple(one for one in scaling.CANDIDATES if one.variant not in ("columns", "two_pass"))
+    _candidates = tuple(one for one in scaling.CANDIDATES if one.variant not in ("cluster", "columns", "two_pass"))
 
     def _pose(self, setting: Setting) -> tuple[dict[str, Operand], scaling.ScalingProblem]:
         desc, arch = self.descriptor, setting.arch(_FORMATS[self.descriptor.format].arch)
         codes, scales, blocks = _layout(desc, "output")
         op, job = _kernel(desc.format, desc.element, desc.scale_rounding, arch, encodes=True)
         operands = {"input": Operand(desc.shape, desc.element, "input"), **scales, "output": codes}
-        return operands, scaling.ScalingProblem(op, setting.backend, job, blocks, {})
+        return operands, scaling.ScalingProblem(op, setting, job, blocks, {})
 
 
 class MxDequantizePlan(Plan[MxDequantizeDescriptor, MxDequantizeArgs]):

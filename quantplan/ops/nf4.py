@@ -117,7 +117,7 @@ class Nf4QuantizePlan(Plan[Nf4QuantizeDescriptor, Nf4QuantizeArgs]):
         whole, left = divmod(count, desc.block_size)
         op, job = _encoding(desc.element, setting.arch()), _encoder(desc.element, "whole")
         blocks = cut(1, whole, desc.block_size, 1, desc.block_size)
-        return operands, scaling.ScalingProblem(op, setting.backend, job, blocks, {"first_block": 0, "left": left})
+        return operands, scaling.ScalingProblem(op, setting, job, blocks, {"first_block": 0, "left": left})
 
 
 class Nf4DequantizePlan(Plan[Nf4DequantizeDescriptor, Nf4DequantizeArgs]):

@@ -4,6 +4,7 @@ from functools import cache
 from typing import NamedTuple
 
 from quantplan.elements import ElementKind
+from quantplan.ops.granularity import ceil_div
 from quantplan.ops.weights import Packed
 from quantplan.selection import Setting
 from quantplan.sku import KernelSku, PrecisionGuarantee, name_kernel
@@ -25,6 +26,9 @@ class Product(NamedTuple):
     @property
     def operations(self) -> int:
         return 2 * self.m * self.n * self.k
+
+    def tiles(self, rows: int, tokens: int) -> int:
+        return ceil_div(self.n, rows) * ceil_div(self.m, tokens)
 
     def sku(
         self, variant: str, backend: BackendKind, *details: str, weight_roundings: int = 0, arch: ArchSku = ArchSku.SM80

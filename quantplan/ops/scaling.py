@@ -9,8 +9,8 @@ from quantplan.ops import mapping, teams
 from quantplan.ops.granularity import Blocks, ceil_div
 from quantplan.ops.jobs import Job, Op, sku_of
 from quantplan.runtime.launch import Constants, Launch
-from quantplan.selection import Candidate, Program
-from quantplan.vocabulary import BackendKind
+from quantplan.selection import Candidate, Program, Setting
+from quantplan.vocabulary import ArchSku, BackendKind
 
 CUDA, CPU = BackendKind.CUDA, BackendKind.CPU
 _CACHED_BLOCK = {CUDA: 2**16, CPU: 2**17}  # elements that a team can expect to find in the cache on its second pass
@@ -18,6 +18,7 @@ _CACHED_ROWS = 256  # the same, for a strip of columns
 _LONG_RUN = 256  # elements; shorter runs are split down their columns instead
 _LEAST_PART, _PARTS = 4096, 4096  # elements in a part of a run, and how many parts keep any GPU busy to the end
 _LEAST_BAND, _STRIPS = 64, 1024  # the same for parts of columns: rows in one, and strips in all
+_CPU_BAND = 16  # with more rows at once, the CPU's own prefetch loses track of them
 
 
 class Stages(NamedTuple):
@@ -31,25 +32,30 @@ class Stages(NamedTuple):
 
 class ScalingProblem(NamedTuple):
     op: Op
-    backend: BackendKind
+    setting: Setting
     job: Job
     blocks: Blocks
     constants: Constants
     stages: Stages | None = None  # needed unless runs are short, and never split a byte of codes
+
+    @property
+    def backend(self) -> BackendKind:
+        return self.setting.backend
 
 
 Schedule = Callable[[Job, BackendKind, Blocks, Constants], Launch]
 
 
 def _one_kernel(variant: str, schedule: Schedule, problem: ScalingProblem, *, reads: int = 1) -> Program:
-    op, backend, job, blocks, constants, _ = problem
-    launch = schedule(job, backend, blocks, constants)
+    op, setting, job, blocks, constants, _ = problem
+    launch = schedule(job, setting.backend, blocks, constants)
+    sku = sku_of(op, variant, arch=ArchSku.SM90 if launch.cluster > 1 else None)
     again = (reads - 1) * _input_bytes(problem)
-    return Program(sku_of(op, variant), [launch] if launch.work else [], blocks.elements * op.operations, 0, again)
+    return Program(sku, [launch] if launch.work else [], blocks.elements * op.operations, 0, again)
 
 
 def _then_codes(variant: str, problem: ScalingProblem, stages: Stages, scales: list[Launch], scratch: int) -> Program:
-    op, backend, _, blocks, constants, _ = problem
+    op, backend, blocks, constants = problem.op, problem.backend, problem.blocks, problem.constants
     names, launches = [launch.recipe.schedule for launch in scales], scales
     if stages.codes:
         names.append(lookup := mapping.best_lookup(stages.codes, backend, blocks))
@@ -89,15 +95,24 @@ def _groups_drawback(problem: ScalingProblem) -> str | None:
     return f"blocks of over {longest} are better taken one at a time" if problem.blocks.block_size > longest else None
 
 
-def _held_objection(shape: str, problem: ScalingProblem) -> str | None:
+def _held_objection(shape: str, problem: ScalingProblem, parts: int = 1) -> str | None:
     blocks, lanes = problem.blocks, teams.held_lanes(problem.job, shape)
-    if blocks.block_size > (most := teams.LARGEST_TEAM * teams.held_elements(problem.job)):
+    if blocks.block_size > (most := parts * teams.LARGEST_TEAM * teams.held_elements(problem.job)):
         return f"a block of {blocks.block_size} elements is more than the {most} that registers hold"
     if shape != "ragged":
         return _not_equal_rows(blocks, lanes) if shape == "rows" else blocks.split_vector(lanes)
     if blocks.block_rows > 1 or blocks.block_columns < 2 * lanes:
         return f"blocks are not single runs of at least {2 * lanes}"
     return "two blocks would share a byte of codes" if _splits_a_byte(problem) else None
+
+
+def _cluster_objection(problem: ScalingProblem) -> str | None:
+    return _held_objection("rows", problem, teams.CLUSTER) if problem.setting.has_sm90 else "clusters came with sm_90"
+
+
+def _cluster_drawback(problem: ScalingProblem) -> str | None:
+    most = teams.LARGEST_TEAM // 2 * teams.held_elements(problem.job)
+    return f"one processor is enough for a block of up to {most}" if problem.blocks.block_size <= most else None
 
 
 def _not_columns(job: Job, backend: BackendKind, blocks: Blocks) -> str | None:
@@ -113,7 +128,7 @@ def _columns_drawback(problem: ScalingProblem) -> str | None:
 
 
 def _sweep(problem: ScalingProblem) -> Program:
-    _, backend, _, blocks, constants, stages = problem
+    backend, blocks, constants, stages = problem.backend, problem.blocks, problem.constants, problem.stages
     if stages and _splits_a_byte(problem) and constants.get("count") != 0:
         return _then_codes("sweep", problem, stages, [teams.sweep(stages.scales, backend, blocks, constants)], 0)
     return _one_kernel("sweep", teams.sweep, problem, reads=1 + (blocks.block_size > _CACHED_BLOCK[backend]))
@@ -140,7 +155,7 @@ def _split(problem: ScalingProblem, job: Job) -> tuple[Schedule, Blocks, Blocks]
     if rows == 1 or block_rows < rows or _not_columns(job, problem.backend, wide):
         return None
     strips = batch * teams.strips(job, problem.backend, wide.columns)
-    band = max(_LEAST_BAND, ceil_div(wide.rows * strips, _STRIPS)) if problem.backend is CUDA else _LEAST_BAND
+    band = max(_LEAST_BAND, ceil_div(wide.rows * strips, _STRIPS)) if problem.backend is CUDA else _CPU_BAND
     left = ceil_div(wide.rows, band) * abreast
     return teams.columns, wide._replace(block_rows=band), Blocks(batch, left, columns, left, block_columns)
 
@@ -151,7 +166,7 @@ def _two_pass_objection(problem: ScalingProblem) -> str | None:
 
 
 def _two_pass(problem: ScalingProblem) -> Program:
-    _, backend, _, _, constants, stages = problem
+    backend, constants, stages = problem.backend, problem.constants, problem.stages
     assert stages
     split = _split(problem, stages.parts)
     assert split
@@ -191,6 +206,14 @@ def _on(backend: BackendKind, short: str, *held: Candidate[ScalingProblem]) -> t
 CANDIDATES = _on(
     CUDA,
     "several short blocks to a warp",
+    Candidate(
+        "cluster",
+        CUDA,
+        "a long row in the registers of several processors",
+        _cluster_objection,
+        partial(_one_kernel, "cluster", teams.held_by_cluster),
+        _cluster_drawback,
+    ),
     _held("rows", "a row in the registers of one team"),
     _held("tiles", "a tile or a partial group in the registers of one team"),
     _held("ragged", "a row with loose ends in the registers of one team"),

@@ -6,34 +6,29 @@ from quantplan.devices import Device
 from quantplan.ops.granularity import ceil_div
 from quantplan.ops.products import Product
 from quantplan.ops.weights import NF4
-from quantplan.vocabulary import ArchSku
 from quantplan_kernels.weights.staging import SPAN, Staging
 
 # A block's tiles for each warp, its warps down and across, its stages, and the blocks in a cluster.
-_FOR_FEW_TOKENS = (2, 1, 4, 3, 1), (2, 2, 2, 3, 2), (1, 7, 2, 2, 1), (1, 7, 2, 2, 2)
-_FOR_FEW_TOKENS_IN_NF4 = (2, 1, 4, 3, 1), (2, 2, 2, 3, 2), (1, 7, 1, 2, 2), (1, 7, 2, 2, 1)
+_FOR_FEW_TOKENS = (2, 1, 4, 3, 1), (2, 2, 2, 3, 2), (1, 7, 2, 2, 1), (1, 7, 1, 2, 2)
 _FOR_MANY_TOKENS = (2, 2, 2, 2, 2), (2, 4, 1, 2, 2), (2, 7, 1, 2, 2), (2, 4, 1, 2, 1)
 _FOR_LITTLE_SHARED_MEMORY = (1, 7, 1, 2, 1), (1, 2, 2, 2, 1), (1, 2, 1, 2, 1)
 
 _TOKEN_IN_ROWS = 1.5  # every block reads its tokens from L2, and each costs as much as this many rows of weights
-_CLUSTER_IN_ROWS = 2  # the cost of adding up across blocks, where they do not make up for it by overlapping
 _RESERVED_BYTES = 1024  # of shared memory, for each block
 
 
 def choose(problem: Product) -> Staging:
-    """The layout that leaves the busiest processor the least to read."""
-    packed, _, m, n, k, setting = problem
+    """The layout that leaves the busiest processor the least to read, and then one whose blocks overlap there."""
+    packed, _, m, _, k, setting = problem
     tokens = next(size for size in (8, 16, 32, 64) if m <= size or size == 64)
     scales = 0 if packed.format != NF4 else 2 if (packed.block_size | k) % SPAN else 1
-    clusters = setting.arch(ArchSku.SM90) is ArchSku.SM90
 
-    def cost(layout: Staging) -> float:
-        blocks = ceil_div(n or 1, layout.rows) * ceil_div(m or 1, layout.tokens) * layout.parts
+    def cost(layout: Staging) -> tuple[float, bool]:
         each = (layout.rows + _TOKEN_IN_ROWS * min(m, layout.tokens)) / layout.parts
-        share = ceil_div(blocks, setting.device.processors)
-        return share * each + _CLUSTER_IN_ROWS * (layout.parts > 1 and share == 1)
+        share = _fair_share(problem.tiles(layout.rows, layout.tokens) * layout.parts, setting.device)
+        return share * each, share == 1 or layout.shared_bytes > _room_for_each(2, setting.device)
 
-    return min(_layouts(packed.format, tokens, scales, clusters, setting.device.shared_bytes), key=cost)
+    return min(_layouts(packed.format, tokens, scales, setting.has_sm90, setting.device.shared_bytes), key=cost)
 
 
 @cache
@@ -42,7 +37,7 @@ def _layouts(format: str, tokens: int, scales: int, clusters: bool, shared_bytes
         layouts = [Staging(format, tokens, *shape, scales) for shape in shapes]
         return [one for one in layouts if one.shared_bytes <= shared_bytes and (clusters or one.parts == 1)]
 
-    best = fitting(_FOR_MANY_TOKENS if tokens > 16 else _FOR_FEW_TOKENS_IN_NF4 if scales else _FOR_FEW_TOKENS)
+    best = fitting(_FOR_MANY_TOKENS if tokens > 16 else _FOR_FEW_TOKENS)
     layouts = best if len(best) > 2 else best + fitting(_FOR_LITTLE_SHARED_MEMORY)
     return layouts or _layouts(format, tokens // 2, scales, clusters, shared_bytes)
 
@@ -52,5 +47,12 @@ def crowding_out(layout: Staging, blocks: int, device: Device) -> int:
 
     The blocks of a kernel that starts early would otherwise pile up on whichever processors fall idle first.
     """
-    share = ceil_div(blocks, device.processors) or 1
-    return max(layout.shared_bytes, (device.shared_bytes + _RESERVED_BYTES) // (share + 1))
+    return max(layout.shared_bytes, _room_for_each(_fair_share(blocks, device) + 1, device) + _RESERVED_BYTES)
+
+
+def _room_for_each(blocks: int, device: Device) -> int:
+    return (device.shared_bytes + _RESERVED_BYTES) // blocks - _RESERVED_BYTES
+
+
+def _fair_share(blocks: int, device: Device) -> int:
+    return ceil_div(blocks, device.processors) or 1

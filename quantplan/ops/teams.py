@@ -10,7 +10,7 @@ from quantplan.runtime.launch import Constants, Launch, divisor
 from quantplan.vocabulary import BackendKind
 from quantplan_kernels.recipe import Recipe
 
-WARP, LARGEST_TEAM = 32, 1024
+WARP, LARGEST_TEAM, CLUSTER = 32, 1024, 8
 CPU_LANES, CPU_GROUPS = 16, 8
 _SMALL_TEAMS_BLOCK = 128  # threads in a block that several teams share
 _STEPS = 4  # vectors that a sweeping thread has in flight
@@ -45,12 +45,24 @@ def groups(job: Job, backend: BackendKind, blocks: Blocks, constants: Constants)
 
 
 def held(shape: str, job: Job, backend: BackendKind, blocks: Blocks, constants: Constants) -> Launch:
+    recipe, wanted = _holding(job, shape, blocks, 1)
+    least = held_lanes(job, shape) if shape == "ragged" else 1
+    return _in_teams(recipe, job, blocks, constants, _team(max(wanted, least)))
+
+
+def held_by_cluster(job: Job, backend: BackendKind, blocks: Blocks, constants: Constants) -> Launch:
+    recipe, wanted = _holding(job, "rows", blocks, CLUSTER)
+    launch = _in_teams(recipe, job, blocks, constants, _team(max(wanted, 2 * WARP)))
+    return launch._replace(work=launch.work * CLUSTER, cluster=CLUSTER)
+
+
+def _holding(job: Job, shape: str, blocks: Blocks, parts: int) -> tuple[Recipe, int]:
+    """The kernel, and the threads that each of a team's `parts` should have."""
     lanes = held_lanes(job, shape)
-    steps, vectors = held_elements(job) // lanes, blocks.block_size // lanes
-    recipe = _recipe(job, "held", threads=LARGEST_TEAM, shape=shape, lanes=lanes, steps=steps, blocks=1)
-    has_threads_to_spare = blocks.scales * vectors < FILLS_A_GPU * _SMALL_TEAMS_BLOCK
-    wanted = min(vectors, LARGEST_TEAM) if has_threads_to_spare else ceil_div(vectors, steps)
-    return _in_teams(recipe, job, blocks, constants, _team(max(wanted, lanes if shape == "ragged" else 1)))
+    steps, vectors = held_elements(job) // lanes, ceil_div(blocks.block_size // lanes, parts)
+    recipe = _recipe(job, "held", threads=LARGEST_TEAM, shape=shape, lanes=lanes, steps=steps, parts=parts)
+    has_threads_to_spare = blocks.scales * parts * vectors < FILLS_A_GPU * _SMALL_TEAMS_BLOCK
+    return recipe, min(vectors, LARGEST_TEAM) if has_threads_to_spare else ceil_div(vectors, steps)
 
 
 def sweep(job: Job, backend: BackendKind, blocks: Blocks, constants: Constants) -> Launch:

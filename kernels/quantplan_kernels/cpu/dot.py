@@ -3,20 +3,20 @@
 from collections.abc import Callable
 from itertools import product
 
+from quantplan_kernels.cpu.machine import cpu_has
 from quantplan_kernels.jobs.product import Product
 from quantplan_kernels.lanes import Lanes
 from quantplan_kernels.tracing import Arguments, traced
 
-_WIDTH = 8  # sums side by side
-
 
 def schedule(job: Product, lanes: int, rows: int, tokens: int) -> Callable[..., None]:
     """Work is counted in tiles of `rows` rows."""
+    width = 16 if cpu_has("avx512f") else 8  # sums side by side
 
     @traced
     def multiply(p: Arguments, first_row: Lanes, first_token: Lanes) -> None:
         tile = [first_row + row for row in range(rows)], [first_token + token for token in range(tokens)]
-        for (row, token), total in zip(product(*tile), job.dot(p, *tile, lanes, _WIDTH), strict=True):
+        for (row, token), total in zip(product(*tile), job.dot(p, *tile, lanes, width), strict=True):
             job.finish(p, token, row, total)
 
     def kernel(p: Arguments, start: int, stop: int) -> None:

@@ -6,8 +6,11 @@ from quantplan_kernels.cpu.flat import LOOK_AHEAD
 from quantplan_kernels.cpu.primitives import prefetch
 from quantplan_kernels.jobs.scaling import Piece, Scaling
 from quantplan_kernels.lanes import Lanes, Value, constant, i64
+from quantplan_kernels.primitives import where
 from quantplan_kernels.sweeps import Team, sweep_block
 from quantplan_kernels.tracing import Arguments, traced
+
+_ROWS_AHEAD = 6
 
 
 def fetch_ahead(job: Scaling, p: Arguments, piece: Piece, distance: Value) -> None:
@@ -30,12 +33,15 @@ def for_each_item(work: Callable[[Arguments, Lanes], None]) -> Callable[..., Non
     return kernel
 
 
+def looking_ahead(job: Scaling, p: Arguments) -> Team:
+    """Down a block, the next rows are fetched. Encoding a single run leaves memory free to bring in the next."""
+
+    def look_ahead(piece: Piece, encoding: bool) -> None:
+        along = p.block_columns.value if encoding else LOOK_AHEAD
+        fetch_ahead(job, p, piece, where(p.block_rows.value > 1, _ROWS_AHEAD * p.columns.value, along))
+
+    return alone()._replace(look_ahead=look_ahead)
+
+
 def schedule(job: Scaling, lanes: int, steps: int) -> Callable[..., None]:
-    def sweep(p: Arguments, block: Lanes) -> None:
-        def look_ahead(piece: Piece, encoding: bool) -> None:
-            """Encoding reads only the cache, which leaves memory free to bring in the next block."""
-            fetch_ahead(job, p, piece, p.block_columns.value if encoding else LOOK_AHEAD)
-
-        sweep_block(job, p, block, alone()._replace(look_ahead=look_ahead), lanes, steps)
-
-    return for_each_item(sweep)
+    return for_each_item(lambda p, block: sweep_block(job, p, block, looking_ahead(job, p), lanes, steps))

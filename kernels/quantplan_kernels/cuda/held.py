@@ -7,7 +7,8 @@ from itertools import chain
 from numba import cuda
 
 from quantplan_kernels.blocks import divide, extent_of, whole_vectors
-from quantplan_kernels.cuda.team import join_team
+from quantplan_kernels.cuda import hopper
+from quantplan_kernels.cuda.team import join_cluster, join_team
 from quantplan_kernels.jobs.scaling import Peaks, Piece, Scaling, across_lanes, merge
 from quantplan_kernels.lanes import Lanes, i32, i64, u32
 from quantplan_kernels.primitives import branch, clamp, lane_numbers, loop, where
@@ -43,10 +44,12 @@ def _ragged(p: Arguments, block: Lanes, offsets: list[Lanes], member: Lanes, lan
 _SHAPES = {"rows": _rows, "tiles": _tiles, "ragged": _ragged}
 
 
-def schedule(job: Scaling, threads: int, shape: str, lanes: int, steps: int, blocks: int) -> Callable[..., None]:
-    """A thread holds up to `steps` vectors of each of `blocks` blocks. With several blocks, teams are within a warp.
+def schedule(
+    job: Scaling, threads: int, shape: str, lanes: int, steps: int, blocks: int = 1, parts: int = 1
+) -> Callable[..., None]:
+    """A thread holds up to `steps` vectors of each of `blocks` blocks. Misaligned ones are swept element by element.
 
-    Misaligned operands are swept element by element instead.
+    With several `blocks`, teams are within a warp. With several `parts`, a team is a cluster of that many.
     """
 
     def peaks_of(p: Arguments, pieces: list[Piece], values: list[Lanes]) -> Peaks:
@@ -68,13 +71,17 @@ def schedule(job: Scaling, threads: int, shape: str, lanes: int, steps: int, blo
 
     @traced
     def work(p: Arguments, group: Lanes, thread: Lanes) -> None:
-        number, team = join_team(p, thread, p.team, within_warp=blocks > 1)
-        first = group.to(i64) * blocks * p.teams + number
+        if parts > 1:
+            first, team = join_cluster(p, group, thread, parts)
+        else:
+            number, team = join_team(p, thread, p.team, within_warp=blocks > 1)
+            first = group.to(i64) * blocks * p.teams + number
         branch(
             job.aligned(p, lanes),
             lambda: hold(p, [first + turn * p.teams for turn in range(blocks)], team),
             lambda: loop(first, first + blocks * p.teams, p.teams, lambda b, _: sweep_block(job, p, b, team), None)[1],
         )
+        branch(parts > 1, hopper.cluster_barrier)
 
     def kernel(p: Arguments) -> None:
         work(p, cuda.blockIdx.x, cuda.threadIdx.x)

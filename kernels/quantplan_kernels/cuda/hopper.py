@@ -1,8 +1,7 @@
 """What sm_90 adds: kernels that start before the one ahead has ended, and clusters of blocks that share memory."""
 
-from quantplan_kernels.cuda import shared
 from quantplan_kernels.cuda.ptx import ptx, statement
-from quantplan_kernels.lanes import Lanes, i32
+from quantplan_kernels.lanes import DType, Lanes, i32
 
 
 def let_the_next_kernel_start() -> None:
@@ -15,10 +14,17 @@ def wait_for_the_kernel_ahead() -> None:
 
 
 def cluster_barrier() -> None:
-    statement("barrier.cluster.arrive; barrier.cluster.wait;")
+    """It publishes nothing. By default it would, and wait on device memory to do so."""
+    statement("barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
 
 
-def store_in(block: Lanes, offset: Lanes, x: Lanes) -> None:
-    """Write an f32 to the shared memory of a block of this cluster."""
-    there = ptx("mapa.shared::cluster.u32 $0, $1, $2;", i32, shared.address_of(offset), block)
-    statement("st.shared::cluster.f32 [$0], $1;", there, x)
+def publish_shared_memory() -> None:
+    """A barrier after which the blocks of a cluster can read what each has written to its own shared memory."""
+    statement("fence.release.sync_restrict::shared::cta.cluster;")
+    cluster_barrier()
+
+
+def load_from(block: Lanes, address: Lanes, dtype: DType) -> Lanes:
+    """A float in the shared memory of a block of this cluster, which must not end before a later barrier."""
+    there = ptx("mapa.shared::cluster.u32 $0, $1, $2;", i32, address, block)
+    return ptx(f"ld.shared::cluster.f{8 * dtype.itemsize} $0, [$1];", dtype, there, volatile=True)

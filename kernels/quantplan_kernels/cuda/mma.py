@@ -134,33 +134,32 @@ class Pipeline:
         return sums
 
     def finish(self, p: Arguments, seat: Seat, sums: Sums) -> None:
-        """Where its stages were, each block gathers the sums for its share of the rows. The order is fixed."""
+        """A block lays out its sums where its stages were, then adds up its share of the rows in a fixed order."""
         layout, share = self.layout, self.layout.rows // self.layout.parts
-        everyone = hopper.cluster_barrier if layout.parts > 1 else barrier
 
-        def place(source: Lanes | int, token: Lanes, row: Lanes) -> Lanes:
-            return ((source * layout.tokens + token) * (share + 4) + row) * 4
+        def place(chunk: Lanes | int, token: Lanes, row: Lanes) -> Lanes:
+            return ((chunk * layout.tokens + token) * (layout.rows + 4) + row) * 4
 
-        def hand_over(token: Lanes, row: Lanes, total: Lanes) -> None:
+        def term(part: int, offset: Lanes) -> Lanes:
             if layout.parts == 1:
-                return shared.store(place(seat.chunk, token, row), total)
-            owner, row = split(row, share)
-            return hopper.store_in(owner, place(seat.part * layout.across + seat.chunk, token, row), total)
-
-        everyone()
-        corners = product(range(0, layout.tiles * TILE_ROWS, TILE_ROWS), range(0, layout.tokens, TILE_TOKENS))
-        for (row, token), tile in zip(corners, sums, strict=True):
-            for (down, across), total in zip(product((0, 8), (0, 1)), tile, strict=True):
-                hand_over((seat.lane & 3) * 2 + token + across, seat.row + row + down, total)
-        everyone()
+                return shared.load(offset, f32)
+            return hopper.load_from(constant(part, i32), shared.address_of(offset), f32)
 
         def output(number: Lanes, _: None) -> None:
             token, row = split(number, share)
-            terms = [shared.load(place(source, token, row), f32) for source in range(layout.parts * layout.across)]
-            row = seat.first_row + (seat.part * share + row).to(i64)
-            self.job.finish(p, seat.first_token + token.to(i64), row, reduce(add, terms))
+            row += seat.part * share
+            sources = product(range(layout.parts), range(layout.across))
+            total = reduce(add, [term(part, place(chunk, token, row)) for part, chunk in sources])
+            self.job.finish(p, seat.first_token + token.to(i64), seat.first_row + row.to(i64), total)
 
+        barrier()
+        corners = product(range(0, layout.tiles * TILE_ROWS, TILE_ROWS), range(0, layout.tokens, TILE_TOKENS))
+        for (row, token), tile in zip(corners, sums, strict=True):
+            for (down, across), total in zip(product((0, 8), (0, 1)), tile, strict=True):
+                shared.store(place(seat.chunk, (seat.lane & 3) * 2 + token + across, seat.row + row + down), total)
+        branch(layout.parts > 1, hopper.publish_shared_memory, barrier)
         loop(seat.thread, self._activations(p, seat).rows * share, layout.threads, output, None)
+        branch(layout.parts > 1, hopper.cluster_barrier)
 
     def _weights(self, p: Arguments, seat: Seat) -> Stream:
         layout = self.layout

@@ -18,14 +18,17 @@ class SharedArray:
 
     def __init__(self, dtype: DType, count: int, lanes: int = 1) -> None:
         module, kind = builder().module, ir.ArrayType(llvm_type(dtype, lanes), count)
-        self._dtype, self._memory = dtype, ir.GlobalVariable(module, kind, module.get_unique_name("shared"), _SHARED)
+        self.dtype, self._memory = dtype, ir.GlobalVariable(module, kind, module.get_unique_name("shared"), _SHARED)
         self._memory.linkage, self._memory.initializer = "internal", kind(ir.Undefined)
 
     def __getitem__(self, index: Lanes) -> Lanes:
-        return Lanes(builder().load(self._pointer(index)), self._dtype)
+        return Lanes(builder().load(self._pointer(index)), self.dtype)
 
     def __setitem__(self, index: Lanes, x: Lanes) -> None:
         builder().store(x.ir, self._pointer(index))
+
+    def address(self, index: Lanes) -> Lanes:
+        return _address(self._pointer(index))
 
     def _pointer(self, index: Lanes) -> ir.Value:
         return builder().gep(self._memory, [constant(0, i32).ir, index.to(i32).ir], inbounds=True)
@@ -39,6 +42,10 @@ def _pointer(offset: Lanes, dtype: DType = u8, count: int = 1) -> Any:
     return builder().bitcast(byte, llvm_type(dtype, count).as_pointer(_SHARED))
 
 
+def _address(pointer: ir.Value) -> Lanes:
+    return Lanes(builder().ptrtoint(pointer, llvm_type(i32)), i32)
+
+
 def load(offset: Lanes, dtype: DType, count: int = 1) -> Lanes:
     return Lanes(builder().load(_pointer(offset, dtype, count), align=count * dtype.itemsize), dtype)
 
@@ -48,12 +55,15 @@ def store(offset: Lanes, x: Lanes) -> None:
 
 
 def address_of(offset: Lanes) -> Lanes:
-    """What the asynchronous copies take as their destination."""
-    return Lanes(builder().ptrtoint(_pointer(offset), llvm_type(i32)), i32)
+    """How asynchronous copies and other blocks name a place."""
+    return _address(_pointer(offset))
 
 
 def start_copy(destination: Lanes, source: Lanes, size: int, present: Lanes) -> None:
-    """Begin to copy `size` aligned bytes from device memory. Past the first `present` of them, zeros are written."""
+    """Begin to copy `size` aligned bytes from device memory. Past the first `present` of them, zeros are written.
+
+    Unless none is present, all must lie within the operand: compute-sanitizer counts them as read.
+    """
     text = f"cp.async.{'cg' if size == memory.WIDEST else 'ca'}.shared.global [$0], [$1], {size}, $2;"
     statement(text, destination, source, present)
 

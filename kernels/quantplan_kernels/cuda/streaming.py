@@ -63,10 +63,11 @@ class Stream(NamedTuple):
         def with_care(number: Lanes, _: None) -> None:
             row, piece = split(number, self.row_pieces)
             start, place = done - self.skew(row, step) + piece * PIECE, stage + self.place(row, piece)
-            source = self.address + (row * self.row_bytes + start).to(u32).to(i64)
-            present = clamp(self.row_bytes - start, 0, PIECE)
+            offset, present = row * self.row_bytes + start, clamp(self.row_bytes - start, 0, PIECE)
+            source = self.address + offset.to(u32).to(i64)
+            stays_inside = (offset + PIECE <= self.rows * self.row_bytes) | (present == 0)
             branch(
-                aligned,
+                aligned & stays_inside,
                 lambda: shared.start_copy(shared.address_of(place), source, PIECE, present),
                 lambda: shared.copy_bytes(place, source, PIECE, present),
             )

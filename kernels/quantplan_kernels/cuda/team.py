@@ -5,6 +5,7 @@ from functools import partial
 from llvmlite import ir
 
 from quantplan_kernels.blocks import Divisor, divide
+from quantplan_kernels.cuda import hopper
 from quantplan_kernels.cuda.ptx import ptx
 from quantplan_kernels.cuda.shared import SharedArray
 from quantplan_kernels.jobs.scaling import Peaks, merge
@@ -35,6 +36,21 @@ def join_team(p: Arguments, thread: Lanes, across: Divisor, *, within_warp: bool
     place = (constant(0, u32), member) if across is p.team else divide(member, across)
     row, column, down = (n.to(i64) for n in (*place, divide(p.team.value.to(u32), across)[0]))
     return number.to(i64), Team(row, column, down, across.value, partial(_merge_in_team, p, thread, within_warp))
+
+
+def join_cluster(p: Arguments, group: Lanes, thread: Lanes, parts: int) -> tuple[Lanes, Team]:
+    """The same for a team that is a cluster of `parts` blocks of `team` threads. It must end with a cluster barrier."""
+    group, thread, first = group.to(i64), thread.to(i64), constant(0, i64)
+
+    def merge_in_cluster(peaks: Peaks) -> Peaks:
+        arrays, other = [SharedArray(peak.dtype, 1) for peak in peaks], thread.to(i32) & parts - 1
+        for array, peak in zip(arrays, _merge_in_team(p, thread, False, peaks), strict=True):
+            branch(thread == 0, partial(array.__setitem__, first, peak))
+        hopper.publish_shared_memory()
+        return tuple(_warp_peak(hopper.load_from(other, array.address(first), array.dtype)) for array in arrays)
+
+    member = (group & parts - 1) * p.team.value + thread
+    return group >> parts.bit_length() - 1, Team(first, member, first + 1, parts * p.team.value, merge_in_cluster)
 
 
 def _merge_in_team(p: Arguments, thread: Lanes, within_warp: bool, peaks: Peaks) -> Peaks:

@@ -6,8 +6,9 @@ import numpy as np
 from llvmlite import ir
 
 from quantplan_kernels.cpu.machine import cpu_has
-from quantplan_kernels.lanes import Lanes, builder, constant, f32, join, u8, u16, u32
-from quantplan_kernels.primitives import at_most, call, where
+from quantplan_kernels.cuda.ptx import instruction
+from quantplan_kernels.lanes import Lanes, builder, constant, f32, join, u8, u16, u32, unify
+from quantplan_kernels.primitives import at_most, call, fma, where
 from quantplan_kernels.target import Primitive, target
 from quantplan_kernels.weights.bytewise import look_up, multiply_add, translate
 
@@ -21,14 +22,15 @@ CODE_BOOK = np.array(
     f32,
 )
 _MIDPOINTS = np.append((CODE_BOOK[:-1] + CODE_BOOK[1:]) / 2, np.float32(2))
+_CUBIC = -3.87, 0.4, 11.3, 6.66
 PADDING = 7  # the index of 0, which fills up the last byte of an odd count
 
 
 @Primitive
 def levels(words: Lanes, count: int) -> Lanes:
     """The code book's entries for the first `count` codes in some u32 words."""
-    shifts = constant([4 * (lane ^ 1) for lane in range(min(count, 8))], u32)
-    return _entries(CODE_BOOK, join([word >> shifts for word in words]))
+    shifts = constant([4 * (lane % 8 ^ 1) for lane in range(count)], u32)
+    return _entries(CODE_BOOK, words[[lane // 8 for lane in range(count)]] >> shifts & 15)
 
 
 @levels.overload("cpu")
@@ -37,7 +39,7 @@ def _levels_by_bytes(words: Lanes, count: int) -> Lanes | None:
 
     AVX2 weaves each half of a register apart, so the codes are first dealt to the halves in fours.
     """
-    if count != 32 or not cpu_has("avx2"):
+    if count != 32 or not cpu_has("avx2") or cpu_has("avx512f"):
         return None
     dealt = words.view(u16)[[0, 2, 4, 6, 1, 3, 5, 7]].view(u8).to(u16)
     codes = ((dealt >> 4 | dealt << 8) & 0x0F0F).view(u32)
@@ -61,18 +63,39 @@ def nearest(x: Lanes) -> Lanes:
     """
     if target().backend == "cpu":  # the GPU's NaN is all ones but for the sign, which comes to 15 as it is
         x = at_most(x, 1)
-    below = (multiply_add(multiply_add(multiply_add(x, -3.87, 0.4), x, 11.3), x, 6.66) + 1.5 * 2**23).bits
-    return (below & 15) + ((_entries(_MIDPOINTS, below) - x).bits >> 31)
+    below = _level_below(x)
+    return below + ((_entries(_MIDPOINTS, below) - x).bits >> 31)
+
+
+def _quadratic(x: Lanes, factor: float) -> Lanes:
+    """The cubic's first three terms, over `x` and times `factor`."""
+    a, b, c = (factor * coefficient for coefficient in _CUBIC[:3])
+    return multiply_add(multiply_add(x, a, b), x, c)
+
+
+@Primitive
+def _level_below(x: Lanes) -> Lanes:
+    return (multiply_add(_quadratic(x, 1), x, _CUBIC[3]) + 1.5 * 2**23).bits & 15
+
+
+@_level_below.overload("cuda")
+def _level_below_with_no_mask(x: Lanes) -> Lanes:
+    """Saturating takes NaN to 0, so this counts down from 15. A subnormal's bits are its multiple of 2^-149."""
+    share_above = instruction("fma.rn.sat", *unify(_quadratic(x, -1 / 15), x, 1 - _CUBIC[3] / 15))
+    return fma(share_above, -15 * 2.0**-149, 15 * 2.0**-149).bits
 
 
 @Primitive
 def _entries(table: np.ndarray[Any, Any], index: Lanes) -> Lanes:
-    """Of 16 floats, by the low four bits of each lane."""
-    return join([look_up(table, one & 15) for one in index])
+    """Of 16 floats."""
+    return join([look_up(table, one) for one in index])
 
 
 @_entries.overload("cpu")
 def _entries_by_permuting(table: np.ndarray[Any, Any], index: Lanes) -> Lanes | None:
+    if len(index) % 16 == 0 and cpu_has("avx512f"):
+        whole, parts = constant(table.tolist(), f32).ir, (index[at : at + 16].ir for at in range(0, len(index), 16))
+        return join([Lanes(call("llvm.x86.avx512.permvar.sf.512", whole.type, whole, part), f32) for part in parts])
     if len(index) % 8 or not cpu_has("avx2"):
         return None
     halves = [constant(half.tolist(), f32).ir for half in table.reshape(2, 8)]
