@@ -9,16 +9,19 @@ from quantplan.ops.weights import NF4
 from quantplan_kernels.weights.staging import SPAN, Staging
 
 # A block's tiles for each warp, its warps down and across, its stages, and the blocks in a cluster.
-_FOR_FEW_TOKENS = (2, 1, 4, 3, 1), (2, 2, 2, 3, 2), (1, 7, 2, 2, 1), (1, 7, 1, 2, 2)
+_FOR_FEW_TOKENS = (2, 1, 4, 3, 1), (2, 2, 2, 3, 2), (1, 7, 2, 3, 1), (1, 7, 1, 2, 2)
 _FOR_MANY_TOKENS = (2, 2, 2, 2, 2), (2, 4, 1, 2, 2), (2, 7, 1, 2, 2), (2, 4, 1, 2, 1)
-_FOR_LITTLE_SHARED_MEMORY = (1, 7, 1, 2, 1), (1, 2, 2, 2, 1), (1, 2, 1, 2, 1)
+_FOR_LITTLE_SHARED_MEMORY = (1, 7, 2, 2, 1), (1, 7, 1, 2, 1), (1, 2, 2, 2, 1), (1, 2, 1, 2, 1)
 
 _TOKEN_IN_ROWS = 1.5  # every block reads its tokens from L2, and each costs as much as this many rows of weights
 _RESERVED_BYTES = 1024  # of shared memory, for each block
 
 
 def choose(problem: Product) -> Staging:
-    """The layout that leaves the busiest processor the least to read, and then one whose blocks overlap there."""
+    """The layout that leaves the busiest processor the least to read.
+
+    Of equals the first wins, but blocks that copy in one batch do better in halves, which overlap.
+    """
     packed, _, m, _, k, setting = problem
     tokens = next(size for size in (8, 16, 32, 64) if m <= size or size == 64)
     scales = 0 if packed.format != NF4 else 2 if (packed.block_size | k) % SPAN else 1
@@ -26,7 +29,7 @@ def choose(problem: Product) -> Staging:
     def cost(layout: Staging) -> tuple[float, bool]:
         each = (layout.rows + _TOKEN_IN_ROWS * min(m, layout.tokens)) / layout.parts
         share = _fair_share(problem.tiles(layout.rows, layout.tokens) * layout.parts, setting.device)
-        return share * each, share == 1 or layout.shared_bytes > _room_for_each(2, setting.device)
+        return share * each, layout.batches == layout.parts == 1
 
     return min(_layouts(packed.format, tokens, scales, setting.has_sm90, setting.device.shared_bytes), key=cost)
 
@@ -47,11 +50,7 @@ def crowding_out(layout: Staging, blocks: int, device: Device) -> int:
 
     The blocks of a kernel that starts early would otherwise pile up on whichever processors fall idle first.
     """
-    return max(layout.shared_bytes, _room_for_each(_fair_share(blocks, device) + 1, device) + _RESERVED_BYTES)
-
-
-def _room_for_each(blocks: int, device: Device) -> int:
-    return (device.shared_bytes + _RESERVED_BYTES) // blocks - _RESERVED_BYTES
+    return max(layout.shared_bytes, (device.shared_bytes + _RESERVED_BYTES) // (_fair_share(blocks, device) + 1))
 
 
 def _fair_share(blocks: int, device: Device) -> int:

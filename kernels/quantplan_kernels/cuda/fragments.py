@@ -66,10 +66,10 @@ class Halves(NamedTuple):
     def nf4_pair(self, byte: Lanes) -> Lanes:
         return self.pairs(nf4.levels(byte, 2))
 
-    def of_nf4(self, words: Lanes, absmax: Lanes, table: Lanes) -> Lanes:
+    def of_nf4(self, word: Lanes, absmax: Lanes, table: Lanes) -> Lanes:
         """`table` is where this thread's bank has the first `nf4_pair`. `dp4a` picks a byte and indexes by it."""
         picks = [constant(128 << 8 * byte, u32) for byte in range(4)]
-        places = [ptx("dp4a.u32.u32 $0, $1, $2, $3;", i32, word, pick, table) for word in words for pick in picks]
+        places = [ptx("dp4a.u32.u32 $0, $1, $2, $3;", i32, word, pick, table) for pick in picks]
         return self.fma(join([shared.load(place, u32) for place in places]), self.twice(absmax))
 
     def multiply(self, weights: Lanes, activations: Lanes, sums: Lanes) -> Lanes:

@@ -59,19 +59,15 @@ def address_of(offset: Lanes) -> Lanes:
     return _address(_pointer(offset))
 
 
-def start_copy(destination: Lanes, source: Lanes, size: int, present: Lanes) -> None:
-    """Begin to copy `size` aligned bytes from device memory. Past the first `present` of them, zeros are written.
+def start_copy(destination: Lanes, source: Lanes, size: int, present: Lanes | None = None) -> None:
+    """Begin to copy `size` aligned bytes from device memory, unless the destination is negative.
 
-    Unless none is present, all must lie within the operand: compute-sanitizer counts them as read.
+    Past the first `present` bytes, zeros are written, at three times the instructions. Unless none is present, all must
+    lie within the operand: compute-sanitizer counts them as read.
     """
-    text = f"cp.async.{'cg' if size == memory.WIDEST else 'ca'}.shared.global [$0], [$1], {size}, $2;"
-    statement(text, destination, source, present)
-
-
-def start_whole_copy(destination: Lanes, source: Lanes) -> None:
-    """The same for 16 bytes that are all present, in a third of the instructions. A negative destination skips it."""
-    text = "{.reg .pred wanted; setp.ge.s32 wanted, $0, 0; @wanted cp.async.cg.shared.global [$0], [$1], 16;}"
-    statement(text, destination, source)
+    counted = [] if present is None else [present]
+    copy = f"cp.async.{'cg' if size == memory.WIDEST else 'ca'}.shared.global [$0], [$1], {size}{', $2' * len(counted)}"
+    statement(f"{{.reg .pred wanted; setp.ge.s32 wanted, $0, 0; @wanted {copy};}}", destination, source, *counted)
 
 
 def copy_bytes(offset: Lanes, address: Lanes, size: int, present: Lanes) -> None:

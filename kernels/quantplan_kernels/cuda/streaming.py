@@ -1,6 +1,7 @@
 """Streaming the rows of a matrix into shared memory, a few columns at each step."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from quantplan_kernels.cuda import shared
@@ -10,8 +11,9 @@ from quantplan_kernels.primitives import branch, clamp, loop, where
 from quantplan_kernels.weights.staging import PIECE
 
 Routes: TypeAlias = tuple[tuple[Lanes, Lanes], ...]  # a thread's pieces: where they start out, and where they go
+Copy: TypeAlias = Callable[[], None]  # begins one asynchronous copy
 
-_NOWHERE = -(2**30)
+NOWHERE = -(2**30)  # a stage or a destination that makes a copy do nothing
 
 
 def split(n: Lanes, divisor: int) -> tuple[Lanes, Lanes]:
@@ -42,23 +44,34 @@ class Stream(NamedTuple):
         """How far into its first piece a step of a row starts."""
         return row * self.row_bytes + step * self.step_bytes & PIECE - self.alignment
 
+    @property
+    def reach(self) -> Lanes:
+        """The bytes of a row's pieces for one step. Where nothing is ever skewed, that may be a piece less."""
+        skewed = (self.row_bytes | self.step_bytes) & PIECE - 1 != 0
+        return where(skewed, constant(self.row_pieces * PIECE, i32), self.step_bytes)
+
     def routes(self, thread: Lanes) -> Routes:
         def route(row: Lanes, piece: Lanes) -> tuple[Lanes, Lanes]:
-            destination = where(row < self.rows, shared.address_of(self.place(row, piece)), _NOWHERE)
+            wanted = (row < self.rows) & (piece * PIECE < self.reach)
+            destination = where(wanted, shared.address_of(self.place(row, piece)), NOWHERE)
             return keep(row * self.row_bytes + piece * PIECE), keep(destination)
 
         firsts = range(0, self.most_rows * self.row_pieces, self.threads)
         return tuple(route(*split(thread + first, self.row_pieces)) for first in firsts)
 
-    def copy(self, thread: Lanes, routes: Routes, step: Lanes, stage: Lanes) -> None:
-        """Columns past the end become zeros. Rows past the end are left as they are, and reach no stored result."""
+    def copies(self, thread: Lanes, routes: Routes, step: Lanes, stage: Lanes, wanted: Lanes) -> list[Copy]:
+        """The thread's copies for a step. A misaligned or short step begins at once, and leaves them nothing to do.
+
+        Columns past the end become zeros. Rows past the end are left as they are, and reach no stored result.
+        """
         done = step * self.step_bytes
         aligned = self.address.to(i32) & PIECE - 1 | self.row_bytes & self.alignment - 1 == 0
+        regular = aligned & (done + self.reach <= self.row_bytes)
+        routed_stage = where(wanted & regular, stage, NOWHERE)
 
-        def by_routes() -> None:
-            for start, destination in routes:
-                source = start + done if self.alignment == PIECE else start + done & -PIECE
-                shared.start_whole_copy(stage + destination, self.address + source.to(u32).to(i64))
+        def by_route(start: Lanes, destination: Lanes) -> None:
+            source = start + done if self.alignment == PIECE else start + done & -PIECE
+            shared.start_copy(routed_stage + destination, self.address + source.to(u32).to(i64), PIECE)
 
         def with_care(number: Lanes, _: None) -> None:
             row, piece = split(number, self.row_pieces)
@@ -75,4 +88,5 @@ class Stream(NamedTuple):
         def piece_by_piece() -> None:
             loop(thread, self.rows * self.row_pieces, self.threads, with_care, None)
 
-        branch(aligned & (done + self.row_pieces * PIECE <= self.row_bytes), by_routes, piece_by_piece)
+        branch(wanted & ~regular, piece_by_piece)
+        return [partial(by_route, *route) for route in routes]

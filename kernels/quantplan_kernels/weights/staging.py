@@ -8,7 +8,8 @@ SPAN = 64  # neighbouring weights of a row that one thread decodes, which lets i
 CHUNK = 4 * SPAN  # the columns that a warp takes in a step
 TILE_ROWS, TILE_TOKENS = 16, 8  # of one tensor-core instruction
 PIECE = 16  # bytes in one asynchronous copy
-SPAN_PITCH = 2 * SPAN + PIECE  # for activations. An odd number of pieces puts neighbouring threads in other banks.
+SPAN_PIECES = 2 * SPAN // PIECE  # of activations
+SPAN_PITCH = (SPAN_PIECES + 1) * PIECE  # an odd number of pieces puts neighbouring threads in other banks
 NF4_TABLE_BYTES = 256 * 32 * 4  # two levels for each byte of codes, with a copy for each bank
 
 
@@ -45,10 +46,25 @@ class Staging(NamedTuple):
         """Of a span's blocks. Where that is less than a piece, a row is copied with what precedes it in its piece."""
         return PIECE if self.scales else GGUF_FORMATS[self.format].alignment(SPAN)
 
+    @property
+    def batches(self) -> int:
+        """How many lots a step's copies begin in. All at once, they queue up in front of the loads from shared memory.
+
+        No load moves past a copy. That takes too many registers where loads are narrow or a stage has many activations,
+        and NF4 gains nothing by it.
+        """
+        if self.scales or self.alignment < 4 or (self.tokens > 16 and self.across > 1):
+            return 1
+        return SPAN_PIECES if self.stages > 2 else SPAN_PIECES // 2
+
     def packed_bytes(self, weights: int) -> int:
         if self.scales:
             return weights // 2
         return weights // GGUF_FORMATS[self.format].weights * GGUF_FORMATS[self.format].size
+
+    @property
+    def chunk_bytes(self) -> int:
+        return self.packed_bytes(CHUNK)
 
     @property
     def row_pieces(self) -> int:
