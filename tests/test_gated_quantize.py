@@ -19,6 +19,7 @@ KERNELS = pairwise(
     problem=["groups", "rows", "ragged", "columns", "split runs"],
     dynamic=[False, True],
 )
+ONE_BYTE_VECTORS = {"activation": "relu", "element": "f64", "quantized": "s4", "dynamic": True}
 
 
 def kernel_problem(device, problem, **fields):
@@ -47,6 +48,13 @@ def test_codes_are_within_one_of_the_truth_and_nearly_all_equal(device, case):
     assert error.max() <= qp.select(desc, device=device).precision_guarantee.max_ulp == 1
     assert error.mean() < 2e-3
     assert_same_bits(run(desc, device, preference, {"up": 1}, **inputs)["output"], got["output"])
+
+
+@pytest.mark.parametrize("problem", ["columns", "sweep"])
+def test_vectors_that_make_one_byte_of_codes(device, problem):
+    desc, preference = kernel_problem(device, problem, **ONE_BYTE_VECTORS)
+    for offsets in ({}, {"gate": 1}, {"up": 2, "output": 1}):
+        assert_follows_reference(desc, device, preference, offsets, **draw(np.random.default_rng(0), desc))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

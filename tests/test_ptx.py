@@ -22,6 +22,11 @@ def test_kernels_that_compute_scales(case, sm):
     assert len(texts) == (2 + (case["op"] == "DynamicQuantize") if "split" in case["problem"] else 1)
 
 
+@pytest.mark.parametrize("problem", ["columns", "sweep"])
+def test_a_vector_that_makes_one_byte_of_codes_is_still_loaded_whole(problem):
+    checked_ptx(*test_gated_quantize.kernel_problem("cuda", problem, **test_gated_quantize.ONE_BYTE_VECTORS), 80)
+
+
 @pytest.mark.parametrize(("case", "sm"), on_alternate_architectures(test_gated_quantize.KERNELS))
 def test_gated_quantize_kernels(case, sm):
     checked_ptx(*test_gated_quantize.kernel_problem("cuda", **case), sm)

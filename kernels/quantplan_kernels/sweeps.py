@@ -43,7 +43,7 @@ def sweep_block(job: Scaling, p: Arguments, block: Lanes, team: Team, lanes: int
                 )
 
             def visit_end(index: Lanes, state: Any) -> Any:
-                return visit([Piece(where(index < low, index, index + (high - low)), unit)], state)
+                return visit([Piece(where(index < low, index, index + (high - low)), unit, aligned=False)], state)
 
             return loop(start + team.column * unit, end - (high - low), team.across * unit, visit_end, state)[1]
 

@@ -36,9 +36,8 @@ def _ragged(p: Arguments, block: Lanes, offsets: list[Lanes], member: Lanes, lan
     end = start + rows * columns
     low, high = whole_vectors(start, end, lanes)
     vectors = [Piece(low + offset.to(i64), lanes, offset < (high - low).to(u32)) for offset in offsets]
-    into_end = (member * unit).to(u32)
-    ends = [Piece(a + into_end.to(i64), unit, into_end < (b - a).to(u32)) for a, b in ((start, low), (high, end))]
-    return vectors + ends
+    into_end, ends = (member * unit).to(u32), ((start, low), (high, end))
+    return vectors + [Piece(a + into_end.to(i64), unit, into_end < (b - a).to(u32), aligned=False) for a, b in ends]
 
 
 _SHAPES = {"rows": _rows, "tiles": _tiles, "ragged": _ragged}

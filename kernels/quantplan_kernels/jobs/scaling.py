@@ -37,11 +37,9 @@ class Piece(NamedTuple):
     present: Lanes | bool = True  # where this is false they count as zeros, and memory is not touched
     aligned: bool = True
 
-    def place(self, unit: int) -> tuple[Lanes, int]:
+    def place(self) -> tuple[Lanes, int]:
         """As a `Tensor` takes it: one vector, or an index for each element."""
-        if self.aligned and self.lanes > unit:
-            return self.start, self.lanes
-        return self.start + lane_numbers(self.lanes, i64), 1
+        return (self.start, self.lanes) if self.aligned else (self.start + lane_numbers(self.lanes, i64), 1)
 
 
 class Source(NamedTuple):
@@ -100,7 +98,7 @@ class Scaling:
 
         def load(tensor: Tensor, piece: Piece) -> Lanes:
             zeros = constant([0] * piece.lanes, tensor.format.storage)
-            return branch(piece.present, lambda: tensor.load(p, *piece.place(self.unit)), lambda: zeros)
+            return branch(piece.present, lambda: tensor.load(p, *piece.place()), lambda: zeros)
 
         loaded = [[(tensor.format, load(tensor, piece)) for tensor in inputs] for piece in pieces]
         return [combine(*(format.decode(bits).to(arithmetic) for format, bits in raw)) for raw in loaded]
@@ -114,7 +112,7 @@ class Scaling:
     def write(self, p: Arguments, piece: Piece, scales: Any, x: Lanes) -> None:
         output, formula = self.output, self.formula
         if output and formula:
-            index, _ = piece.place(self.unit)
+            index, _ = piece.place()
             branch(piece.present, lambda: output.store(p, index, output.format.encode(formula(scales, x))))
 
 
