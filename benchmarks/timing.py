@@ -4,6 +4,7 @@ import itertools
 import time
 from collections.abc import Callable, Sequence
 from statistics import median
+from timeit import timeit
 
 import torch
 
@@ -42,16 +43,20 @@ def _median_between(marks: list[torch.cuda.Event]) -> float:
     return median(a.elapsed_time(b) for a, b in itertools.pairwise(marks)) * 1e3
 
 
-def cpu_time(calls: Calls, seconds: float = 0.2) -> float:
+def cpu_time(calls: Calls, rounds: int = 5, seconds: float = 0.2) -> float:
+    """The best round's median, since whatever else uses the machine's memory comes and goes."""
     time.sleep(0.05)  # lets the last library's threads stop spinning
     for call in calls:
         call()
-    times: list[float] = []
-    while len(times) < 3 or sum(times) < seconds:
-        start = time.perf_counter()
-        calls[len(times) % len(calls)]()
-        times.append(time.perf_counter() - start)
-    return median(times) * 1e6
+    in_turn = itertools.cycle(calls)
+
+    def one_round() -> float:
+        times: list[float] = []
+        while sum(times) < seconds:
+            times.append(timeit(next(in_turn), number=1))
+        return median(times)
+
+    return min(one_round() for _ in range(rounds)) * 1e6
 
 
 def host_times(calls: dict[str, Callable[[], object]], device: str, batch: int = 200) -> dict[str, float]:

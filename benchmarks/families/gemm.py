@@ -35,6 +35,12 @@ def _int4_weights(n: int, k: int, device: torch.device) -> Iterator[tuple[torch.
     return cycle([(codes.clone(), scales.clone()) for _ in range(max(2, 2**28 // codes.nbytes))])
 
 
+@lru_cache(maxsize=1)
+def _workspace(size: int, device: str) -> torch.Tensor:
+    """On the CPU, a fresh one's page faults would take longer than the product."""
+    return torch.empty(size, dtype=torch.uint8, device=device)
+
+
 def _dense(n: int, k: int) -> Peer:
     def multiply(activation: torch.Tensor, **packed: torch.Tensor) -> Any:
         weight = next(_dense_weights(n, k, activation.dtype, activation.device))
@@ -65,8 +71,7 @@ def _pinned(case: Case, variant: str) -> Peer:
     def multiply(**inputs: torch.Tensor) -> torch.Tensor:
         plan = qp.select(case.desc, preference, device=inputs["activation"].device)
         output = allocate(plan.operands["output"], plan.device)
-        workspace = torch.empty(plan.workspace_size, dtype=torch.uint8, device=plan.device)
-        plan.run(case.args(**inputs, output=output), workspace=workspace)
+        plan.run(case.args(**inputs, output=output), workspace=_workspace(plan.workspace_size, plan.device))
         return output
 
     return multiply
