@@ -1,0 +1,164 @@
+"""What each release promised still holds. `tools/pin_release.py` wrote the folders, which are never edited."""
+
+import io
+import json
+import pickle
+from collections.abc import Hashable
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import quantplan as qp
+from tools.pin_release import OPTIONAL, REQUIRED, build, commands, describe, promised, schemas
+
+FOLDER = Path(__file__).parent
+VERSIONS = sorted(path.parent.name for path in FOLDER.glob("*/interface.json"))
+AT_LEAST = {"f16": {"f16", "f32", "f64"}, "bf16": {"bf16", "f32", "f64"}, "f32": {"f32", "f64"}, "f64": {"f64"}}
+
+each_version = pytest.mark.parametrize("version", VERSIONS)
+
+
+@cache
+def pinned(version, file):
+    return (json if file.endswith(".json") else pickle).loads((FOLDER / version / file).read_bytes())
+
+
+def each_entry(file):
+    cases = [
+        pytest.param(name, entry, id=f"{version}-{name}")
+        for version in VERSIONS
+        for name, entry in pinned(version, file).items()
+    ]
+    return pytest.mark.parametrize(("name", "old"), cases)
+
+
+def assert_takes_the_same_calls(new, old):
+    assert not old.keys() - new.keys()
+    positional = [name for name, (kind, _) in old.items() if "POSITIONAL" in kind]
+    assert list(new)[: len(positional)] == positional
+    for name, (kind, default) in new.items():
+        old_kind, old_default = old.get(name, (kind, OPTIONAL))
+        assert kind == old_kind or (kind == "POSITIONAL_OR_KEYWORD" and old_kind.endswith("_ONLY")), name
+        assert old_default in (REQUIRED, default) or (old_default == OPTIONAL and default != REQUIRED), name
+
+
+def assert_same(opened, fresh):
+    assert type(opened) is type(fresh)
+    if isinstance(fresh, Exception):
+        assert (str(opened), vars(opened)) == (str(fresh), vars(fresh))
+        return
+    assert opened == fresh
+    assert not isinstance(fresh, Hashable) or hash(opened) == hash(fresh)
+    assert pickle.loads(pickle.dumps(opened)) == fresh
+
+
+def assert_result(actual, expected, tolerance):
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    if tolerance is None:
+        assert actual.tobytes() == expected.tobytes()
+    else:
+        assert np.all(abs(actual.astype(np.float64) - expected) <= tolerance)
+
+
+def loosened(new, old):
+    """The claims of `old` that `new` does not make."""
+    claims = ("deterministic", "bit_stable_on_same_hardware", "bit_exact_across_backends")
+    kept = {name: getattr(new, name) >= old[name] for name in claims}
+    for name in ("math_precision", "accumulator"):
+        kept[name] = getattr(new, name) in AT_LEAST.get(old[name], {old[name]})
+    for name in ("max_ulp", "max_relative_error"):
+        kept[name] = old[name] is None or (getattr(new, name) is not None and getattr(new, name) <= old[name])
+    # This one is an alternative to `max_ulp`, so to have none is tightest.
+    kept["max_abs_error"] = old["max_ulp"] is None or (new.max_abs_error or 0) <= (old["max_abs_error"] or 0)
+    return [name for name, holds in kept.items() if not holds]
+
+
+def test_a_release_is_pinned():
+    assert VERSIONS
+
+
+@each_entry("interface.json")
+def test_names_keep_their_signatures(name, old):
+    assert name in promised() or isinstance(promised().get(name.rpartition(".")[0]), type)
+    thing = build(name)
+    new = describe(thing)
+    assert set(old.get("bases", ())) <= set(new.get("bases", ()))
+    assert set(old.get("attributes", ())) <= {*new.get("attributes", ()), *dir(thing)}
+    assert old.get("members", {}).items() <= new.get("members", {}).items()
+    assert new.get("length") == old.get("length"), "a named tuple that grows no longer unpacks"
+    if "parameters" in old:
+        assert_takes_the_same_calls(new["parameters"], old["parameters"])
+
+
+@each_entry("commands.json")
+def test_commands_keep_their_flags(name, old):
+    assert_takes_the_same_calls(commands()[name], old)
+
+
+@each_version
+def test_torch_ops_keep_their_schemas(version):
+    current, parse = schemas(), torch._C.parse_schema
+    for name, old in pinned(version, "schemas.json").items():
+        assert parse(current[name]).is_backward_compatible_with(parse(old)), f"{old} became {current[name]}"
+
+
+@each_entry("descriptors.json")
+def test_saved_descriptors_open(name, old):
+    fresh = build(name)
+    assert_same(qp.read_descriptor(old), fresh)
+    assert_same(type(fresh).model_validate_json(old), fresh)
+
+
+@each_entry("values.pickle")
+def test_pickles_open(name, old):
+    assert_same(pickle.loads(old), build(name))
+
+
+@each_entry("plans.pickle")
+def test_pickled_plans_give_their_results(name, old):
+    plan = pickle.loads(old["plan"])
+    assert type(plan) is build(f"qp.{name}Plan")
+    assert_same(plan.descriptor, build(old["source"]))
+    assert_same(plan.preference, qp.PlanPreference())
+    assert all(hasattr(plan, attribute) for attribute in describe(type(plan))["attributes"])
+    outputs = {operand: np.zeros_like(expected) for operand, (expected, _) in old["outputs"].items()}
+    args = build(f"qp.{name}Args")(**old["inputs"], **outputs)
+    plan.run(args, workspace=np.empty(plan.workspace_size, np.uint8))
+    for operand, output in outputs.items():
+        assert_result(output, *old["outputs"][operand])
+
+
+@each_entry("models.pickle")
+@pytest.mark.parametrize("saved", ["state", "model"])
+def test_saved_models_give_their_results(name, old, saved):
+    state = torch.load(io.BytesIO(old["state"]), weights_only=True)
+    if saved == "model":
+        model = torch.load(io.BytesIO(old["model"]), weights_only=False)
+    else:
+        model = torch.nn.Sequential(build(name)).eval()
+        model.load_state_dict(state)
+    x = torch.tensor(old["input"], requires_grad=True)
+    assert_result(model(x).detach().numpy(), *old["output"])
+    assert {attribute: getattr(model[0], attribute) for attribute in old["attributes"]} == old["attributes"]
+    assert repr(model[0]) == repr(build(name))
+    assert state.keys() <= model.state_dict().keys()
+    model.load_state_dict(state)
+    assert model.train()(x).requires_grad
+
+
+@each_version
+@pytest.mark.parametrize("device", ["cpu", "sm_80", "sm_89", "sm_90"])
+def test_no_guarantee_is_looser(version, device):
+    problems = dict(pinned(version, "guarantees.json"))
+    distinct = problems.pop("distinct")
+    looser = [
+        (desc, claims)
+        for source, devices in problems.items()
+        if device in devices
+        for desc, index in zip(build(source), devices[device], strict=True)
+        if (claims := loosened(qp.select(desc, device=device).precision_guarantee, distinct[index]))
+    ]
+    assert not looser
