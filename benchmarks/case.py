@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import quantplan as qp
-from quantplan.functional.arrays import torch_type
+from quantplan.interop.allocation import torch_type
 
 Tensors = dict[str, torch.Tensor]
 

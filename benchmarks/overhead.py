@@ -23,7 +23,7 @@ device = sys.argv[1]
 if device == "cuda":
     qp.runtime.driver.gpu(0)
 if sys.argv[2] == "compile":
-    __import__(f"quantplan_kernels.{device}.compiler")
+    __import__(f"quantplan_kernels.compile.{device}")
 desc = qp.QuantizeDescriptor(kind="per_token", element="bf16", shape=(64, 4096))
 start = time.perf_counter()
 qp.select(desc, device=device)

@@ -15,7 +15,7 @@ from rich.progress import track
 from rich.table import Table
 
 import quantplan as qp
-from quantplan.elements import TRAITS
+from quantplan.interop.elements import TRAITS
 from quantplan.reference import evaluate
 
 

@@ -1,18 +1,15 @@
 """Quantization kernels behind a plan API: describe a problem, `select` a plan, `run` it on your own memory."""
 
 from quantplan import functional
-from quantplan.catalogue import list_skus
-from quantplan.elements import ElementKind
-from quantplan.errors import (
-    BufferTooSmallError,
-    DriverError,
-    InvalidProblemError,
-    MisalignedOperandError,
-    QuantPlanError,
-    UnsupportedError,
-    WorkspaceTooSmallError,
-)
-from quantplan.operands import Operand
+from quantplan.core.catalogue import list_skus
+from quantplan.core.moved import keep_old_names
+from quantplan.core.operands import Operand
+from quantplan.core.plan import Plan, read_descriptor, select
+from quantplan.core.selection import Cost
+from quantplan.core.sku import KernelSku, PlanPreference, PrecisionGuarantee
+from quantplan.core.vocabulary import ArchSku, BackendKind, MathPrecision, OpCategory, QuantizeKind
+from quantplan.interop.elements import ElementKind
+from quantplan.interop.tensor_ref import TensorRef
 from quantplan.ops import affine, dynamic, gated, gemm, gguf, microscaling, nf4, unary
 from quantplan.ops.affine import *
 from quantplan.ops.dynamic import *
@@ -22,11 +19,17 @@ from quantplan.ops.gguf import *
 from quantplan.ops.microscaling import *
 from quantplan.ops.nf4 import *
 from quantplan.ops.unary import *
-from quantplan.plan import Plan, read_descriptor, select
-from quantplan.selection import Cost
-from quantplan.sku import KernelSku, PlanPreference, PrecisionGuarantee
-from quantplan.tensor_ref import TensorRef
-from quantplan.vocabulary import ArchSku, BackendKind, MathPrecision, OpCategory, QuantizeKind
+from quantplan.runtime.errors import (
+    BufferTooSmallError,
+    DriverError,
+    InvalidProblemError,
+    MisalignedOperandError,
+    QuantPlanError,
+    UnsupportedError,
+    WorkspaceTooSmallError,
+)
+
+keep_old_names()
 
 __version__ = "0.1.0"
 

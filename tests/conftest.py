@@ -3,7 +3,7 @@ import tempfile
 
 import pytest
 
-from tests.harness import HAS_GPU
+from tests.support.harness import HAS_GPU
 
 
 def pytest_configure(config):

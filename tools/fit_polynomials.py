@@ -1,4 +1,4 @@
-"""Write `quantplan_kernels/elementary/coefficients.py`. Run `python tools/fit_polynomials.py`; it needs mpmath.
+"""Write `quantplan_kernels/math/coefficients.py`. Run `python tools/fit_polynomials.py`; it needs mpmath.
 
 For each precision, a polynomial has the lowest degree at which Remez's exchange brings its weighted error under
 2^-(bits + GUARD_BITS[bits]). The weight turns an error in the polynomial into a relative error in the final result.
@@ -15,7 +15,7 @@ from mpmath import MPContext
 mp = MPContext()
 mp.dps = 60
 
-OUTPUT = Path(__file__).parent.parent / "kernels/quantplan_kernels/elementary/coefficients.py"
+OUTPUT = Path(__file__).parent.parent / "kernels/quantplan_kernels/math/coefficients.py"
 GUARD_BITS = {8: 3, 11: 3, 24: 1, 53: 1}
 GRID_POINTS, EXCHANGES = 300, 5
 PIVOT = 3
@@ -137,7 +137,7 @@ def entry(name: str, bits: int) -> str:
 
 def source() -> Iterator[str]:
     yield '"""Minimax polynomials by precision, and long constants. Written by `tools/fit_polynomials.py`."""\n'
-    yield "from fractions import Fraction\n\nfrom quantplan_kernels.elementary.precision import Fit\n\n# fmt: off"
+    yield "from fractions import Fraction\n\nfrom quantplan_kernels.math.precision import Fit\n\n# fmt: off"
     yield f'LN2 = Fraction("{mp.nstr(mp.ln2, 40)}")'
     with mp.workprec(1300):
         digits = textwrap.wrap(f"{int(mp.ldexp(2 / mp.pi, 1200)):x}", 100)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from quantplan import __version__
 from quantplan.cli import commands
-from quantplan.errors import QuantPlanError
+from quantplan.runtime.errors import QuantPlanError
 
 
 def _at_least(least: int) -> Callable[[str], int]:

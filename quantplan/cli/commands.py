@@ -18,15 +18,15 @@ from tabulate import tabulate
 from tqdm import tqdm
 
 from quantplan import __version__
-from quantplan.catalogue import Entry, entries
-from quantplan.devices import device_name, open_device
-from quantplan.errors import InvalidProblemError, QuantPlanError, UnsupportedError
-from quantplan.plan import Descriptor, Plan, read_descriptor, select
+from quantplan.core.catalogue import Entry, entries
+from quantplan.core.plan import Descriptor, Plan, read_descriptor, select
+from quantplan.core.saved import MOST_BYTES
+from quantplan.core.sku import PlanPreference, PrecisionGuarantee
+from quantplan.interop.devices import device_name, open_device
 from quantplan.runtime import cache, cublas, cuda, driver
+from quantplan.runtime.errors import InvalidProblemError, QuantPlanError, UnsupportedError
 from quantplan.runtime.threads import thread_count
-from quantplan.saved import MOST_BYTES
-from quantplan.sku import PlanPreference, PrecisionGuarantee
-from quantplan_kernels.cpu.machine import host_cpu
+from quantplan_kernels.dsl.cpu.machine import host_cpu
 
 _MOST_JOBS_ON_A_GPU = 12  # each has a context of half a gigabyte
 

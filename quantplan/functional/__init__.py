@@ -5,13 +5,12 @@ holds floats; a decoder gives f32 unless told an `element`. Without a `kind`, an
 `group_size` `per_group`, a `block_shape` `per_block`, and none of them `per_tensor`.
 """
 
-from math import prod
 from typing import Any, NamedTuple, Unpack
 
-from quantplan.errors import InvalidProblemError
 from quantplan.functional import fields as keywords
-from quantplan.functional import table
-from quantplan.functional.calls import Function
+from quantplan.functional.calls import call
+from quantplan.ops import affine, dynamic, gated, gemm, gguf, microscaling, nf4
+from quantplan.ops.unary import UNARY
 
 __all__ = [
     "MxCodes",
@@ -37,46 +36,54 @@ __all__ = [
 
 
 class Scales(NamedTuple):
+    """Computed scales, with zero points if they are asymmetric."""
+
     scale: Any
     zero_point: Any = None
 
 
 class Quantized(NamedTuple):
+    """Codes, and what `dequantize` needs beside them."""
+
     codes: Any
     scale: Any
     zero_point: Any = None
 
 
 class MxCodes(NamedTuple):
+    """Codes, and a byte of scale for each group."""
+
     codes: Any
     scale: Any
 
 
 class Nf4Codes(NamedTuple):
+    """Flat codes, and each block's largest magnitude."""
+
     codes: Any
     absmax: Any
 
 
 def quantize(input: Any, scale: Any, zero_point: Any = None, **fields: Unpack[keywords.AffineFields]) -> Any:
     """The codes: s8 unless `quantized` says otherwise, and two to a u8 for s4 and u4."""
-    return table.QUANTIZE({"input": input, "scale": scale, "zero_point": zero_point}, fields)["output"]
+    return call(affine.QUANTIZE, {"input": input, "scale": scale, "zero_point": zero_point}, fields)["output"]
 
 
 def dequantize(input: Any, scale: Any, zero_point: Any = None, **fields: Unpack[keywords.AffineFields]) -> Any:
     """The values of codes. `quantized` is their own type, so it need only be given for s4 and u4."""
-    return table.DEQUANTIZE({"input": input, "scale": scale, "zero_point": zero_point}, fields)["output"]
+    return call(affine.DEQUANTIZE, {"input": input, "scale": scale, "zero_point": zero_point}, fields)["output"]
 
 
 def fake_quantize(input: Any, scale: Any, zero_point: Any = None, **fields: Unpack[keywords.AffineFields]) -> Any:
     """The values that the codes of `input` stand for."""
-    return table.FAKE_QUANTIZE({"input": input, "scale": scale, "zero_point": zero_point}, fields)["output"]
+    return call(affine.FAKE_QUANTIZE, {"input": input, "scale": scale, "zero_point": zero_point}, fields)["output"]
 
 
 def compute_scale(
     input: Any, scale_ub: Any = None, valid_rows: Any = None, **fields: Unpack[keywords.ScaleFields]
 ) -> Scales:
     """The scale of each block, and its zero point if `mode` is asymmetric."""
-    done = table.COMPUTE_SCALE({"input": input, "scale_ub": scale_ub, "valid_rows": valid_rows}, fields)
+    done = call(dynamic.COMPUTE_SCALE, {"input": input, "scale_ub": scale_ub, "valid_rows": valid_rows}, fields)
     return Scales(done["scale"], done.get("zero_point"))
 
 
@@ -84,7 +91,7 @@ def dynamic_quantize(
     input: Any, scale_ub: Any = None, valid_rows: Any = None, **fields: Unpack[keywords.ScaleFields]
 ) -> Quantized:
     """What `compute_scale` and then `quantize` give."""
-    done = table.DYNAMIC_QUANTIZE({"input": input, "scale_ub": scale_ub, "valid_rows": valid_rows}, fields)
+    done = call(dynamic.DYNAMIC_QUANTIZE, {"input": input, "scale_ub": scale_ub, "valid_rows": valid_rows}, fields)
     return Quantized(done["output"], done["scale"], done.get("zero_point"))
 
 
@@ -92,67 +99,58 @@ def gated_quantize(
     gate: Any, up: Any, scale: Any = None, scale_ub: Any = None, **fields: Unpack[keywords.GatedQuantizeFields]
 ) -> Quantized:
     """The codes of `activation(gate) * up`, and their scale, which is computed if none is given."""
-    if fields.setdefault("dynamic", scale is None) and scale is not None:
-        raise InvalidProblemError("scale: expected None, as a dynamic scale is computed")
-    done = table.GATED_QUANTIZE({"gate": gate, "up": up, "scale": scale, "scale_ub": scale_ub}, fields)
+    done = call(dynamic.GATED_QUANTIZE, {"gate": gate, "up": up, "scale": scale, "scale_ub": scale_ub}, fields)
     return Quantized(done["output"], done["scale"])
 
 
 def mx_quantize(input: Any, global_scale: Any = None, **fields: Unpack[keywords.MxFields]) -> MxCodes:
     """The codes and scales of MXFP8, MXFP4 or NVFP4."""
-    done = table.MX_QUANTIZE({"input": input, "global_scale": global_scale}, fields)
+    done = call(microscaling.MX_QUANTIZE, {"input": input, "global_scale": global_scale}, fields)
     return MxCodes(done["output"], done["scale"])
 
 
 def mx_dequantize(input: Any, scale: Any, global_scale: Any = None, **fields: Unpack[keywords.MxFields]) -> Any:
     """The values of what `mx_quantize` gave."""
-    return table.MX_DEQUANTIZE({"input": input, "scale": scale, "global_scale": global_scale}, fields)["output"]
+    return call(microscaling.MX_DEQUANTIZE, {"input": input, "scale": scale, "global_scale": global_scale}, fields)[
+        "output"
+    ]
 
 
 def unary(x: Any, **fields: Unpack[keywords.UnaryFields]) -> Any:
     """The function `kind` of each element."""
-    return table.UNARY({"x": x}, fields)["y"]
+    return call(UNARY, {"x": x}, fields)["y"]
 
 
 def gated_activation(x: Any, **fields: Unpack[keywords.GatedFields]) -> Any:
     """`a * g(b)`, for the halves `a` and `b` of `x` along `axis`."""
-    return table.GATED_ACTIVATION({"x": x}, fields)["y"]
+    return call(gated.GATED_ACTIVATION, {"x": x}, fields)["y"]
 
 
 def nf4_quantize(input: Any, **fields: Unpack[keywords.Nf4Fields]) -> Nf4Codes:
     """Flat NF4 codes and their `absmax`, as bitsandbytes stores them."""
-    done = table.NF4_QUANTIZE({"input": input}, fields)
+    done = call(nf4.NF4_QUANTIZE, {"input": input}, fields)
     return Nf4Codes(done["output"], done["absmax"])
 
 
 def nf4_dequantize(input: Any, absmax: Any, **fields: Unpack[keywords.Nf4Fields]) -> Any:
     """The weights in `shape`, or else flat and two for each byte."""
-    return table.NF4_DEQUANTIZE({"input": input, "absmax": absmax}, fields)["output"]
+    return call(nf4.NF4_DEQUANTIZE, {"input": input, "absmax": absmax}, fields)["output"]
 
 
 def nf4_gemm(
     activation: Any, weight: Any, absmax: Any, bias: Any = None, **fields: Unpack[keywords.Nf4GemmFields]
 ) -> Any:
     """`activation @ weight.T + bias`, with any leading axes. `n` follows from the size of `weight`."""
-    return _product(table.NF4_GEMM, activation, {"weight": weight, "absmax": absmax, "bias": bias}, fields)
+    return call(gemm.NF4_GEMM, {"activation": activation, "weight": weight, "absmax": absmax, "bias": bias}, fields)[
+        "output"
+    ]
 
 
 def gguf_dequantize(input: Any, **fields: Unpack[keywords.GgufFields]) -> Any:
     """The weights in `shape`, or else a row of them for each row of bytes, as `gguf.GGUFReader` gives those."""
-    return table.GGUF_DEQUANTIZE({"input": input}, fields)["output"]
+    return call(gguf.GGUF_DEQUANTIZE, {"input": input}, fields)["output"]
 
 
 def gguf_gemm(activation: Any, weight: Any, bias: Any = None, **fields: Unpack[keywords.GgufGemmFields]) -> Any:
     """`activation @ weight.T + bias`, with any leading axes. `n` follows from the size of `weight`."""
-    return _product(table.GGUF_GEMM, activation, {"weight": weight, "bias": bias}, fields)
-
-
-def _product(function: Function, activation: Any, others: dict[str, Any], fields: keywords.Fields) -> Any:
-    for name, value in (("activation", activation), ("weight", others["weight"])):
-        if not getattr(value, "shape", None):
-            raise InvalidProblemError(f"{name}: expected an array with at least one axis, got {type(value).__name__}")
-    *batch, k = activation.shape
-    rows = activation if len(batch) == 1 else activation.reshape(prod(batch), k)
-    sized = {**fields, "weight_bytes": prod(others["weight"].shape)}
-    output = function({"activation": rows, **others}, sized)["output"]
-    return output if len(batch) == 1 else output.reshape(*batch, output.shape[1])
+    return call(gemm.GGUF_GEMM, {"activation": activation, "weight": weight, "bias": bias}, fields)["output"]

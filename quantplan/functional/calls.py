@@ -2,67 +2,58 @@
 
 import sys
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
-from quantplan.devices import device_name
-from quantplan.elements import FLOATS, TRAITS, ElementKind, dtype_name
-from quantplan.errors import InvalidProblemError
-from quantplan.frameworks import framework_of
-from quantplan.functional.arrays import Arrays, arrays_of
-from quantplan.functional.fields import Fields, Shape
-from quantplan.operands import Operand, has_dense_rows
-from quantplan.plan import Descriptor, Plan, select
+from quantplan.core.op import Fields, Like, Op
+from quantplan.core.operands import has_dense_rows
+from quantplan.core.plan import Plan, select
+from quantplan.core.shortcut import Shortcut, keep
+from quantplan.interop.allocation import Arrays, arrays_of
+from quantplan.interop.arrays import framework_of
+from quantplan.interop.devices import device_name
+from quantplan.interop.elements import FLOATS, TRAITS, ElementKind, dtype_name
+from quantplan.runtime.errors import InvalidProblemError
 from quantplan.runtime.launch import Execute
-from quantplan.shortcut import Shortcut, keep
 
 MOST_PLANS = 1024
-_CONVERTIBLE = "scale", "zero_point", "scale_ub", "valid_rows", "global_scale", "absmax", "bias"
 
 
-@dataclass(frozen=True, eq=False)
-class Function:
-    """A plan as a function of its inputs. The first of them tells the device and the framework."""
+def call(op: Op, operands: dict[str, Any], fields: Fields) -> dict[str, Any]:
+    """`operands`, which are the inputs of the op's function in order, with its results added."""
+    try:
+        known = _shortcuts(op, next(iter(operands.values())).shape, **fields)
+    except (AttributeError, TypeError):  # no array, or a field such as a list, which cannot be a key
+        known = []
+    for shortcut, execute in known:
+        if bound := shortcut(operands):
+            execute(*bound)
+            return operands
+    _run(op, operands, fields, known)
+    return operands
 
-    descriptor: type[Descriptor[Any]]
-    infer: Callable[[Shape, Any, Fields], Fields]
 
-    def __call__(self, operands: dict[str, Any], fields: Fields) -> dict[str, Any]:
-        """`operands`, with the plan's outputs added."""
-        try:
-            known = _shortcuts(self, next(iter(operands.values())).shape, **fields)
-        except (AttributeError, TypeError):  # no array, or a field such as a list, which cannot be a key
-            known = []
-        for shortcut, execute in known:
-            if bound := shortcut(operands):
-                execute(*bound)
-                return operands
-        self._run(operands, fields, known)
-        return operands
-
-    def _run(self, operands: dict[str, Any], fields: Fields, known: list[tuple[Shortcut, Execute]]) -> None:
-        name, first = next(iter(operands.items()))
-        if not (arrays := arrays_of(type(first))):
-            raise InvalidProblemError(f"{name}: expected a NumPy, torch or CuPy array, got {type(first).__name__}")
-        frozen = {name: value if isinstance(value, Hashable) else tuple(value) for name, value in fields.items()}
-        plan, allocators, workspace = _prepared(
-            self, arrays, first.shape, first.dtype, device_name(first.device), **frozen
-        )
-        fitted = {name: _fitted(name, value, plan, arrays) for name, value in operands.items()}
-        as_they_came = all(fitted[name] is value for name, value in operands.items())
-        operands |= (outputs := {name: allocate() for name, allocate in allocators.items()})
-        if workspace or not as_they_came:
-            plan.run(plan._args_type(**fitted | outputs), workspace=workspace and workspace())
-            return
-        bound, learnt = plan._binder.check(operands, None, allocators)
-        plan._execute(*bound)
-        if learnt:
-            keep(known, (learnt, plan._execute))
+def _run(op: Op, operands: dict[str, Any], fields: Fields, known: list[tuple[Shortcut, Execute]]) -> None:
+    name, first = next(iter(operands.items()))
+    if not (arrays := arrays_of(type(first))):
+        raise InvalidProblemError(f"{name}: expected a NumPy, torch or CuPy array, got {type(first).__name__}")
+    frozen = {name: value if isinstance(value, Hashable) else tuple(value) for name, value in fields.items()}
+    likes = tuple(map(Like.of, operands.values()))
+    plan, allocators, workspace = _prepared(op, arrays, likes, device_name(first.device), **frozen)
+    fitted = {name: _fitted(name, value, plan, arrays) for name, value in operands.items()}
+    as_they_came = all(fitted[name] is value for name, value in operands.items())
+    operands |= (outputs := {name: allocate() for name, allocate in allocators.items()})
+    if workspace or not as_they_came:
+        plan.run(op.args(**fitted | outputs), workspace=workspace and workspace())
+        return
+    bound, learnt = plan._binder.check(operands, None, allocators)
+    plan._execute(*bound)
+    if learnt:
+        keep(known, (learnt, plan._execute))
 
 
 @lru_cache(MOST_PLANS, typed=True)
-def _shortcuts(function: Function, shape: Shape, /, **fields: Any) -> list[tuple[Shortcut, Execute]]:
+def _shortcuts(op: Op, shape: tuple[int, ...], /, **fields: Any) -> list[tuple[Shortcut, Execute]]:
     return []
 
 
@@ -73,11 +64,13 @@ class _Prepared(NamedTuple):
 
 
 @lru_cache(MOST_PLANS, typed=True)
-def _prepared(function: Function, arrays: Arrays, shape: Shape, dtype: Any, device: str, /, **fields: Any) -> _Prepared:
-    plan = select(function.descriptor(**function.infer(tuple(shape), dtype, fields)), device=device)
-    outputs = {name: arrays.allocator(one, device) for name, one in plan.operands.items() if one.role == "output"}
-    workspace = Operand((plan.workspace_size,), ElementKind.U8, "output")
-    return _Prepared(plan, outputs, arrays.allocator(workspace, device) if plan.workspace_size else None)
+def _prepared(op: Op, arrays: Arrays, likes: tuple[Like, ...], device: str, /, **fields: Any) -> _Prepared:
+    assert op.function
+    plan = select(op.descriptor(**op.function.infer(fields, *likes)), device=device)
+    results = op.results(plan.operands, likes[0])
+    outputs = {name: arrays.allocator(one.shape, one.element, device) for name, one in results.items()}
+    size = plan.workspace_size
+    return _Prepared(plan, outputs, arrays.allocator((size,), ElementKind.U8, device) if size else None)
 
 
 def _fitted(name: str, value: Any, plan: Plan[Any, Any], leading: Arrays) -> Any:
@@ -92,10 +85,10 @@ def _fitted(name: str, value: Any, plan: Plan[Any, Any], leading: Arrays) -> Any
             f"{name}: expected a tensor that does not require grad, as autograd would not see this call: "
             "use quantplan.torch, or torch.no_grad()"
         )
-    if not arrays or (operand._leeway.row_gaps and has_dense_rows(value)):
+    if not arrays or (operand._rules.row_gaps and has_dense_rows(value)):
         return value
     return arrays.dense(
-        value, operand.element if name in _CONVERTIBLE and _kindred(value.dtype, operand.element) else None
+        value, operand.element if operand._rules.holds != "data" and _kindred(value.dtype, operand.element) else None
     )
 
 

@@ -1,1 +1,1 @@
-"""The op families, a module each: descriptors, Args and plans."""
+"""The op families, a module each: descriptors, Args, plans, and the definition of each op."""

@@ -2,27 +2,31 @@
 
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from quantplan.elements import FP8, TRAITS, ElementKind
-from quantplan.operands import Operand, Role
-from quantplan.ops import mapping
-from quantplan.ops.granularity import blocks_of
-from quantplan.ops.jobs import Job, Op, words
-from quantplan.ops.quantization import (
+from quantplan.core.op import NO_SECOND_DERIVATIVE, Backward, Fields, Function, Gradient, Like, Op, Probes
+from quantplan.core.operands import Operand, Role
+from quantplan.core.plan import Descriptor, Plan
+from quantplan.core.selection import SelectContext
+from quantplan.core.sku import exact_guarantee
+from quantplan.core.vocabulary import ArchSku, QuantizeKind
+from quantplan.interop.devices import Device
+from quantplan.interop.elements import FP8, TRAITS, ElementKind
+from quantplan.planning.elementwise import CANDIDATES, ElementwiseProblem
+from quantplan.planning.granularity import blocks_of, of_scaled_floats
+from quantplan.planning.jobs import Job, KernelOp, words
+from quantplan.planning.quantization import (
     IN_PLACE,
     Quantization,
     RealQuantization,
     StoredQuantization,
     codes_operand,
     given_scales,
+    quantization_settings,
     range_arguments,
     scale_element,
+    unpacked,
 )
-from quantplan.plan import Descriptor, Plan
-from quantplan.selection import Setting
-from quantplan.sku import exact_guarantee
-from quantplan.vocabulary import ArchSku, QuantizeKind
 
 __all__ = [
     "DequantizeArgs",
@@ -45,8 +49,11 @@ __all__ = [
     "QuantizePlan",
 ]
 
-D = TypeVar("D", bound=Quantization)
-A = TypeVar("A")
+GIVEN_SCALES: list[Fields] = [
+    {"kind": "per_token", "shape": (37, 96)},
+    {"kind": "per_channel", "shape": (37, 96), "axis": 1},
+    {"kind": "per_tensor", "shape": (37, 98)},
+]
 
 
 class QuantizeDescriptor(StoredQuantization, Descriptor["QuantizePlan"]):
@@ -74,20 +81,27 @@ class FakeQuantizeBackwardDescriptor(Quantization, Descriptor["FakeQuantizeBackw
 
 
 @dataclass(kw_only=True, slots=True)
-class _ForwardArgs:
+class _Scaled:
     input: Any
+    """What the forward op reads: floats, or for `Dequantize` the codes."""
     scale: Any
+    """One for each scale block. For `per_tensor` it may be a number."""
     zero_point: Any = None
-    output: Any
+    """i32 in the shape of `scale`, or 0 if there is none. FP8 has none."""
 
 
 @dataclass(kw_only=True, slots=True)
-class _BackwardArgs:
-    input: Any
-    scale: Any
-    zero_point: Any = None
+class _ForwardArgs(_Scaled):
+    output: Any
+    """Gets floats, or for `Quantize` the codes."""
+
+
+@dataclass(kw_only=True, slots=True)
+class _BackwardArgs(_Scaled):
     d_output: Any
+    """The gradient of the forward op's output."""
     d_input: Any
+    """Gets the gradient of its input."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -120,11 +134,14 @@ class DequantizeBackwardArgs:
     """`d_input` may be `d_output`."""
 
     scale: Any
+    """The forward op's."""
     d_output: Any
+    """The gradient of its output."""
     d_input: Any
+    """Gets the gradient of its codes, as floats."""
 
 
-class AffineOp(NamedTuple):
+class Formula(NamedTuple):
     name: str
     inputs: tuple[str, ...]
     output: str
@@ -133,13 +150,13 @@ class AffineOp(NamedTuple):
     operations: int  # for each element
 
 
-QUANTIZE = AffineOp("quantize", ("input",), "output", "output", True, 5)
+QUANTIZING = Formula("quantize", ("input",), "output", "output", True, 5)
 
 
 class AffineKernel(NamedTuple):
     """All that the kernel is specialised on, but for its lookup."""
 
-    op: AffineOp
+    op: Formula
     element: ElementKind
     quantized: ElementKind
     scale_element: ElementKind
@@ -147,8 +164,8 @@ class AffineKernel(NamedTuple):
     arch: ArchSku
 
     @classmethod
-    def of(cls, op: AffineOp, desc: Quantization, setting: Setting) -> "AffineKernel":
-        arch = setting.arch(ArchSku.SM89 if desc.quantized in FP8 else ArchSku.SM80)
+    def of(cls, op: Formula, desc: Quantization, context: SelectContext) -> "AffineKernel":
+        arch = context.arch(ArchSku.SM89 if desc.quantized in FP8 else ArchSku.SM80)
         return cls(op, desc.element, desc.quantized, scale_element(desc), desc.division, arch)
 
 
@@ -168,61 +185,85 @@ def affine_job(kernel: AffineKernel) -> Job:
 
 
 @cache
-def _op(kernel: AffineKernel) -> Op:
+def _kernel_op(kernel: AffineKernel) -> KernelOp:
     op, element, quantized, scale_type, division, arch = kernel
     details = f"{scale_type}_scale", division if op.divides else None
-    return Op(op.name, element, quantized, arch, exact_guarantee(element), details, op.operations)
+    return KernelOp(op.name, element, quantized, arch, exact_guarantee(element), details, op.operations)
 
 
-class _AffinePlan(Plan[D, A]):
-    _op: ClassVar[AffineOp]
-    _candidates = mapping.CANDIDATES
-
-    def _pose(self, setting: Setting) -> tuple[dict[str, Operand], mapping.MappingProblem]:
-        desc, op = self.descriptor, self._op
-        scales = given_scales(desc, zero_point="input" in op.inputs)
-        operands = dict.fromkeys(op.inputs, Operand(desc.shape, desc.element, "input", False, IN_PLACE)) | scales
-        if op.codes != op.output:
-            operands[op.output] = Operand(desc.shape, desc.element, "output", False, IN_PLACE)
-        if op.codes:
-            operands[op.codes] = codes_operand(desc.shape, desc.quantized, op.codes)
-        kernel, whole = AffineKernel.of(op, desc, setting), desc.kind is QuantizeKind.PER_TENSOR
-        return operands, mapping.MappingProblem(
-            _op(kernel), affine_job(kernel), blocks_of(desc), range_arguments(desc), whole
-        )
-
-
-class QuantizePlan(_AffinePlan[QuantizeDescriptor, QuantizeArgs]):
+class QuantizePlan(Plan[QuantizeDescriptor, QuantizeArgs]):
     """Floats to codes."""
 
-    _op = QUANTIZE
 
-
-class DequantizePlan(_AffinePlan[DequantizeDescriptor, DequantizeArgs]):
+class DequantizePlan(Plan[DequantizeDescriptor, DequantizeArgs]):
     """Codes to floats."""
 
-    _op = AffineOp("dequantize", ("input",), "output", "input", False, 2)
 
-
-class FakeQuantizePlan(_AffinePlan[FakeQuantizeDescriptor, FakeQuantizeArgs]):
+class FakeQuantizePlan(Plan[FakeQuantizeDescriptor, FakeQuantizeArgs]):
     """Floats to the floats that their codes stand for."""
 
-    _op = AffineOp("fake_quantize", ("input",), "output", None, True, 7)
 
-
-class QuantizeBackwardPlan(_AffinePlan[QuantizeBackwardDescriptor, QuantizeBackwardArgs]):
+class QuantizeBackwardPlan(Plan[QuantizeBackwardDescriptor, QuantizeBackwardArgs]):
     """The straight-through gradient of `QuantizePlan`."""
 
-    _op = AffineOp("quantize_backward", ("input", "d_output"), "d_input", None, True, 6)
 
-
-class DequantizeBackwardPlan(_AffinePlan[DequantizeBackwardDescriptor, DequantizeBackwardArgs]):
+class DequantizeBackwardPlan(Plan[DequantizeBackwardDescriptor, DequantizeBackwardArgs]):
     """The gradient of `DequantizePlan`."""
 
-    _op = AffineOp("dequantize_backward", ("d_output",), "d_input", None, False, 1)
 
-
-class FakeQuantizeBackwardPlan(_AffinePlan[FakeQuantizeBackwardDescriptor, FakeQuantizeBackwardArgs]):
+class FakeQuantizeBackwardPlan(Plan[FakeQuantizeBackwardDescriptor, FakeQuantizeBackwardArgs]):
     """The straight-through gradient of `FakeQuantizePlan`."""
 
-    _op = AffineOp("fake_quantize_backward", ("input", "d_output"), "d_input", None, True, 5)
+
+def _define(plan: type[Any], formula: Formula, function: Function | None = None) -> Op:
+    def operands(desc: Quantization) -> dict[str, Operand]:
+        found = dict.fromkeys(formula.inputs, Operand(desc.shape, desc.element, "input", False, IN_PLACE))
+        found |= given_scales(desc, zero_point="input" in formula.inputs)
+        if formula.codes != formula.output:
+            found[formula.output] = Operand(desc.shape, desc.element, "output", False, IN_PLACE)
+        if formula.codes:
+            found[formula.codes] = codes_operand(desc.shape, desc.quantized, formula.codes)
+        return found
+
+    def make_problem(desc: Quantization, context: SelectContext) -> ElementwiseProblem:
+        kernel, whole = AffineKernel.of(formula, desc, context), desc.kind is QuantizeKind.PER_TENSOR
+        return ElementwiseProblem(_kernel_op(kernel), affine_job(kernel), blocks_of(desc), range_arguments(desc), whole)
+
+    def probes(element: ElementKind, device: Device) -> list[Probes]:
+        return [Probes(quantization_settings(element), GIVEN_SCALES)]
+
+    return Op(formula.name, plan, operands, make_problem, lambda desc: CANDIDATES, probes, function)
+
+
+def _of_codes(given: Fields, codes: Like, *others: Like | None) -> Fields:
+    quantized = given.get("quantized", codes.dtype)
+    return {"quantized": quantized, **of_scaled_floats(given, unpacked(codes, TRAITS[ElementKind(quantized)].bits))}
+
+
+def _straight_through(backward: Backward) -> Fields:
+    return {
+        "input": backward.call(FAKE_QUANTIZE_BACKWARD, {**backward.saved, "d_output": backward.dy}, backward.fields)
+    }
+
+
+_FORWARD = Function(("input", "scale", "zero_point"), infer=of_scaled_floats, numbers=("scale", "zero_point"))
+_BACKWARD = _FORWARD._replace(
+    inputs=(*_FORWARD.inputs, "d_output"), results=("d_input",), gradient=NO_SECOND_DERIVATIVE
+)
+
+QUANTIZE = _define(QuantizePlan, QUANTIZING, _FORWARD)
+DEQUANTIZE = _define(
+    DequantizePlan, Formula("dequantize", ("input",), "output", "input", False, 2), _FORWARD._replace(infer=_of_codes)
+)
+FAKE_QUANTIZE = _define(
+    FakeQuantizePlan,
+    Formula("fake_quantize", ("input",), "output", None, True, 7),
+    _FORWARD._replace(gradient=Gradient(_straight_through, lambda fields: _FORWARD.inputs)),
+)
+_define(QuantizeBackwardPlan, Formula("quantize_backward", ("input", "d_output"), "d_input", None, True, 6))
+_define(DequantizeBackwardPlan, Formula("dequantize_backward", ("d_output",), "d_input", None, False, 1))
+FAKE_QUANTIZE_BACKWARD = _define(
+    FakeQuantizeBackwardPlan,
+    Formula("fake_quantize_backward", ("input", "d_output"), "d_input", None, True, 5),
+    _BACKWARD,
+)

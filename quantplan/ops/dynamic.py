@@ -1,22 +1,30 @@
 """Scales computed from the data: alone, with the codes, and fused with a gated activation."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from math import inf, prod
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeAlias, get_args
 
 from pydantic import model_validator
 
-from quantplan import scalars
-from quantplan.elements import FP8, TRAITS, ElementKind, arithmetic_of
-from quantplan.models import AnyCase
-from quantplan.operands import Leeway, Operand
-from quantplan.ops import mapping, scaling
-from quantplan.ops.affine import QUANTIZE, AffineKernel, affine_job
-from quantplan.ops.granularity import Blocks, blocks_of, scale_shape
-from quantplan.ops.jobs import Job, Op, words
-from quantplan.ops.quantization import (
+from quantplan.core import scalars
+from quantplan.core.op import Fields, Function, Like, Op, Probes
+from quantplan.core.operands import Operand, OperandRules
+from quantplan.core.plan import Descriptor, Plan
+from quantplan.core.schema import AnyCase
+from quantplan.core.selection import SelectContext
+from quantplan.core.sku import exact_guarantee
+from quantplan.core.vocabulary import QuantizeKind
+from quantplan.interop.devices import Device
+from quantplan.interop.elements import FP8, TRAITS, ElementKind, arithmetic_of
+from quantplan.ops.affine import GIVEN_SCALES, QUANTIZING, AffineKernel, affine_job
+from quantplan.planning import elementwise, scaling
+from quantplan.planning.granularity import ScaleBlocks, blocks_of, of_scaled_floats, scale_shape
+from quantplan.planning.jobs import Job, KernelOp, words
+from quantplan.planning.quantization import (
     SCALE,
+    ZERO_POINT,
     Quantization,
     RealQuantization,
     StoredQuantization,
@@ -24,13 +32,12 @@ from quantplan.ops.quantization import (
     codes_operand,
     given_scales,
     optional_float,
+    quantization_settings,
     range_arguments,
+    scale_element,
 )
-from quantplan.plan import Descriptor, Plan
+from quantplan.runtime.errors import InvalidProblemError
 from quantplan.runtime.launch import Constants, divisor
-from quantplan.selection import Setting
-from quantplan.sku import exact_guarantee
-from quantplan.vocabulary import QuantizeKind
 
 __all__ = [
     "ComputeScaleArgs",
@@ -44,11 +51,21 @@ __all__ = [
     "GatedQuantizePlan",
 ]
 
-D = TypeVar("D", bound="ComputedScale")
-A = TypeVar("A")
+Mode: TypeAlias = Literal["symmetric", "asymmetric"]
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
+_COMPUTED_SCALES: list[Fields] = [
+    *({"kind": "per_token", "shape": (19, width)} for width in (32, 576, 570)),
+    *({"kind": "per_tensor", "shape": shape} for shape in ((3, 1024), (4, 4), (1, 32))),
+    *({"kind": "per_channel", "shape": (150, width), "axis": 1} for width in (96, 98, 6, 2)),
+    *({"kind": "per_channel", "shape": (20, 6, width), "axis": 1} for width in (64, 18, 2)),
+    *({"kind": "per_group", "shape": (19, 66), "group_size": size} for size in (33, 3)),
+    {"kind": "per_channel", "shape": (1, 600), "axis": 0},
+]
 _SCALE_UB = optional_float(inf)
-_VALID_ROWS = Operand((), ElementKind.I64, "input", True, Leeway(unit_axes=True, number=scalars.count, absent=2**62))
+_VALID_ROWS = Operand(
+    (), ElementKind.I64, "input", True, OperandRules("count", unit_axes=True, number=scalars.count, absent=2**62)
+)
 
 
 def _check_symmetric(desc: Quantization) -> None:
@@ -59,7 +76,7 @@ def _check_symmetric(desc: Quantization) -> None:
 
 
 class ComputedScale(RealQuantization):
-    mode: Annotated[Literal["symmetric", "asymmetric"], AnyCase] = "symmetric"
+    mode: Annotated[Mode, AnyCase] = "symmetric"
     """From the largest magnitude alone, or from both ends of the range and with a zero point."""
 
     @model_validator(mode="after")
@@ -82,7 +99,8 @@ class DynamicQuantizeDescriptor(ComputedScale, StoredQuantization, Descriptor["D
 class GatedQuantizeDescriptor(StoredQuantization, Descriptor["GatedQuantizePlan"]):
     """Symmetric codes of `activation(gate) * up`, which is never rounded to `element`."""
 
-    activation: Annotated[Literal["silu", "gelu", "gelu_tanh", "relu"], AnyCase] = "silu"
+    activation: Annotated[Activation, AnyCase] = "silu"
+    """The function of `gate`."""
     dynamic: bool = False
     """Whether `scale` is computed and written, rather than read."""
 
@@ -93,37 +111,46 @@ class GatedQuantizeDescriptor(StoredQuantization, Descriptor["GatedQuantizePlan"
 
 
 @dataclass(kw_only=True, slots=True)
-class ComputeScaleArgs:
-    """`scale_ub` caps the magnitude that a symmetric scale is made for. `valid_rows` is for `per_tensor`."""
-
+class _ScaleArgs:
     input: Any
+    """The floats."""
     scale_ub: Any = None
+    """Caps the magnitude that a symmetric scale is made for: a number, or one f32."""
     valid_rows: Any = None
+    """For `per_tensor`: only so many rows of the last axis count towards the scale. A number, or one i64."""
     scale: Any
+    """Gets a scale for each scale block."""
     zero_point: Any = None
+    """If asymmetric, gets i32 zero points in the shape of `scale`."""
 
 
 @dataclass(kw_only=True, slots=True)
-class DynamicQuantizeArgs:
-    """As for `ComputeScale`, and `output` gets the codes."""
+class ComputeScaleArgs(_ScaleArgs):
+    """Only the scales are written."""
 
-    input: Any
-    scale_ub: Any = None
-    valid_rows: Any = None
-    scale: Any
-    zero_point: Any = None
+
+@dataclass(kw_only=True, slots=True)
+class DynamicQuantizeArgs(_ScaleArgs):
+    """As for `ComputeScale`, and the codes too."""
+
     output: Any
+    """Gets the codes."""
 
 
 @dataclass(kw_only=True, slots=True)
 class GatedQuantizeArgs:
-    """`gate` and `up` may have a row stride, as the two halves of one tensor do. `scale_ub` is for a dynamic scale."""
+    """`gate` and `up` may have a row stride, as the two halves of one tensor do."""
 
     gate: Any
+    """The floats that go through the activation."""
     up: Any
+    """The floats that multiply them."""
     scale: Any
+    """One for each scale block: written if `dynamic`, and otherwise read."""
     scale_ub: Any = None
+    """Caps the magnitude that a dynamic scale is made for: a number, or one f32."""
     output: Any
+    """Gets the codes."""
 
 
 class _Kernel(NamedTuple):
@@ -139,14 +166,14 @@ def _source_words(activation: str | None) -> dict[str, str]:
 
 
 @cache
-def _op(kernel: _Kernel) -> Op:
+def _kernel_op(kernel: _Kernel) -> KernelOp:
     name, (_, element, quantized, scale_type, division, arch), mode, activation, limited = kernel
     guarantee = exact_guarantee(element)
     if activation:
         guarantee = guarantee.model_copy(update={"bit_exact_across_backends": False, "max_ulp": 1})
     encodes = name != "compute_scale"
     details = activation, mode, "valid_rows" if limited else None, f"{scale_type}_scale", division if encodes else None
-    return Op(name, element, quantized, arch, guarantee, details, 1 + 5 * encodes + 8 * bool(activation))
+    return KernelOp(name, element, quantized, arch, guarantee, details, 1 + 5 * encodes + 8 * bool(activation))
 
 
 @cache
@@ -170,8 +197,8 @@ def _scaling_jobs(kernel: _Kernel) -> tuple[Job, scaling.Stages]:
     writes, workspace = words("scale", "zero_point", numbers=("scale_ub",)), words("workspace")
     scales = Job("dynamic.whole", source | rule | {"division": None}, reads | writes, codes.read_bits, 0, codes.inputs)
     parts = replace(scales, name="dynamic.parts", options=source, operands=reads | workspace)
-    peak_bits, peaks = TRAITS[arithmetic_of(affine.element)].bits, 1 if mode == "symmetric" else 2
-    from_parts = Job("dynamic.from_parts", rule, workspace | writes, peak_bits, 0, peaks)
+    amax_bits, amaxes = TRAITS[arithmetic_of(affine.element)].bits, 1 if mode == "symmetric" else 2
+    from_parts = Job("dynamic.from_parts", rule, workspace | writes, amax_bits, 0, amaxes)
     if name == "compute_scale":
         return scales, scaling.Stages(scales, parts, from_parts, None)
     options = {**scales.options, "quantized": affine.quantized.value, "division": affine.division}
@@ -183,66 +210,95 @@ def _constants(desc: Quantization) -> Constants:
     return {**range_arguments(desc), "height": prod(desc.shape[:-1]), "width": divisor(prod(desc.shape[-1:]) or 1)}
 
 
-def _scaling_problem(kernel: _Kernel, desc: Quantization, setting: Setting) -> scaling.ScalingProblem:
+def _scaling_problem(kernel: _Kernel, desc: Quantization, context: SelectContext) -> scaling.ScalingProblem:
     job, stages = _scaling_jobs(kernel)
     blocks, constants = blocks_of(desc), _constants(desc)
     if not blocks.elements:  # there may be scales all the same, so give each a block that lies past the end
-        blocks, constants = Blocks(prod(scale_shape(desc, desc.shape)), 1, 1, 1, 1), {**constants, "count": 0}
-    return scaling.ScalingProblem(_op(kernel), setting, job, blocks, constants, stages)
+        blocks, constants = ScaleBlocks(prod(scale_shape(desc, desc.shape)), 1, 1, 1, 1), {**constants, "count": 0}
+    return scaling.ScalingProblem(_kernel_op(kernel), context, job, blocks, constants, stages)
 
 
-class _ComputedScalePlan(Plan[D, A]):
-    _name: ClassVar[str]
-    _candidates = scaling.CANDIDATES
-
-    def _pose(self, setting: Setting) -> tuple[dict[str, Operand], scaling.ScalingProblem]:
-        desc = self.descriptor
-        affine, whole = AffineKernel.of(QUANTIZE, desc, setting), desc.kind is QuantizeKind.PER_TENSOR
-        operands = {"input": Operand(desc.shape, desc.element, "input")}
-        if desc.mode == "symmetric":
-            operands["scale_ub"] = _SCALE_UB
-        if whole:
-            operands["valid_rows"] = _VALID_ROWS
-        operands["scale"] = Operand(scale_shape(desc, desc.shape), affine.scale_element, "output", False, SCALE)
-        if desc.mode == "asymmetric":
-            operands["zero_point"] = Operand(scale_shape(desc, desc.shape), ElementKind.I32, "output", False, SCALE)
-        if isinstance(desc, StoredQuantization):
-            operands["output"] = codes_operand(desc.shape, desc.quantized, "output")
-        kernel = _Kernel(self._name, affine, desc.mode, None, whole)
-        return operands, _scaling_problem(kernel, desc, setting)
-
-
-class ComputeScalePlan(_ComputedScalePlan[ComputeScaleDescriptor, ComputeScaleArgs]):
+class ComputeScalePlan(Plan[ComputeScaleDescriptor, ComputeScaleArgs]):
     """Floats to their scales."""
 
-    _name = "compute_scale"
 
-
-class DynamicQuantizePlan(_ComputedScalePlan[DynamicQuantizeDescriptor, DynamicQuantizeArgs]):
+class DynamicQuantizePlan(Plan[DynamicQuantizeDescriptor, DynamicQuantizeArgs]):
     """Floats to their scales and their codes."""
-
-    _name = "dynamic_quantize"
 
 
 class GatedQuantizePlan(Plan[GatedQuantizeDescriptor, GatedQuantizeArgs]):
     """The two halves of a gated layer to the codes of its result."""
 
-    @property
-    def _candidates(self) -> Any:  # type: ignore[override]
-        return scaling.CANDIDATES if self.descriptor.dynamic else mapping.CANDIDATES
 
-    def _pose(self, setting: Setting) -> tuple[dict[str, Operand], scaling.ScalingProblem | mapping.MappingProblem]:
-        desc = self.descriptor
-        affine = AffineKernel.of(QUANTIZE, desc, setting)
-        kernel = _Kernel("gated_quantize", affine, "symmetric" if desc.dynamic else None, desc.activation, False)
-        halves = dict.fromkeys(("gate", "up"), Operand(desc.shape, desc.element, "input", False, Leeway(row_gaps=True)))
-        output = {"output": codes_operand(desc.shape, desc.quantized, "output")}
-        if desc.dynamic:
-            scales = {
-                "scale": Operand(scale_shape(desc, desc.shape), affine.scale_element, "output", False, SCALE),
-                "scale_ub": _SCALE_UB,
-            }
-            return halves | scales | output, _scaling_problem(kernel, desc, setting)
-        job, whole = _codes_job(affine, desc.activation), desc.kind is QuantizeKind.PER_TENSOR
-        problem = mapping.MappingProblem(_op(kernel), job, blocks_of(desc), _constants(desc), whole)
-        return halves | given_scales(desc, zero_point=False) | output, problem
+def _written_scale(desc: Quantization) -> Operand:
+    return Operand(scale_shape(desc, desc.shape), scale_element(desc), "output", False, SCALE)
+
+
+def _operands(desc: ComputedScale) -> dict[str, Operand]:
+    operands = {"input": Operand(desc.shape, desc.element, "input")}
+    if desc.mode == "symmetric":
+        operands["scale_ub"] = _SCALE_UB
+    if desc.kind is QuantizeKind.PER_TENSOR:
+        operands["valid_rows"] = _VALID_ROWS
+    operands["scale"] = _written_scale(desc)
+    if desc.mode == "asymmetric":
+        operands["zero_point"] = Operand(operands["scale"].shape, ElementKind.I32, "output", False, ZERO_POINT)
+    if isinstance(desc, StoredQuantization):
+        operands["output"] = codes_operand(desc.shape, desc.quantized, "output")
+    return operands
+
+
+def _define(name: str, plan: type[Any], *results: str) -> Op:
+    def make_problem(desc: ComputedScale, context: SelectContext) -> scaling.ScalingProblem:
+        affine, whole = AffineKernel.of(QUANTIZING, desc, context), desc.kind is QuantizeKind.PER_TENSOR
+        return _scaling_problem(_Kernel(name, affine, desc.mode, None, whole), desc, context)
+
+    def probes(element: ElementKind, device: Device) -> list[Probes]:
+        return [Probes(quantization_settings(element, mode=get_args(Mode)), _COMPUTED_SCALES)]
+
+    limits = "scale_ub", "valid_rows"
+    function = Function(("input", *limits), results, of_scaled_floats, limits)
+    return Op(name, plan, _operands, make_problem, lambda desc: scaling.CANDIDATES, probes, function)
+
+
+def _gated_operands(desc: GatedQuantizeDescriptor) -> dict[str, Operand]:
+    half = Operand(desc.shape, desc.element, "input", False, OperandRules(row_gaps=True))
+    scales = (
+        {"scale": _written_scale(desc), "scale_ub": _SCALE_UB} if desc.dynamic else given_scales(desc, zero_point=False)
+    )
+    return {"gate": half, "up": half, **scales, "output": codes_operand(desc.shape, desc.quantized, "output")}
+
+
+def _gated_problem(
+    desc: GatedQuantizeDescriptor, context: SelectContext
+) -> scaling.ScalingProblem | elementwise.ElementwiseProblem:
+    affine = AffineKernel.of(QUANTIZING, desc, context)
+    kernel = _Kernel("gated_quantize", affine, "symmetric" if desc.dynamic else None, desc.activation, False)
+    if desc.dynamic:
+        return _scaling_problem(kernel, desc, context)
+    job, whole = _codes_job(affine, desc.activation), desc.kind is QuantizeKind.PER_TENSOR
+    return elementwise.ElementwiseProblem(_kernel_op(kernel), job, blocks_of(desc), _constants(desc), whole)
+
+
+def _gated_probes(element: ElementKind, device: Device) -> Iterator[Probes]:
+    for dynamic, problems in ((False, GIVEN_SCALES), (True, _COMPUTED_SCALES)):
+        yield Probes(quantization_settings(element, activation=get_args(Activation), dynamic=[dynamic]), problems)
+
+
+def _of_halves(given: Fields, gate: Like, up: Like, scale: Like | None, scale_ub: Like | None) -> Fields:
+    if given.get("dynamic") and scale:
+        raise InvalidProblemError("scale: expected None, as a dynamic scale is computed")
+    return {"dynamic": scale is None, **of_scaled_floats(given, gate)}
+
+
+COMPUTE_SCALE = _define("compute_scale", ComputeScalePlan, "scale", "zero_point")
+DYNAMIC_QUANTIZE = _define("dynamic_quantize", DynamicQuantizePlan, "output", "scale", "zero_point")
+GATED_QUANTIZE = Op(
+    "gated_quantize",
+    GatedQuantizePlan,
+    _gated_operands,
+    _gated_problem,
+    lambda desc: scaling.CANDIDATES if desc.dynamic else elementwise.CANDIDATES,
+    _gated_probes,
+    Function(("gate", "up", "scale", "scale_ub"), ("output", "scale"), _of_halves, ("scale", "scale_ub")),
+)

@@ -3,23 +3,25 @@
 from dataclasses import dataclass
 from functools import cache, partial
 from math import prod
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 from pydantic import model_validator
 
-from quantplan.elements import ElementKind
-from quantplan.models import FloatElement, Integer, Model, Shape
-from quantplan.operands import Operand
-from quantplan.ops.flat import Tiling
-from quantplan.ops.quantization import IN_PLACE
+from quantplan.core.accepts import Accepts
+from quantplan.core.op import NO_SECOND_DERIVATIVE, Backward, Fields, Function, Gradient, Op, Probes, every
+from quantplan.core.operands import Operand
+from quantplan.core.plan import Descriptor, Plan
+from quantplan.core.schema import FloatElement, Integer, Model, Shape
+from quantplan.core.selection import Candidate, Program, SelectContext
+from quantplan.core.sku import KernelSku, name_kernel
+from quantplan.core.vocabulary import ArchSku, BackendKind, OpCategory, Term
+from quantplan.interop.elements import ElementKind
 from quantplan.ops.unary import guarantee, vector_tiling
-from quantplan.plan import Descriptor, Plan
+from quantplan.planning.flat import Tiling
+from quantplan.planning.quantization import IN_PLACE
 from quantplan.runtime.launch import Launch, divisor
-from quantplan.selection import Candidate, Program, Setting
-from quantplan.sku import KernelSku, name_kernel
-from quantplan.vocabulary import ArchSku, BackendKind, OpCategory, Term
+from quantplan_kernels.compile.recipe import Recipe
 from quantplan_kernels.formulas.unary import GATES, Bound
-from quantplan_kernels.recipe import Recipe
 
 __all__ = [
     "GatedActivationArgs",
@@ -41,14 +43,20 @@ class GatedActivationKind(Term):
     GEGLU = "geglu"
 
 
+GatedKindLike: TypeAlias = GatedActivationKind | Literal["glu", "reglu", "swiglu", "geglu"]
+
+
 class GatedActivation(Model):
     """A gate, and a tensor `x` whose halves along `axis` are `a` and `b`."""
 
-    kind: GatedActivationKind
+    kind: Accepts[GatedKindLike, GatedActivationKind]
+    """The gate `g`."""
     element: FloatElement
+    """The type of every operand."""
     shape: Shape
     """That of `x`."""
     axis: Integer = -1
+    """The axis that is split. It must be even."""
 
     @model_validator(mode="after")
     def _check_axis(self) -> Self:
@@ -72,7 +80,9 @@ class GatedActivationArgs:
     """`y` has the shape of one half of `x`."""
 
     x: Any
+    """The halves `a` and `b`."""
     y: Any
+    """Gets `a * g(b)`."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -80,11 +90,14 @@ class GatedActivationBackwardArgs:
     """`x` is the forward op's. `dx` may be `x`."""
 
     dy: Any
+    """The gradient of `y`."""
     x: Any
+    """The halves `a` and `b`."""
     dx: Any
+    """Gets their gradients."""
 
 
-def half_shape(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+def _half_shape(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
     axis %= len(shape)
     return *shape[:axis], shape[axis] // 2, *shape[axis + 1 :]
 
@@ -139,39 +152,52 @@ def _build(variant: str, problem: _Problem) -> Program:
 
 
 _METHODS = {"vectors": "no vector passes the end of a run", "ragged": "runs of any length"}
-
-D = TypeVar("D", bound=GatedActivation)
-A = TypeVar("A")
-
-
-class _GatedPlan(Plan[D, A]):
-    _backward: ClassVar[bool]
-    _candidates = tuple(
-        Candidate(variant, backend, method, partial(_objection, variant), partial(_build, variant))
-        for backend in (BackendKind.CUDA, BackendKind.CPU)
-        for variant, method in _METHODS.items()
-    )
-
-    def _pose(self, setting: Setting) -> tuple[dict[str, Operand], _Problem]:
-        desc = self.descriptor
-        element, half = desc.element, half_shape(desc.shape, desc.axis)
-        x = Operand(desc.shape, element, "input", False, IN_PLACE)
-        if self._backward:
-            dx = Operand(desc.shape, element, "output", False, IN_PLACE)
-            operands = {"dy": Operand(half, element, "input"), "x": x, "dx": dx}
-        else:
-            operands = {"x": x, "y": Operand(half, element, "output")}
-        kernel = _Kernel(desc.kind, element, self._backward, setting.arch())
-        return operands, _Problem(kernel, prod(half), prod(half[desc.axis :]))
+_CANDIDATES = tuple(
+    Candidate(variant, backend, method, partial(_objection, variant), partial(_build, variant))
+    for backend in (BackendKind.CUDA, BackendKind.CPU)
+    for variant, method in _METHODS.items()
+)
 
 
-class GatedActivationPlan(_GatedPlan[GatedActivationDescriptor, GatedActivationArgs]):
+class GatedActivationPlan(Plan[GatedActivationDescriptor, GatedActivationArgs]):
     """One half of a tensor times an activation of the other."""
 
-    _backward = False
 
-
-class GatedActivationBackwardPlan(_GatedPlan[GatedActivationBackwardDescriptor, GatedActivationBackwardArgs]):
+class GatedActivationBackwardPlan(Plan[GatedActivationBackwardDescriptor, GatedActivationBackwardArgs]):
     """The gradient of `GatedActivationPlan`."""
 
-    _backward = True
+
+def _operands(desc: GatedActivation) -> dict[str, Operand]:
+    element, half = desc.element, _half_shape(desc.shape, desc.axis)
+    x = Operand(desc.shape, element, "input", False, IN_PLACE)
+    if isinstance(desc, GatedActivationDescriptor):
+        return {"x": x, "y": Operand(half, element, "output")}
+    return {
+        "dy": Operand(half, element, "input"),
+        "x": x,
+        "dx": Operand(desc.shape, element, "output", False, IN_PLACE),
+    }
+
+
+def _make_problem(desc: GatedActivation, context: SelectContext) -> _Problem:
+    half, backward = _half_shape(desc.shape, desc.axis), isinstance(desc, GatedActivationBackwardDescriptor)
+    return _Problem(_Kernel(desc.kind, desc.element, backward, context.arch()), prod(half), prod(half[desc.axis :]))
+
+
+def _define(name: str, plan: type[Any], function: Function) -> Op:
+    probes = [Probes(every(kind=GatedActivationKind), [{"shape": (37, 192)}])]
+    return Op(name, plan, _operands, _make_problem, lambda desc: _CANDIDATES, lambda *_: probes, function)
+
+
+def _gradient(backward: Backward) -> Fields:
+    return {"x": backward.call(GATED_ACTIVATION_BACKWARD, {**backward.saved, "dy": backward.dy}, backward.fields)}
+
+
+GATED_ACTIVATION = _define(
+    "gated_activation", GatedActivationPlan, Function(("x",), ("y",), gradient=Gradient(_gradient, lambda _: ("x",)))
+)
+GATED_ACTIVATION_BACKWARD = _define(
+    "gated_activation_backward",
+    GatedActivationBackwardPlan,
+    Function(("x", "dy"), ("dx",), gradient=NO_SECOND_DERIVATIVE),
+)

@@ -1,23 +1,25 @@
 """MXFP8, MXFP4 and NVFP4: short groups along the last axis, with one byte of scale each."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from math import prod
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeAlias
 
 from pydantic import model_validator
 
-from quantplan.elements import TRAITS, ElementKind
-from quantplan.models import AnyCase, FloatElement, Model, Shape
-from quantplan.operands import Leeway, Operand, Role
-from quantplan.ops import mapping, scaling
-from quantplan.ops.granularity import Blocks, ceil_div, cut
-from quantplan.ops.jobs import Job, Op, words
-from quantplan.ops.quantization import check_packable, codes_operand, optional_float
-from quantplan.plan import Descriptor, Plan
-from quantplan.selection import Setting
-from quantplan.sku import exact_guarantee
-from quantplan.vocabulary import ArchSku
+from quantplan.core.op import Fields, Function, Like, Op, Probes, every, of_floats
+from quantplan.core.operands import Operand, Role
+from quantplan.core.plan import Descriptor, Plan
+from quantplan.core.schema import AnyCase, FloatElement, Model, Shape
+from quantplan.core.selection import Candidate, SelectContext
+from quantplan.core.sku import exact_guarantee
+from quantplan.core.vocabulary import ArchSku
+from quantplan.interop.elements import TRAITS, ElementKind
+from quantplan.planning import elementwise, scaling
+from quantplan.planning.granularity import ceil_div, cut
+from quantplan.planning.jobs import Job, KernelOp, words
+from quantplan.planning.quantization import SCALE, check_packable, codes_operand, optional_float, unpacked
 
 __all__ = [
     "MxDequantizeArgs",
@@ -27,6 +29,9 @@ __all__ = [
     "MxQuantizeDescriptor",
     "MxQuantizePlan",
 ]
+
+MxFormat: TypeAlias = Literal["mxfp8", "mxfp4", "nvfp4"]
+ScaleRounding: TypeAlias = Literal["floor", "rceil"]
 
 
 class _Format(NamedTuple):
@@ -45,10 +50,13 @@ _GLOBAL_SCALE = optional_float(1)
 
 
 class Microscaling(Model):
-    format: Annotated[Literal["mxfp8", "mxfp4", "nvfp4"], AnyCase]
+    format: Annotated[MxFormat, AnyCase]
+    """E4M3 or E2M1 codes under a power of two for each 32; or for NVFP4, E2M1 under an E4M3 scale for each 16."""
     element: FloatElement
+    """The type of the floats."""
     shape: Shape
-    scale_rounding: Annotated[Literal["floor", "rceil"], AnyCase] | None = None
+    """That of the floats. Groups run along the last axis."""
+    scale_rounding: Annotated[ScaleRounding, AnyCase] | None = None
     """`"floor"` unless given, as in the OCP specification; `"rceil"` never saturates. NVFP4 has neither."""
 
     @model_validator(mode="after")
@@ -75,9 +83,13 @@ class MxDequantizeDescriptor(Microscaling, Descriptor["MxDequantizePlan"]):
 @dataclass(kw_only=True, slots=True)
 class _Args:
     input: Any
+    """The floats, or for `MxDequantize` the codes."""
     scale: Any
+    """A byte for each group: its exponent plus 127, or for NVFP4 an E4M3."""
     global_scale: Any = None
+    """For NVFP4: multiplies every scale. A number, or one f32; 1 if there is none."""
     output: Any
+    """Gets the codes, or for `MxDequantize` the floats."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -91,54 +103,76 @@ class MxDequantizeArgs(_Args):
 
 
 @cache
-def _kernel(format: str, element: ElementKind, rounding: str | None, arch: ArchSku, *, encodes: bool) -> tuple[Op, Job]:
+def _kernel(
+    format: str, element: ElementKind, rounding: str | None, arch: ArchSku, *, encodes: bool
+) -> tuple[KernelOp, Job]:
     name, (group_size, codes, _, _) = "quantize" if encodes else "dequantize", _FORMATS[format]
     options = {"format": format, "element": element.value} | ({"scale_rounding": rounding} if encodes else {})
     bits = TRAITS[element].bits, TRAITS[codes].bits
     operands = words("input", "scale", "output", numbers=("global_scale",))
     stored = ElementKind.U8 if codes is ElementKind.U4 else codes
-    op = Op(f"mx_{name}", element, stored, arch, exact_guarantee(ElementKind.F32), (format, rounding), 1 + 2 * encodes)
+    op = KernelOp(
+        f"mx_{name}", element, stored, arch, exact_guarantee(ElementKind.F32), (format, rounding), 1 + 2 * encodes
+    )
     return op, Job(
         f"microscaling.{name}", options, operands, *(bits if encodes else bits[::-1]), longest_run=group_size
     )
 
 
-def mx_operands(format: str, shape: tuple[int, ...], role: Role) -> tuple[Operand, Operand]:
-    """The codes and their scales."""
-    group_size, codes, scale, _ = _FORMATS[format]
-    leeway = Leeway(unit_axes=True, other_dtype="float8_e8m0fnu" if scale is ElementKind.U8 else None)
-    scales = Operand((*shape[:-1], ceil_div(shape[-1], group_size)), scale, role, False, leeway)
-    return codes_operand(shape, codes, role), scales
-
-
-def _layout(desc: Microscaling, role: Role) -> tuple[Operand, dict[str, Operand], Blocks]:
-    """The codes, the scales and the blocks."""
-    codes, scale = mx_operands(desc.format, desc.shape, role)
-    scales = {"scale": scale} | ({"global_scale": _GLOBAL_SCALE} if desc.format == "nvfp4" else {})
-    return codes, scales, cut(1, prod(desc.shape[:-1]), desc.shape[-1], 1, _FORMATS[desc.format].group_size)
-
-
 class MxQuantizePlan(Plan[MxQuantizeDescriptor, MxQuantizeArgs]):
     """Floats to their scales and their codes."""
-
-    _candidates = tuple(one for one in scaling.CANDIDATES if one.variant not in ("cluster", "columns", "two_pass"))
-
-    def _pose(self, setting: Setting) -> tuple[dict[str, Operand], scaling.ScalingProblem]:
-        desc, arch = self.descriptor, setting.arch(_FORMATS[self.descriptor.format].arch)
-        codes, scales, blocks = _layout(desc, "output")
-        op, job = _kernel(desc.format, desc.element, desc.scale_rounding, arch, encodes=True)
-        operands = {"input": Operand(desc.shape, desc.element, "input"), **scales, "output": codes}
-        return operands, scaling.ScalingProblem(op, setting, job, blocks, {})
 
 
 class MxDequantizePlan(Plan[MxDequantizeDescriptor, MxDequantizeArgs]):
     """Codes and their scales to floats."""
 
-    _candidates = tuple(one for one in mapping.CANDIDATES if one.variant not in ("tensor", "columns"))
 
-    def _pose(self, setting: Setting) -> tuple[dict[str, Operand], mapping.MappingProblem]:
-        desc, arch = self.descriptor, setting.arch(_FORMATS[self.descriptor.format].arch)
-        codes, scales, blocks = _layout(desc, "input")
-        op, job = _kernel(desc.format, desc.element, None, arch, encodes=False)
-        operands = {"input": codes, **scales, "output": Operand(desc.shape, desc.element, "output")}
-        return operands, mapping.MappingProblem(op, job, blocks, {})
+def _operands(desc: Microscaling) -> dict[str, Operand]:
+    (group_size, codes, scale, _), shape = _FORMATS[desc.format], desc.shape
+    role: Role = "output" if isinstance(desc, MxQuantizeDescriptor) else "input"
+    rules = SCALE._replace(other_dtype="float8_e8m0fnu" if scale is ElementKind.U8 else None)
+    operands = {
+        "input": Operand(shape, desc.element, "input"),
+        "scale": Operand((*shape[:-1], ceil_div(shape[-1], group_size)), scale, role, False, rules),
+        **({"global_scale": _GLOBAL_SCALE} if desc.format == "nvfp4" else {}),
+        "output": Operand(shape, desc.element, "output"),
+    }
+    return operands | {role: codes_operand(shape, codes, role)}
+
+
+def _make_problem(
+    desc: Microscaling, context: SelectContext
+) -> scaling.ScalingProblem | elementwise.ElementwiseProblem:
+    format, encodes = _FORMATS[desc.format], isinstance(desc, MxQuantizeDescriptor)
+    blocks = cut(1, prod(desc.shape[:-1]), desc.shape[-1], 1, format.group_size)
+    op, job = _kernel(
+        desc.format, desc.element, desc.scale_rounding if encodes else None, context.arch(format.arch), encodes=encodes
+    )
+    return (
+        scaling.ScalingProblem(op, context, job, blocks, {})
+        if encodes
+        else elementwise.ElementwiseProblem(op, job, blocks, {})
+    )
+
+
+def _define(name: str, plan: type[Any], candidates: Sequence[Candidate[Any]], function: Function) -> Op:
+    probes = [Probes(every(format=_FORMATS, scale_rounding=[None, "rceil"]), every(shape=[(37, 96), (37, 94)]))]
+    return Op(name, plan, _operands, _make_problem, lambda desc: candidates, lambda *_: probes, function)
+
+
+def _of_codes(given: Fields, codes: Like, *others: Like | None) -> Fields:
+    return of_floats(given, unpacked(codes, 8 if str(given.get("format")).lower() == "mxfp8" else 4))
+
+
+MX_QUANTIZE = _define(
+    "mx_quantize",
+    MxQuantizePlan,
+    [one for one in scaling.CANDIDATES if one.variant not in ("cluster", "columns", "two_pass")],
+    Function(("input", "global_scale"), ("output", "scale"), numbers=("global_scale",)),
+)
+MX_DEQUANTIZE = _define(
+    "mx_dequantize",
+    MxDequantizePlan,
+    [one for one in elementwise.CANDIDATES if one.variant not in ("tensor", "columns")],
+    Function(("input", "scale", "global_scale"), infer=_of_codes, numbers=("scale", "global_scale")),
+)

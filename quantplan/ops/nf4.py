@@ -8,17 +8,19 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator
 
-from quantplan.elements import TRAITS, ElementKind
-from quantplan.models import FloatElement, Integer, Model, Shape
-from quantplan.operands import Leeway, Operand, Role
-from quantplan.ops import scaling, teams
-from quantplan.ops.granularity import ceil_div, cut
-from quantplan.ops.jobs import Job, Op, words
-from quantplan.ops.weights import DECODERS, NF4, Decoding, Packed, packed_operand
-from quantplan.plan import Descriptor, Plan
-from quantplan.selection import Program, Setting
-from quantplan.sku import exact_guarantee
-from quantplan.vocabulary import ArchSku
+from quantplan.core.op import Fields, Function, Like, Op, Probes, of_floats
+from quantplan.core.operands import Operand
+from quantplan.core.plan import Descriptor, Plan
+from quantplan.core.schema import FloatElement, Integer, Model, Shape
+from quantplan.core.selection import Program, SelectContext
+from quantplan.core.sku import exact_guarantee
+from quantplan.core.vocabulary import ArchSku
+from quantplan.interop.elements import TRAITS, ElementKind
+from quantplan.planning import scaling, teams
+from quantplan.planning.granularity import cut
+from quantplan.planning.jobs import Job, KernelOp, words
+from quantplan.planning.weights import define_decoding, weight_operands
+from quantplan_kernels.formats.weights.nf4 import Nf4
 
 __all__ = [
     "Nf4DequantizeArgs",
@@ -41,15 +43,11 @@ def _a_block_size(size: int) -> int:
 BlockSize = Annotated[Integer, AfterValidator(_a_block_size)]
 
 
-def nf4_operands(count: int, block_size: int, role: Role) -> tuple[Operand, Operand]:
-    """The codes and the `absmax` of `count` weights."""
-    absmax = Operand((ceil_div(count, block_size),), ElementKind.F32, role, False, Leeway(any_shape=True))
-    return packed_operand((ceil_div(count, 2),), role), absmax
-
-
 class _Nf4Tensor(Model):
     element: FloatElement
+    """The type of the floats."""
     shape: Shape
+    """That of the floats."""
     block_size: BlockSize = 64
     """The weights that share an `absmax`. Blocks run over the flattened tensor, and the last may be short."""
 
@@ -67,8 +65,11 @@ class Nf4QuantizeArgs:
     """`absmax` and `output`, which is `u8` of any shape, are written."""
 
     input: Any
+    """The floats."""
     absmax: Any
+    """Gets each block's largest magnitude, in f32."""
     output: Any
+    """Gets the codes, two to a byte."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -76,8 +77,11 @@ class Nf4DequantizeArgs:
     """`input` holds the codes, as `u8` of any shape."""
 
     input: Any
+    """The codes, two to a byte."""
     absmax: Any
+    """Each block's largest magnitude, in f32."""
     output: Any
+    """Gets the floats."""
 
 
 @cache
@@ -87,8 +91,8 @@ def _encoder(element: ElementKind, part: str) -> Job:
 
 
 @cache
-def _encoding(element: ElementKind, arch: ArchSku) -> Op:
-    return Op("nf4_quantize", element, ElementKind.U8, arch, exact_guarantee(ElementKind.F32), (), 8)
+def _encoding(element: ElementKind, arch: ArchSku) -> KernelOp:
+    return KernelOp("nf4_quantize", element, ElementKind.U8, arch, exact_guarantee(ElementKind.F32), (), 8)
 
 
 def _with_last_block(build: Callable[[scaling.ScalingProblem], Program], problem: scaling.ScalingProblem) -> Program:
@@ -101,32 +105,51 @@ def _with_last_block(build: Callable[[scaling.ScalingProblem], Program], problem
     return program._replace(launches=[*program.launches, last])
 
 
+_ENCODERS = tuple(
+    one._replace(build=partial(_with_last_block, one.build))
+    for one in scaling.CANDIDATES
+    if one.variant in ("groups", "rows", "sweep")
+)
+_PROBES = [Probes([{}], [{"shape": (37, 99)}])]
+
+
 class Nf4QuantizePlan(Plan[Nf4QuantizeDescriptor, Nf4QuantizeArgs]):
     """Floats to NF4 codes and their `absmax`."""
-
-    _candidates = tuple(
-        one._replace(build=partial(_with_last_block, one.build))
-        for one in scaling.CANDIDATES
-        if one.variant in ("groups", "rows", "sweep")
-    )
-
-    def _pose(self, setting: Setting) -> tuple[dict[str, Operand], scaling.ScalingProblem]:
-        desc, count = self.descriptor, prod(self.descriptor.shape)
-        codes, absmax = nf4_operands(count, desc.block_size, "output")
-        operands = {"input": Operand(desc.shape, desc.element, "input"), "absmax": absmax, "output": codes}
-        whole, left = divmod(count, desc.block_size)
-        op, job = _encoding(desc.element, setting.arch()), _encoder(desc.element, "whole")
-        blocks = cut(1, whole, desc.block_size, 1, desc.block_size)
-        return operands, scaling.ScalingProblem(op, setting, job, blocks, {"first_block": 0, "left": left})
 
 
 class Nf4DequantizePlan(Plan[Nf4DequantizeDescriptor, Nf4DequantizeArgs]):
     """NF4 codes to floats."""
 
-    _candidates = DECODERS
 
-    def _pose(self, setting: Setting) -> tuple[dict[str, Operand], Decoding]:
-        desc, count = self.descriptor, prod(self.descriptor.shape)
-        codes, absmax = nf4_operands(count, desc.block_size, "input")
-        operands = {"input": codes, "absmax": absmax, "output": Operand(desc.shape, desc.element, "output")}
-        return operands, Decoding(Packed(NF4, desc.block_size), desc.element, count, setting.arch())
+def _encoding_operands(desc: _Nf4Tensor) -> dict[str, Operand]:
+    codes, absmax = weight_operands(Nf4(desc.block_size), desc.shape, "output").values()
+    return {"input": Operand(desc.shape, desc.element, "input"), "absmax": absmax, "output": codes}
+
+
+def _encoding_problem(desc: _Nf4Tensor, context: SelectContext) -> scaling.ScalingProblem:
+    whole, left = divmod(prod(desc.shape), desc.block_size)
+    op, job = _encoding(desc.element, context.arch()), _encoder(desc.element, "whole")
+    blocks = cut(1, whole, desc.block_size, 1, desc.block_size)
+    return scaling.ScalingProblem(op, context, job, blocks, {"first_block": 0, "left": left})
+
+
+def _of_codes(given: Fields, codes: Like, absmax: Like) -> Fields:
+    return of_floats(given, Like((2 * prod(codes.shape),), ElementKind.F32))
+
+
+NF4_QUANTIZE = Op(
+    "nf4_quantize",
+    Nf4QuantizePlan,
+    _encoding_operands,
+    _encoding_problem,
+    lambda desc: _ENCODERS,
+    lambda *_: _PROBES,
+    Function(("input",), ("output", "absmax")),
+)
+NF4_DEQUANTIZE = define_decoding(
+    "nf4_dequantize",
+    Nf4DequantizePlan,
+    lambda desc: Nf4(desc.block_size),
+    _PROBES,
+    Function(("input", "absmax"), infer=_of_codes),
+)

@@ -1,26 +1,31 @@
 """Elementwise functions and their gradients."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from math import inf, isnan, prod
-from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
 from pydantic import AfterValidator, ConfigDict, model_validator
 
-from quantplan import scalars
-from quantplan.elements import TRAITS, ElementKind, arithmetic_of
-from quantplan.models import FloatElement, Model, Shape
-from quantplan.operands import Operand
-from quantplan.ops.flat import Tiling
-from quantplan.ops.quantization import IN_PLACE
-from quantplan.plan import Descriptor, Plan
+from quantplan.core import scalars
+from quantplan.core.accepts import Accepts, default
+from quantplan.core.names import UnaryKind, UnaryKindLike
+from quantplan.core.op import NO_SECOND_DERIVATIVE, Backward, Fields, Function, Gradient, Op, Probes
+from quantplan.core.operands import Operand
+from quantplan.core.plan import Descriptor, Plan
+from quantplan.core.schema import FloatElement, Model, Shape
+from quantplan.core.selection import Candidate, Program, SelectContext
+from quantplan.core.sku import KernelSku, PrecisionGuarantee, exact_guarantee, name_kernel
+from quantplan.core.vocabulary import ArchSku, BackendKind, OpCategory
+from quantplan.interop.devices import Device
+from quantplan.interop.elements import TRAITS, ElementKind, arithmetic_of
+from quantplan.planning.flat import Tiling
+from quantplan.planning.quantization import IN_PLACE
 from quantplan.runtime.launch import Launch
-from quantplan.selection import Candidate, Program, Setting
-from quantplan.sku import KernelSku, PrecisionGuarantee, exact_guarantee, name_kernel
-from quantplan.vocabulary import ArchSku, BackendKind, OpCategory, Term
+from quantplan_kernels.compile.recipe import Recipe
 from quantplan_kernels.formulas.unary import KINDS, Bound, Parameter
-from quantplan_kernels.recipe import Recipe
 
 __all__ = [
     "UnaryArgs",
@@ -33,14 +38,8 @@ __all__ = [
 ]
 
 LARGEST_POWER = 2**20  # beyond which the bounds of `powi` would not hold
-
-
-class UnaryKind(Term):
-    """A member for each row of the table in `specs/unary.md`, such as `GELU_TANH = "gelu_tanh"`."""
-
-    _ignore_ = "kind"
-    for kind in KINDS:
-        vars()[kind.upper()] = kind
+_STAIRCASES = "sign", "step", "floor", "ceil", "round", "trunc"
+_Parameter = Annotated[float, AfterValidator(lambda value: value + 0.0)]  # -0 would equal 0
 
 
 class Unary(Model):
@@ -48,10 +47,13 @@ class Unary(Model):
 
     model_config = ConfigDict(ser_json_inf_nan="constants")
 
-    kind: UnaryKind
+    kind: Accepts[UnaryKindLike, UnaryKind]
+    """The function `f`."""
     element: FloatElement
+    """The type of every operand."""
     shape: Shape
-    params: tuple[Annotated[float, AfterValidator(lambda value: value + 0.0)], ...] | None = None  # -0 would equal 0
+    """That of every operand."""
+    params: Accepts[Sequence[float] | None, tuple[_Parameter, ...] | None] = default(None)
     """The kind's constants, such as a slope; by default PyTorch's. Other values need no other kernel."""
 
     @model_validator(mode="after")
@@ -96,7 +98,9 @@ class UnaryArgs:
     """`y` may be `x`."""
 
     x: Any
+    """The floats."""
     y: Any
+    """Gets `f(x)`."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -107,9 +111,13 @@ class UnaryBackwardArgs:
     """
 
     dy: Any
+    """The gradient of `y`."""
     x: Any = None
+    """The forward op's input."""
     y: Any = None
+    """Its output."""
     dx: Any
+    """Gets the gradient of `x`."""
 
 
 def guarantee(bound: Bound, element: ElementKind) -> PrecisionGuarantee:
@@ -154,42 +162,63 @@ def _build(problem: _Problem) -> Program:
     work, constants = tiling.walk(count)
     for position, value in enumerate(desc.params or ()):
         constants[f"parameter{position}"] = scalars.bits(value, arithmetic_of(desc.element))
-    launch = Launch(recipe, work, {name: name for name in _operand_names(problem)}, constants)
+    launch = Launch(recipe, work, {name: name for name in _operand_names(desc)}, constants)
     return Program(sku, [launch] if count else [], count * (1 + problem.backward))  # a function counts as one operation
 
 
-def _operand_names(problem: _Problem) -> tuple[str, ...]:
+def _operand_names(desc: Unary) -> tuple[str, ...]:
     """The inputs, then the output."""
-    return tuple(filter(None, ("dy", KINDS[problem.desc.kind].saves, "dx"))) if problem.backward else ("x", "y")
+    return ("x", "y") if isinstance(desc, UnaryDescriptor) else (*filter(None, ("dy", KINDS[desc.kind].saves, "dx")),)
 
 
-D = TypeVar("D", bound=Unary)
-A = TypeVar("A")
+_CANDIDATES = tuple(
+    Candidate("flat", backend, "vectors in memory order", _objection, _build)
+    for backend in (BackendKind.CUDA, BackendKind.CPU)
+)
 
 
-class _UnaryPlan(Plan[D, A]):
-    _backward: ClassVar[bool]
-    _candidates = tuple(
-        Candidate("flat", backend, "vectors in memory order", _objection, _build)
-        for backend in (BackendKind.CUDA, BackendKind.CPU)
-    )
-
-    def _pose(self, setting: Setting) -> tuple[dict[str, Operand], _Problem]:
-        desc = self.descriptor
-        problem = _Problem(desc, self._backward, setting.arch())
-        *inputs, output = _operand_names(problem)
-        operands = dict.fromkeys(inputs, Operand(desc.shape, desc.element, "input", False, IN_PLACE))
-        return operands | {output: Operand(desc.shape, desc.element, "output", False, IN_PLACE)}, problem
-
-
-class UnaryPlan(_UnaryPlan[UnaryDescriptor, UnaryArgs]):
+class UnaryPlan(Plan[UnaryDescriptor, UnaryArgs]):
     """A function of each element."""
 
-    _backward = False
 
-
-class UnaryBackwardPlan(_UnaryPlan[UnaryBackwardDescriptor, UnaryBackwardArgs]):
+class UnaryBackwardPlan(Plan[UnaryBackwardDescriptor, UnaryBackwardArgs]):
     """The gradient of `UnaryPlan`."""
 
-    _backward = True
-    _spare = ("x", "y")
+
+def _operands(desc: Unary) -> dict[str, Operand]:
+    *inputs, output = _operand_names(desc)
+    operands = dict.fromkeys(inputs, Operand(desc.shape, desc.element, "input", False, IN_PLACE))
+    return operands | {output: Operand(desc.shape, desc.element, "output", False, IN_PLACE)}
+
+
+def _make_problem(desc: Unary, context: SelectContext) -> _Problem:
+    return _Problem(desc, isinstance(desc, UnaryBackwardDescriptor), context.arch())
+
+
+def _probes(element: ElementKind, device: Device) -> Iterator[Probes]:
+    for kind, row in KINDS.items():
+        params = tuple(3 if one.default is None else one.default for one in row.parameters)
+        yield Probes([{"kind": kind, "params": params}], [{"shape": (2**16,)}])
+
+
+def _saves(fields: Fields) -> tuple[str, ...]:
+    row = KINDS[UnaryKind(fields["kind"])]
+    return (row.saves,) if row.gradient and row.saves else ()
+
+
+def _gradient(backward: Backward) -> Fields:
+    kind, dy = UnaryKind(backward.fields["kind"]), backward.dy
+    if kind in _STAIRCASES:
+        return {"x": backward.zeros_like(dy)}
+    return {"x": dy if kind == "frac" else backward.call(UNARY_BACKWARD, {"dy": dy, **backward.saved}, backward.fields)}
+
+
+_SHARED = _operands, _make_problem, lambda desc: _CANDIDATES, _probes
+UNARY = Op("unary", UnaryPlan, *_SHARED, Function(("x",), ("y",), gradient=Gradient(_gradient, _saves)))
+UNARY_BACKWARD = Op(
+    "unary_backward",
+    UnaryBackwardPlan,
+    *_SHARED,
+    Function(("dy", "x", "y"), ("dx",), gradient=NO_SECOND_DERIVATIVE),
+    spare=("x", "y"),
+)

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from quantplan.elements import TRAITS, ElementKind, arithmetic_of
+from quantplan.core.sku import PrecisionGuarantee
+from quantplan.interop.elements import TRAITS, ElementKind, arithmetic_of
 from quantplan.reference.dispatch import Array
 from quantplan.reference.special import Real
-from quantplan.sku import PrecisionGuarantee
 
 
 class Truth(NamedTuple):

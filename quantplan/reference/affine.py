@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from quantplan.elements import FP8, TRAITS
+from quantplan.interop.elements import FP8, TRAITS
 from quantplan.ops import affine
-from quantplan.ops.quantization import Quantization
+from quantplan.planning.quantization import Quantization
 from quantplan.reference import codes
 from quantplan.reference.blocks import block_extents, spread
 from quantplan.reference.dispatch import Array, rule

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from quantplan.ops.granularity import Granularity
+from quantplan.planning.granularity import Granularity
 from quantplan.reference.dispatch import Array
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from quantplan.elements import TRAITS, ElementKind
+from quantplan.interop.elements import TRAITS, ElementKind
 from quantplan.reference.dispatch import Array
 
 

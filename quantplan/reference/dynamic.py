@@ -6,9 +6,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from quantplan.elements import FP8, TRAITS
+from quantplan.interop.elements import FP8, TRAITS
 from quantplan.ops import dynamic
-from quantplan.ops.quantization import Quantization
+from quantplan.planning.quantization import Quantization
 from quantplan.reference import codes
 from quantplan.reference.affine import Quantizer
 from quantplan.reference.blocks import block_extents, largest

@@ -3,7 +3,7 @@
 import gguf
 import numpy as np
 
-from quantplan.elements import TRAITS
+from quantplan.interop.elements import TRAITS
 from quantplan.ops.gguf import GgufBlockFormat, GgufDequantizeDescriptor
 from quantplan.reference.dispatch import Array, rule
 

@@ -5,7 +5,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from quantplan.elements import TRAITS
+from quantplan.interop.elements import TRAITS
 from quantplan.ops.microscaling import Microscaling, MxDequantizeDescriptor, MxQuantizeDescriptor
 from quantplan.reference import codes
 from quantplan.reference.blocks import largest, spread
@@ -22,14 +22,14 @@ def _global(global_scale: Any) -> Any:
     return np.float32(1 if global_scale is None else np.asarray(global_scale).item())
 
 
-def _exponent_bytes(desc: Microscaling, peaks: Array) -> Array:
+def _exponent_bytes(desc: Microscaling, amaxes: Array) -> Array:
     top = 448.0 if desc.format == "mxfp8" else 6.0
     if desc.scale_rounding == "floor":
-        exponent = np.frexp(peaks)[1] - np.frexp(top)[1]
+        exponent = np.frexp(amaxes)[1] - np.frexp(top)[1]
     else:
-        fraction, exponent = np.frexp(peaks.astype(np.float64) / top)
+        fraction, exponent = np.frexp(amaxes.astype(np.float64) / top)
         exponent = exponent - (fraction == 0.5)
-    return np.select([peaks == 0, np.isfinite(peaks)], [0, np.clip(exponent + 127, 0, 254)], 255).astype(np.uint8)
+    return np.select([amaxes == 0, np.isfinite(amaxes)], [0, np.clip(exponent + 127, 0, 254)], 255).astype(np.uint8)
 
 
 def _worth(exponent_bytes: Array) -> Array:
@@ -40,12 +40,12 @@ def _worth(exponent_bytes: Array) -> Array:
 def _(desc: MxQuantizeDescriptor, input: Array, global_scale: Any = None) -> dict[str, Array]:
     x, g = input.astype(np.float32), _global(global_scale)
     steps: Array
-    peaks = largest(np.abs(x), _extents(desc))
+    amaxes = largest(np.abs(x), _extents(desc))
     if desc.format == "nvfp4":
-        scale = codes.nearest(np.clip(peaks / 6 / g, 2.0**-6, 448), E4M3).astype(E4M3)
+        scale = codes.nearest(np.clip(amaxes / 6 / g, 2.0**-6, 448), E4M3).astype(E4M3)
         steps = x * spread(1 / g / scale.astype(np.float32), desc.shape, _extents(desc))
     else:
-        scale = _exponent_bytes(desc, peaks)
+        scale = _exponent_bytes(desc, amaxes)
         steps = x / spread(_worth(scale), desc.shape, _extents(desc))
     if desc.format == "mxfp8":
         return {"scale": scale, "output": codes.nearest(steps, E4M3).astype(E4M3)}

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from quantplan.elements import TRAITS
+from quantplan.interop.elements import TRAITS
 from quantplan.ops.nf4 import Nf4DequantizeDescriptor, Nf4QuantizeDescriptor
 from quantplan.reference.dispatch import Array, rule
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from quantplan.elements import TRAITS, arithmetic_of
+from quantplan.interop.elements import TRAITS, arithmetic_of
 from quantplan.ops.unary import Unary, UnaryBackwardDescriptor, UnaryDescriptor
 from quantplan.reference import special
 from quantplan.reference.accuracy import Truth, rounded_truth, truth, widen

@@ -9,8 +9,8 @@ from llvmlite import binding
 from quantplan.runtime import cache
 from quantplan.runtime.launch import Call, Execute, Launch, Step, Words, packing
 from quantplan.runtime.threads import share_out
-from quantplan_kernels.cpu.machine import ENTRY, host_cpu, target_machine
-from quantplan_kernels.recipe import Layout, Recipe
+from quantplan_kernels.compile.recipe import ArgumentNames, Recipe
+from quantplan_kernels.dsl.cpu.machine import ENTRY, host_cpu, target_machine
 
 TOOLS = ("numba", "llvmlite")
 _TASK_EFFORT = 2**20  # bytes and operations that are worth waking a thread for: some tens of microseconds
@@ -55,9 +55,9 @@ def _step(launch: Launch, word_names: tuple[str, ...], effort: int) -> Execute:
     return step
 
 
-def _load(recipe: Recipe, layout: Layout) -> _Kernel:
+def _load(recipe: Recipe, layout: ArgumentNames) -> _Kernel:
     def compile_() -> bytes:
-        from quantplan_kernels.cpu.compiler import compile_object
+        from quantplan_kernels.compile.cpu import compile_object
 
         return compile_object(recipe, layout)
 

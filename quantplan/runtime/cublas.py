@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from quantplan.errors import DriverError
 from quantplan.runtime import driver
 from quantplan.runtime.cache import once
+from quantplan.runtime.errors import DriverError
 from quantplan.runtime.launch import Call, Execute, Panel, Words
 
 _TYPES = {"float32": 0, "float16": 2, "bfloat16": 14}  # cudaDataType

@@ -8,19 +8,19 @@ from importlib import import_module
 from struct import Struct, pack
 from typing import Any, NamedTuple
 
-from quantplan.errors import UnsupportedError
 from quantplan.runtime import driver
 from quantplan.runtime.cache import binary, once
+from quantplan.runtime.errors import UnsupportedError
 from quantplan.runtime.launch import Call, Execute, Launch, Signature, Step, Words, packing
-from quantplan_kernels.recipe import Layout, Recipe
+from quantplan_kernels.compile.recipe import ArgumentNames, Recipe
 
 TOOLS = ("numba", "llvmlite", "numba-cuda", "nvidia-nvvm", "nvidia-nvjitlink")
 TOOLS_CU12 = ("nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink-cu12")
 _MOST_WORDS = 128
-_GEOMETRY = Struct("7I4x")  # of a `CUlaunchConfig`: the grid, the block and the shared bytes
+_GEOMETRY = Struct("7I4x")  # of a `CUlaunchConfig`: the grid, the CTA and the shared bytes
 _CONFIG = Struct(f"{_GEOMETRY.size}sQ16s")  # all of it: then come the stream, and where the attributes are
 _ATTRIBUTE = Struct("I4x3I52x")  # a `CUlaunchAttribute`
-_CLUSTER, _EARLY_START = 4, 6
+_CLUSTER, _PDL = 4, 6
 
 
 class _Room(threading.local):
@@ -68,7 +68,7 @@ def _launcher(launches: Sequence[Launch], word_names: tuple[str, ...], index: in
         function, threads, pack_into = _kernel(launch.recipe, signature, index, instructions, launch.shared_bytes > 0)
         geometry = _GEOMETRY.pack(launch.work, 1, 1, launch.threads or threads, 1, 1, launch.shared_bytes)
         steps.append(
-            (function, pack_into, geometry, _attributes(launch.cluster, launch.early)[0], signature.pick, constants)
+            (function, pack_into, geometry, _attributes(launch.cluster, launch.pdl)[0], signature.pick, constants)
         )
     context, read_context, launch_kernel = _entry_points(index)
 
@@ -87,13 +87,13 @@ def _launcher(launches: Sequence[Launch], word_names: tuple[str, ...], index: in
 
 
 @cache
-def _attributes(cluster: int, early: bool) -> tuple[bytes, object]:
+def _attributes(cluster: int, pdl: bool) -> tuple[bytes, object]:
     """The end of a launch's config, and the memory that it points to. Older drivers cannot capture an early start."""
     wanted = [_ATTRIBUTE.pack(_CLUSTER, cluster, 1, 1)] * (cluster > 1)
-    if early and driver.call("cuDriverGetVersion") >= 12030:
-        wanted.append(_ATTRIBUTE.pack(_EARLY_START, 1, 0, 0))
+    if pdl and driver.call("cuDriverGetVersion") >= 12030:
+        wanted.append(_ATTRIBUTE.pack(_PDL, 1, 0, 0))
     memory = ctypes.create_string_buffer(b"".join(wanted))
-    return _attribute_lists.setdefault((cluster, early), (pack("QQ", ctypes.addressof(memory), len(wanted)), memory))
+    return _attribute_lists.setdefault((cluster, pdl), (pack("QQ", ctypes.addressof(memory), len(wanted)), memory))
 
 
 @cache
@@ -108,7 +108,7 @@ def _entry_points(index: int) -> tuple[int, Callable[..., int], Callable[..., in
 def entry_name(recipe: Recipe) -> str:
     """What profilers call the kernel."""
     options = [str(value) for _, value in recipe.job_options if value]
-    return "_".join(["quantplan", recipe.schedule, *options])
+    return "_".join(["quantplan", recipe.schedule.replace(".", "_"), *options])
 
 
 class _Kernel(NamedTuple):
@@ -129,7 +129,7 @@ def _kernel(recipe: Recipe, signature: Signature, index: int, instructions: int,
     return _Kernel(ctypes.c_void_p.from_param(function), recipe.threads, struct.pack_into)
 
 
-def _load(recipe: Recipe, layout: Layout, index: int, instructions: int) -> int:
+def _load(recipe: Recipe, layout: ArgumentNames, index: int, instructions: int) -> int:
     image = cubin(recipe, layout, instructions, driver.gpu(index).sm)
     with driver.on_gpu(index):
         function = driver.call(
@@ -141,12 +141,12 @@ def _load(recipe: Recipe, layout: Layout, index: int, instructions: int) -> int:
 def compiler() -> Any:
     """It imports numba, so a kernel that is in the cache does without."""
     try:
-        return import_module("quantplan_kernels.cuda.compiler")
+        return import_module("quantplan_kernels.compile.cuda")
     except ImportError as error:
         raise UnsupportedError(f"the CUDA compiler is not installed ({error}): {driver.INSTALL}") from error
 
 
-def cubin(recipe: Recipe, layout: Layout, instructions: int, sm: int) -> bytes:
+def cubin(recipe: Recipe, layout: ArgumentNames, instructions: int, sm: int) -> bytes:
     """Machine code for the architecture `sm`, from the disk cache if it is there. It takes no GPU."""
 
     def compile_() -> bytes:

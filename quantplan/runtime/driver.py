@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
-from quantplan.errors import DriverError, UnsupportedError
+from quantplan.runtime.errors import DriverError, UnsupportedError
 
 INSTALL = 'install quantplan with its "cu13" extra, or with "cu12" for a driver older than 580'
 _API_VERSION = 12000
@@ -15,8 +15,8 @@ _API_VERSION = 12000
 class Gpu(NamedTuple):
     context: Any  # the primary one, which torch, CuPy, JAX and numba use too
     sm: int
-    processors: int
-    shared_bytes: int  # that a block may ask for
+    sm_count: int
+    shared_bytes: int  # that a CTA may ask for
 
 
 @cache

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from quantplan_kernels.recipe import Layout, Recipe
+from quantplan_kernels.compile.recipe import ArgumentNames, Recipe
 
 Words: TypeAlias = Sequence[int]  # what a call's operands come to: their addresses, and the bits of host numbers
 Execute: TypeAlias = Callable[[Words, int, object], None]  # takes the words, the stream, and what owns the memory
@@ -34,14 +34,14 @@ Constants: TypeAlias = Mapping[str, int | Divisor]  # none is negative
 
 class Launch(NamedTuple):
     recipe: Recipe
-    work: int  # blocks of threads on the GPU; on the CPU, the items that threads share out
+    work: int  # CTAs on the GPU; on the CPU, the items that threads share out
     operands: Mapping[str, str]  # the kernel's name for a word of the call, and the plan's; one that it lacks is 0
     constants: Constants
-    threads: int = 0  # in a block, if fewer than the recipe allows
+    threads: int = 0  # in a CTA, if fewer than the recipe allows
     only_with: str = ""  # an optional operand of a GPU plan, without which the launch is left out
     shared_bytes: int = 0  # that the kernel leaves to its launch to provide
-    cluster: int = 1  # blocks that can reach each other's shared memory
-    early: bool = False  # the kernel may start before the one ahead of it ends, since it waits for that itself
+    cluster: int = 1  # CTAs that can reach each other's shared memory
+    pdl: bool = False  # the kernel may start before the one ahead of it ends, since it waits for that itself
 
 
 class Call(NamedTuple):
@@ -72,7 +72,7 @@ class Panel(NamedTuple):
 class Signature:
     """`struct.pack(*pick(words), constants)` gives a kernel's arguments, which are laid out as `layout` says."""
 
-    layout: Layout
+    layout: ArgumentNames
     struct: Struct
     pick: Callable[[Words], tuple[int, ...]]
 

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 
-from quantplan.errors import InvalidProblemError
+from quantplan.runtime.errors import InvalidProblemError
 
 _requests: SimpleQueue[Callable[[], None]]
 _helpers: list[threading.Thread]

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from quantplan.errors import InvalidProblemError, UnsupportedError
-from quantplan.ops.weights import NF4
+from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
+from quantplan_kernels.formats.weights.nf4 import NF4
 
 LAYOUT_VERSION = 1
 _QUANT_STATE = "weight.quant_state.bitsandbytes__"
@@ -61,7 +61,7 @@ def from_bitsandbytes(state: Mapping[str, Tensor], prefix: str) -> dict[str, Ten
         scales = tensor("weight.nested_absmax").float().repeat_interleave(about["nested_blocksize"])[: len(absmax)]
         absmax = tensor("weight.nested_quant_map").float()[absmax.long()] * scales + about["nested_offset"]
     rows, columns = about["shape"]
-    layout = Layout(NF4, rows, columns, about["blocksize"]).stored()
+    layout = Layout(NF4.name, rows, columns, about["blocksize"]).stored()
     return {
         "weight": tensor("weight").detach().reshape(-1).view(torch.uint8),
         "absmax": absmax.float(),

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantplan.errors import InvalidProblemError
-from quantplan.torch.functions import call, compute_scale, dynamic_quantize, fake_quantize, gated_quantize, quantize
-from quantplan.torch.gradients import ops
+from quantplan.runtime.errors import InvalidProblemError
+from quantplan.torch.functions import compute_scale, dynamic_quantize, fake_quantize, gated_quantize, quantize
+from quantplan.torch.library import call, ops
 
 __all__ = [
     "fake_quantize_per_channel_affine",

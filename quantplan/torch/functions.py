@@ -1,36 +1,12 @@
 """`quantplan.functional`, function for function, through the ops that autograd and `torch.compile` can see."""
 
-from collections.abc import Mapping
-from enum import Enum
 from typing import Any, Unpack
 
-import torch
 from torch import Tensor
 
-from quantplan.elements import dtype_name
 from quantplan.functional import MxCodes, Nf4Codes, Quantized, Scales
 from quantplan.functional import fields as keywords
-from quantplan.torch.gradients import ops
-from quantplan.torch.library import FIELD_TYPES, NUMBERS
-
-
-def call(op: Any, operands: Mapping[str, Any], fields: Mapping[str, Any]) -> Any:
-    """Put a call's operands and fields as the op's schema has them."""
-    tensors, given = [], {}
-    for name, value in operands.items():
-        if name in NUMBERS and not (value is None or isinstance(value, Tensor)):
-            given[NUMBERS[name]], value = value, None
-        tensors.append(value)
-    for name, value in fields.items():
-        if value is not None:
-            given[name] = value if name in FIELD_TYPES else _text(value)
-    return op.default(*tensors, **given)
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, Enum) and not isinstance(value, str):
-        return value.name
-    return str(value) if isinstance(value, str | torch.dtype) else dtype_name(value)
+from quantplan.torch.library import call, ops
 
 
 def quantize(input: Tensor, scale: Any, zero_point: Any = None, **fields: Unpack[keywords.AffineFields]) -> Any:

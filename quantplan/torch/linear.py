@@ -8,18 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from quantplan.errors import InvalidProblemError, UnsupportedError
-from quantplan.functional.arrays import torch_type
-from quantplan.functional.fields import of_gguf_blocks
-from quantplan.operands import Operand
+from quantplan.core.op import Like
+from quantplan.interop.allocation import torch_type
 from quantplan.ops.gemm import GgufGemmDescriptor, Nf4GemmDescriptor
-from quantplan.ops.gguf import GgufBlockFormat, blocks_operand
-from quantplan.ops.nf4 import nf4_operands
-from quantplan.ops.weights import NF4
+from quantplan.ops.gguf import GgufBlockFormat, of_blocks
+from quantplan.planning.weights import weight_operands
+from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
 from quantplan.torch import checkpoints
 from quantplan.torch.checkpoints import Layout
 from quantplan.torch.functions import gguf_gemm, nf4_gemm, nf4_quantize
 from quantplan.torch.modules import KeepsBuffers
+from quantplan_kernels.formats.weights.format import WeightFormat
+from quantplan_kernels.formats.weights.nf4 import Nf4
+from quantplan_kernels.formats.weights.registry import WEIGHT_FORMATS
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -27,13 +28,18 @@ M = TypeVar("M", bound=nn.Module)
 class _PackedLinear(KeepsBuffers):
     """The weight is a buffer, and so is frozen. The bias is a parameter."""
 
+    format: Any
     weight: Tensor
     bias: nn.Parameter | None
 
-    def __init__(self, layout: Layout, bias: bool, device: Any, dtype: torch.dtype | None, **buffers: Operand) -> None:
+    def __init__(
+        self, format: WeightFormat, n: int, k: int, bias: bool, device: Any, dtype: torch.dtype | None
+    ) -> None:
         super().__init__()
-        self.format, self.out_features, self.in_features, self.block_size = layout
-        for name, operand in buffers.items():
+        self.format, self.out_features, self.in_features, self.block_size = layout = Layout(
+            format.name, n, k, format.block_size
+        )
+        for name, operand in weight_operands(format, (n, k), "input").items():
             self.register_buffer(name, torch.zeros(operand.shape, dtype=torch_type(operand.element), device=device))
         self.register_buffer("layout", layout.stored(device))
         zeros = torch.zeros(self.out_features, dtype=dtype, device=device)
@@ -83,10 +89,7 @@ class Nf4Linear(_PackedLinear):
         dtype: torch.dtype | None = None,
     ) -> None:
         desc = Nf4GemmDescriptor.model_validate(_sizes(in_features, out_features) | {"block_size": block_size})
-        weight, absmax = nf4_operands(desc.n * desc.k, desc.block_size, "input")
-        super().__init__(
-            Layout(NF4, desc.n, desc.k, desc.block_size), bias, device, dtype, weight=weight, absmax=absmax
-        )
+        super().__init__(Nf4(desc.block_size), desc.n, desc.k, bias, device, dtype)
 
     @classmethod
     def from_linear(cls, linear: nn.Linear, *, block_size: int = 64) -> Self:
@@ -129,8 +132,7 @@ class GgufLinear(_PackedLinear):
         dtype: torch.dtype | None = None,
     ) -> None:
         desc = GgufGemmDescriptor.model_validate(_sizes(in_features, out_features) | {"format": format})
-        layout = Layout(desc.format.value, desc.n, desc.k, desc.format.block_size)
-        super().__init__(layout, bias, device, dtype, weight=blocks_operand(desc.format, (desc.n, desc.k)))
+        super().__init__(WEIGHT_FORMATS[desc.format], desc.n, desc.k, bias, device, dtype)
 
     @classmethod
     def from_blocks(cls, blocks: Any, bias: Tensor | None = None, *, format: Any) -> Self:
@@ -140,7 +142,7 @@ class GgufLinear(_PackedLinear):
             raise InvalidProblemError(
                 f"blocks: expected a row for each output feature, got shape {tuple(weight.shape)}"
             )
-        rows, columns = of_gguf_blocks(tuple(weight.shape), weight.dtype, {"format": format})["shape"]
+        rows, columns = of_blocks({"format": format}, Like(tuple(weight.shape), weight.dtype))["shape"]
         return cls(columns, rows, False, format=format, device="meta")._holding(bias, weight=weight)
 
     @classmethod

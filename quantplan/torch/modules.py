@@ -6,10 +6,12 @@ from typing import Any, Self, Unpack
 import torch
 from torch import Tensor, nn
 
-from quantplan.errors import InvalidProblemError
-from quantplan.functional.fields import ScaleFields, of_scaled_floats
-from quantplan.models import MAX_RANK
+from quantplan.core.op import Like
+from quantplan.core.schema import MAX_RANK
+from quantplan.functional.fields import ScaleFields
 from quantplan.ops.dynamic import ComputeScaleDescriptor
+from quantplan.planning.granularity import of_scaled_floats
+from quantplan.runtime.errors import InvalidProblemError
 from quantplan.torch.functions import compute_scale, fake_quantize
 
 
@@ -39,7 +41,7 @@ class FakeQuantize(KeepsBuffers):
 
     def __init__(self, *, momentum: float | None = None, channels: int | None = None, **fields: Unpack[ScaleFields]):
         super().__init__()
-        desc = ComputeScaleDescriptor(**of_scaled_floats((2,) * MAX_RANK, "f32", fields))
+        desc = ComputeScaleDescriptor(**of_scaled_floats(fields, Like((2,) * MAX_RANK, "f32")))
         if momentum is not None and not 0 < momentum <= 1:
             raise InvalidProblemError(f"momentum: expected a number above 0 and at most 1, got {momentum}")
         if momentum and desc.kind not in ("per_tensor", "per_channel"):

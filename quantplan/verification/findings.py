@@ -1,24 +1,20 @@
 """For each sort of guarantee, the data that tries it and the measure of a kernel's error."""
 
 from collections.abc import Callable
-from functools import singledispatch
 from math import inf
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from quantplan.catalogue import Entry
-from quantplan.elements import FP8, ElementKind
-from quantplan.ops.dynamic import ComputedScale, GatedQuantizeDescriptor
-from quantplan.ops.gated import GatedActivation
-from quantplan.ops.gemm import GgufGemmDescriptor, Nf4GemmDescriptor
-from quantplan.ops.unary import Unary
-from quantplan.plan import Plan, select
-from quantplan.reference import codes, evaluate
+from quantplan.core.catalogue import Entry
+from quantplan.core.operands import Operand
+from quantplan.core.plan import Plan, select
+from quantplan.interop.elements import FP8, ElementKind
+from quantplan.ops.gemm import Gemm
+from quantplan.reference import accuracy, codes, evaluate
 from quantplan.reference.accuracy import error_shares
 from quantplan.reference.dispatch import Array
-from quantplan.reference.gemm import truth
-from quantplan.reference.gguf import plausible_blocks
+from quantplan.reference.gemm import plausible_weight, truth
 from quantplan.verification import samples
 from quantplan.verification.running import StrayWriteError, outputs_of
 from quantplan.verification.samples import Random
@@ -26,7 +22,7 @@ from quantplan.verification.samples import Random
 Arrays: TypeAlias = dict[str, Array]
 Run: TypeAlias = Callable[[Arrays], Arrays]
 
-GATED_SCALE_ERROR = 1e-4  # relative
+SCALE_ERROR = 1e-4  # relative, of a scale that is computed from approximate values
 
 
 class Finding(NamedTuple):
@@ -48,7 +44,7 @@ def examine(entry: Entry, device: str) -> Finding:
         return outputs_of(plan, inputs, dict.fromkeys(plan.operands, 1))
 
     try:
-        worst = max(_try(entry.desc, plan, np.random.default_rng(0), run) for run in (steadily, misaligned))
+        worst = max(trial(plan, np.random.default_rng(0), run) for run in (steadily, misaligned))
     except StrayWriteError as error:
         return Finding(inf, str(error))
     return Finding(inf, f"{unsteady[0]} differs between runs") if unsteady else worst
@@ -74,18 +70,19 @@ def _exactly(desc: Any, inputs: Arrays, run: Run) -> Finding:
     return Finding(inf if wrong else 0, f"{wrong} of {count} differ")
 
 
-@singledispatch
-def _try(desc: Any, plan: Plan[Any, Any], rng: Random, run: Run) -> Finding:
+def trial(plan: Plan[Any, Any], rng: Random, run: Run) -> Finding:
+    """The sort of guarantee decides what it is, so a new op needs none of its own."""
+    desc, guarantee = plan.descriptor, plan.precision_guarantee
+    if guarantee.max_relative_error:
+        return _relative_error(desc, plan, rng, run)
+    if accuracy.truth.dispatch(type(desc)) is not accuracy.truth.dispatch(object):
+        return _within_ulps(desc, plan, rng, run)
+    if guarantee.max_ulp:
+        return _neighbouring_codes(desc, plan, rng, run)
     return _exactly(desc, samples.exact_inputs(rng, desc), run)
 
 
-@_try.register
-def _(desc: ComputedScale, plan: Plan[Any, Any], rng: Random, run: Run) -> Finding:
-    return _exactly(desc, {"input": samples.blocks_of_every_sort(rng, desc)}, run)
-
-
-@_try.register
-def _(desc: Unary | GatedActivation, plan: Plan[Any, Any], rng: Random, run: Run) -> Finding:
+def _within_ulps(desc: Any, plan: Plan[Any, Any], rng: Random, run: Run) -> Finding:
     def draw(name: str, shape: tuple[int, ...]) -> Array:
         if name != "dy" and shape == (256 ** samples.dtype_of(desc.element).itemsize,):
             return samples.every_value(desc.element)
@@ -93,30 +90,31 @@ def _(desc: Unary | GatedActivation, plan: Plan[Any, Any], rng: Random, run: Run
         return np.where(rng.random(shape) < 0.1, samples.any_bits(rng, shape, desc.element), moderate)
 
     inputs = {name: draw(name, one.shape) for name, one in plan.operands.items() if one.role == "input"}
-    if plan.precision_guarantee.bit_exact_across_backends and isinstance(desc, Unary):
+    if plan.precision_guarantee.bit_exact_across_backends and len({one.shape for one in plan.operands.values()}) == 1:
         return _exactly(desc, inputs, run)
     share = max(float(one.max()) for one in error_shares(desc, plan.precision_guarantee, inputs, run(inputs)).values())
     return Finding(share, f"{share:.0%} of the bound")
 
 
-@_try.register
-def _(desc: GatedQuantizeDescriptor, plan: Plan[Any, Any], rng: Random, run: Run) -> Finding:
-    inputs = {name: samples.cast(rng.normal(0, 3, desc.shape), desc.element) for name in ("gate", "up")}
-    if not desc.dynamic:
-        inputs["scale"] = samples.scales(rng, plan.operands["scale"].shape, plan.operands["scale"].element)
+def _neighbouring_codes(desc: Any, plan: Plan[Any, Any], rng: Random, run: Run) -> Finding:
+    def draw(operand: Operand) -> Array:
+        if operand._rules.holds == "scale":
+            return samples.scales(rng, operand.shape, operand.element)
+        return samples.cast(rng.normal(0, 3, operand.shape), operand.element)
+
+    inputs = {name: draw(one) for name, one in plan.operands.items() if one.role == "input" and not one.optional}
     got = run(inputs)
     true = evaluate(desc, **{"scale": got.get("scale"), **inputs})
-    if desc.dynamic:
-        scale, allowed = true["scale"].astype(float), GATED_SCALE_ERROR + np.spacing(true["scale"]) / true["scale"]
+    if "scale" in got:
+        scale, allowed = true["scale"].astype(float), SCALE_ERROR + np.spacing(true["scale"]) / true["scale"]
         if not (np.abs(got["scale"].astype(float) / scale - 1) <= allowed).all():
             return Finding(inf, "a scale is out")
     steps = float(np.abs(ranks(got["output"], desc.quantized) - ranks(true["output"], desc.quantized)).max())
     return Finding(steps / (plan.precision_guarantee.max_ulp or 1), f"codes within {steps:.0f}")
 
 
-@_try.register
-def _(desc: Nf4GemmDescriptor | GgufGemmDescriptor, plan: Plan[Any, Any], rng: Random, run: Run) -> Finding:
-    inputs = product_inputs(rng, desc)
+def _relative_error(desc: Gemm, plan: Plan[Any, Any], rng: Random, run: Run) -> Finding:
+    inputs = gemm_inputs(rng, desc)
     picking = np.arange(desc.k) == rng.integers(0, desc.k, (desc.m, 1))  # in a sum of one term no error can hide
     single = {name: value for name, value in inputs.items() if name != "bias"}
     single["activation"] = samples.cast(picking * rng.uniform(1, 2, picking.shape), desc.element)  # so no underflow
@@ -126,12 +124,7 @@ def _(desc: Nf4GemmDescriptor | GgufGemmDescriptor, plan: Plan[Any, Any], rng: R
     )
 
 
-def product_inputs(rng: Random, desc: Nf4GemmDescriptor | GgufGemmDescriptor) -> Arrays:
-    count = desc.n * desc.k
-    inputs = {"activation": samples.cast(rng.normal(0, 1, (desc.m, desc.k)), desc.element)}
-    if isinstance(desc, Nf4GemmDescriptor):
-        inputs["absmax"] = rng.uniform(0.01, 2, -(-count // desc.block_size)).astype(np.float32)
-        inputs["weight"] = samples.any_bits(rng, (-(-count // 2),), "u8")
-    else:
-        inputs["weight"] = plausible_blocks(rng, desc.format, count // desc.format.block_size)
-    return inputs | {"bias": samples.cast(rng.normal(0, 10, desc.n), desc.element)}
+def gemm_inputs(rng: Random, desc: Gemm) -> Arrays:
+    activation = samples.cast(rng.normal(0, 1, (desc.m, desc.k)), desc.element)
+    planes = plausible_weight(desc, rng)
+    return {"activation": activation, **planes, "bias": samples.cast(rng.normal(0, 10, desc.n), desc.element)}

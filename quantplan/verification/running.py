@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from quantplan.elements import ElementKind
-from quantplan.operands import Operand
-from quantplan.plan import Plan
+from quantplan.core.operands import Operand
+from quantplan.core.plan import Plan
+from quantplan.interop.elements import ElementKind
+from quantplan.interop.tensor_ref import TensorRef
 from quantplan.reference.dispatch import Array
 from quantplan.runtime import driver
-from quantplan.tensor_ref import TensorRef
 from quantplan.verification.samples import dtype_of
 
 SENTINEL, MARGIN = 0xA5, 64
@@ -58,7 +58,7 @@ def outputs_of(plan: Plan[Any, Any], inputs: Mapping[str, Any], offsets: Mapping
             address = stack.enter_context(copy_on(plan.device, content)) + start
             return TensorRef(address, size, shape, None, operand.element, plan.device)
 
-        args = plan._args_type(**{**inputs, **{name: place(name, one) for name, one in plan.operands.items()}})
+        args = plan._op.args(**{**inputs, **{name: place(name, one) for name, one in plan.operands.items()}})
         scratch = Operand((plan.workspace_size,), ElementKind.U8, "output")
         plan.run(args, workspace=place("workspace", scratch) if plan.workspace_size else None)
     for name, (_, *margins) in written.items():

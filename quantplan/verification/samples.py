@@ -5,9 +5,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from quantplan.elements import TRAITS, ElementKind
-from quantplan.ops.granularity import Granularity, scale_shape
-from quantplan.plan import select
+from quantplan.core.op import op_of
+from quantplan.core.operands import Operand
+from quantplan.interop.elements import TRAITS, ElementKind
+from quantplan.planning.granularity import Granularity, scale_shape
 from quantplan.reference.blocks import block_extents, spread
 from quantplan.reference.dispatch import Array
 
@@ -63,16 +64,15 @@ def scales(rng: Random, shape: Shape, element: str) -> Array:
 
 def exact_inputs(rng: Random, desc: Any) -> dict[str, Array]:
     """Arrays for every input of an op whose results are exact."""
-    inputs = {}
-    for name, operand in select(desc, device="sm_80").operands.items():
-        if operand.role == "output" or name == "valid_rows":
-            continue
-        if name == "zero_point":
-            inputs[name] = cast(rng.integers(desc.q_min, desc.q_max + 1, operand.shape), "i32")
-        elif name in ("scale", "scale_ub", "global_scale", "absmax") and dtype_of(operand.element).itemsize > 1:
-            inputs[name] = scales(rng, operand.shape, operand.element)
-        else:
-            inputs[name] = (floats if operand.element == desc.element else any_bits)(
-                rng, operand.shape, operand.element
-            )
-    return inputs
+    operands = op_of(desc).operands(desc)
+    if isinstance(desc, Granularity) and operands["scale"].role == "output":
+        return {"input": blocks_of_every_sort(rng, desc)}
+
+    def draw(operand: Operand) -> Array:
+        if operand._rules.holds == "zero_point":
+            return cast(rng.integers(desc.q_min, desc.q_max + 1, operand.shape), "i32")
+        if operand._rules.holds == "scale" and dtype_of(operand.element).itemsize > 1:
+            return scales(rng, operand.shape, operand.element)
+        return (floats if operand.element == desc.element else any_bits)(rng, operand.shape, operand.element)
+
+    return {name: draw(one) for name, one in operands.items() if one.role == "input"}

@@ -2,11 +2,11 @@
 
 from math import pi, sqrt
 
-from quantplan_kernels.elementary.arithmetic import limit, ratio
-from quantplan_kernels.elementary.exponential import exp, expm1, quick_exp, sigmoid
-from quantplan_kernels.elementary.logarithm import finite_log1p
-from quantplan_kernels.lanes import Lanes, Value
-from quantplan_kernels.primitives import absolute, fma, where
+from quantplan_kernels.dsl.lanes import Lanes, Value
+from quantplan_kernels.dsl.primitives import absolute, fma, where
+from quantplan_kernels.math.arithmetic import limit, ratio
+from quantplan_kernels.math.exponential import exp, expm1, quick_exp, sigmoid
+from quantplan_kernels.math.logarithm import finite_log1p
 
 _SELU_SCALE = 1.0507009873554804934193349852946
 _SELU_DEPTH = 1.7580993408473768599402175208123  # the scale times alpha

@@ -3,9 +3,18 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from quantplan_kernels.formats import Format
-from quantplan_kernels.lanes import Lanes
-from quantplan_kernels.primitives import absolute, clamp, is_nan, quotient, quotient_inverse, replace_nan, rint, where
+from quantplan_kernels.dsl.lanes import Lanes
+from quantplan_kernels.dsl.primitives import (
+    absolute,
+    clamp,
+    is_nan,
+    quotient,
+    quotient_inverse,
+    replace_nan,
+    rint,
+    where,
+)
+from quantplan_kernels.formats.numbers import NumberFormat
 
 
 class Grid(NamedTuple):
@@ -58,7 +67,7 @@ class Affine:
 class FloatAffine(Affine):
     """The formulas for float codes, which have no zero point and whose format does the rounding and the saturating."""
 
-    codes: Format
+    codes: NumberFormat
 
     def in_range(self, grid: Grid, x: Lanes) -> Lanes:
         return absolute(self.steps(grid, x)) <= grid.high

@@ -2,18 +2,18 @@
 
 import numpy as np
 
-from quantplan_kernels.lanes import Lanes, f32, i32, u32
-from quantplan_kernels.primitives import at_least, maximum, minimum, where
+from quantplan_kernels.dsl.lanes import Lanes, f32, i32, u32
+from quantplan_kernels.dsl.primitives import at_least, maximum, minimum, where
 
 _MANTISSA = 2**23 - 1
 
 
-def exponent_byte(peak: Lanes, largest: float, *, round_up: bool) -> Lanes:
-    """`peak`'s exponent less `largest`'s, biased; if rounding up, one more where `peak`'s mantissa is the greater."""
+def exponent_byte(amax: Lanes, largest: float, *, round_up: bool) -> Lanes:
+    """`amax`'s exponent less `largest`'s, biased; if rounding up, one more where `amax`'s mantissa is the greater."""
     top = int(np.float32(largest).view(np.int32))
-    bits = peak.view(i32)
+    bits = amax.view(i32)
     exponent = (bits + (_MANTISSA - (top & _MANTISSA)) * round_up) >> 23
-    return where(peak < np.inf, at_least(exponent - ((top >> 23) - 127), 0), 255).view(u32)
+    return where(amax < np.inf, at_least(exponent - ((top >> 23) - 127), 0), 255).view(u32)
 
 
 def power_of_two(byte: Lanes) -> Lanes:
@@ -26,6 +26,6 @@ def inverse_power_of_two(byte: Lanes) -> Lanes:
     return where(byte == 255, np.nan, ((254 - byte) << 23).view(f32))
 
 
-def nvfp4_scale(peak: Lanes, global_scale: Lanes) -> Lanes:
+def nvfp4_scale(amax: Lanes, global_scale: Lanes) -> Lanes:
     """Before it is rounded to e4m3."""
-    return minimum(maximum(peak / 6 / global_scale, 2.0**-6), 448)
+    return minimum(maximum(amax / 6 / global_scale, 2.0**-6), 448)

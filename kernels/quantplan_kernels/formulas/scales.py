@@ -1,15 +1,15 @@
-"""A block's scale from its peaks. A NaN among them makes the scale NaN."""
+"""A block's scale from its amaxes. A NaN among them makes the scale NaN."""
 
-from quantplan_kernels.lanes import Lanes
-from quantplan_kernels.primitives import clamp, maximum, minimum, rint, where
-
-
-def float_scale(peak: Lanes, cap: Lanes, largest: float) -> Lanes:
-    return maximum(minimum(peak, cap) / largest, 1 / (512 * largest))
+from quantplan_kernels.dsl.lanes import Lanes
+from quantplan_kernels.dsl.primitives import clamp, maximum, minimum, rint, where
 
 
-def symmetric_scale(peak: Lanes, cap: Lanes, q_max: Lanes, smallest: float) -> Lanes:
-    return _usable(peak, minimum(peak, cap) / q_max, smallest)
+def float_scale(amax: Lanes, cap: Lanes, largest: float) -> Lanes:
+    return maximum(minimum(amax, cap) / largest, 1 / (512 * largest))
+
+
+def symmetric_scale(amax: Lanes, cap: Lanes, q_max: Lanes, smallest: float) -> Lanes:
+    return _usable(amax, minimum(amax, cap) / q_max, smallest)
 
 
 def asymmetric_scale(above: Lanes, below: Lanes, q_min: Lanes, q_max: Lanes, smallest: float) -> Lanes:

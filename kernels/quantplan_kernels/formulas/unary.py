@@ -7,13 +7,13 @@ import math
 from collections.abc import Callable
 from typing import Literal, NamedTuple, TypeAlias
 
-from quantplan_kernels.elementary import exponential, logarithm, special, trigonometric
-from quantplan_kernels.elementary.arithmetic import HUGE, ceil, divide, floor, ratio, rsqrt, sqrt, tame_sqrt, trunc
-from quantplan_kernels.elementary.powers import cbrt, powi
-from quantplan_kernels.elementary.precision import good_to
+from quantplan_kernels.dsl.lanes import Lanes, f64
+from quantplan_kernels.dsl.primitives import absolute, fma, is_nan, rint, where
 from quantplan_kernels.formulas import activations
-from quantplan_kernels.lanes import Lanes, f64
-from quantplan_kernels.primitives import absolute, fma, is_nan, rint, where
+from quantplan_kernels.math import exponential, logarithm, special, trigonometric
+from quantplan_kernels.math.arithmetic import HUGE, ceil, divide, floor, ratio, rsqrt, sqrt, tame_sqrt, trunc
+from quantplan_kernels.math.powers import cbrt, powi
+from quantplan_kernels.math.precision import good_to
 
 Formula: TypeAlias = Callable[..., Lanes]
 

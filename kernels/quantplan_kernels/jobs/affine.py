@@ -3,17 +3,16 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from quantplan_kernels.elementary.precision import APPROXIMATE_BITS
-from quantplan_kernels.formats import FORMATS
+from quantplan_kernels.dsl.lanes import Arguments, Lanes, f32
+from quantplan_kernels.dsl.memory import from_word
+from quantplan_kernels.formats.numbers import FORMATS
 from quantplan_kernels.formulas import unary
 from quantplan_kernels.formulas.affine import Affine, FloatAffine, Grid
 from quantplan_kernels.jobs.elementwise import Elementwise
 from quantplan_kernels.jobs.lookup import LOOKUPS
 from quantplan_kernels.jobs.scaling import Source
-from quantplan_kernels.lanes import Lanes, f32
-from quantplan_kernels.memory import from_word
-from quantplan_kernels.tensors import GappedTensor, OptionalTensor, Tensor
-from quantplan_kernels.tracing import Arguments
+from quantplan_kernels.jobs.tensors import GappedTensor, OptionalTensor, Tensor
+from quantplan_kernels.math.precision import APPROXIMATE_BITS
 
 
 class Stored(NamedTuple):

@@ -1,21 +1,20 @@
 """The jobs of the ops that compute an affine scale.
 
-A block too large for one team takes two kernels: `parts` leaves the peaks of each part of it in the workspace, and
+A block too large for one team takes two kernels: `parts` leaves the amaxes of each part of it in the workspace, and
 `from_parts` treats those as a small tensor with the same blocks.
 """
 
 from dataclasses import dataclass, replace
 
-from quantplan_kernels.formats import FORMATS
+from quantplan_kernels.dsl.lanes import Arguments, DType, Lanes, constant, f32, i32
+from quantplan_kernels.dsl.memory import from_word
+from quantplan_kernels.dsl.primitives import at_most, clamp
+from quantplan_kernels.formats.numbers import FORMATS
 from quantplan_kernels.formulas import scales
 from quantplan_kernels.formulas.affine import Grid
 from quantplan_kernels.jobs.affine import AffineScales, Stored, affine_scales, source
-from quantplan_kernels.jobs.scaling import BOTH_SIDES, MAGNITUDE, Peaks, Scaling, Source
-from quantplan_kernels.lanes import DType, Lanes, constant, f32, i32
-from quantplan_kernels.memory import from_word
-from quantplan_kernels.primitives import at_most, clamp
-from quantplan_kernels.tensors import Tensor, single_value
-from quantplan_kernels.tracing import Arguments
+from quantplan_kernels.jobs.scaling import BOTH_SIDES, MAGNITUDE, Amaxes, Scaling, Source
+from quantplan_kernels.jobs.tensors import Tensor, single_value
 
 _SMALLEST_NORMAL = {"f16": 2.0**-14, "bf16": 2.0**-126, "f32": 2.0**-126, "f64": 2.0**-1022}
 _MEASURES = {"symmetric": MAGNITUDE, "asymmetric": BOTH_SIDES}
@@ -28,17 +27,17 @@ class ComputedScales:
     smallest: float
     symmetric: bool
 
-    def decide(self, p: Arguments, peaks: Peaks) -> Stored:
-        dtype, stored = peaks[0].dtype, self.stored.scale.format
+    def decide(self, p: Arguments, amaxes: Amaxes) -> Stored:
+        dtype, stored = amaxes[0].dtype, self.stored.scale.format
         q_min, q_max = from_word((p.q_min, p.q_max), dtype)
         if not self.symmetric:
-            above, below = peaks
+            above, below = amaxes
             bits = stored.encode(scales.asymmetric_scale(above, below, q_min, q_max, self.smallest))
             return Stored(bits, scales.zero_point(below, stored.decode(bits), q_min, q_max).to(i32))
         cap = single_value(p, "scale_ub", FORMATS["f32"]).to(dtype)
         if self.largest_float:
-            return Stored(stored.encode(scales.float_scale(peaks[0], cap, self.largest_float)), constant(0, i32))
-        return Stored(stored.encode(scales.symmetric_scale(peaks[0], cap, q_max, self.smallest)), constant(0, i32))
+            return Stored(stored.encode(scales.float_scale(amaxes[0], cap, self.largest_float)), constant(0, i32))
+        return Stored(stored.encode(scales.symmetric_scale(amaxes[0], cap, q_max, self.smallest)), constant(0, i32))
 
     def store(self, p: Arguments, block: Lanes, stored: Stored) -> None:
         self.stored.scale.store_anywhere(p, block, stored.scale)
@@ -61,17 +60,17 @@ class Plane(Tensor):
 
 
 @dataclass(frozen=True)
-class KeptPeaks:
+class KeptAmaxes:
     planes: list[Plane]
 
-    def decide(self, p: Arguments, peaks: Peaks) -> Peaks:
-        return peaks
+    def decide(self, p: Arguments, amaxes: Amaxes) -> Amaxes:
+        return amaxes
 
-    def store(self, p: Arguments, block: Lanes, stored: Peaks) -> None:
-        for plane, peak in zip(self.planes, stored, strict=True):
-            plane.store_anywhere(p, block, peak)
+    def store(self, p: Arguments, block: Lanes, stored: Amaxes) -> None:
+        for plane, amax in zip(self.planes, stored, strict=True):
+            plane.store_anywhere(p, block, amax)
 
-    def prepare(self, p: Arguments, stored: Peaks) -> None:
+    def prepare(self, p: Arguments, stored: Amaxes) -> None:
         """Nothing is encoded."""
 
 
@@ -93,13 +92,13 @@ def whole(
 
 def parts(element: str, activation: str | None, mode: str, limited: bool) -> Scaling:
     elements = source(element, activation)
-    rule = KeptPeaks(_planes(elements.arithmetic, mode))
+    rule = KeptAmaxes(_planes(elements.arithmetic, mode))
     return Scaling(elements, _MEASURES[mode], rule, counted=_valid_elements if limited else None)
 
 
 def from_parts(mode: str, quantized: str, scale_element: str) -> Scaling:
     arithmetic = FORMATS[scale_element].arithmetic
-    kept = Source(_planes(arithmetic, mode), arithmetic, lambda *peaks: peaks)
+    kept = Source(_planes(arithmetic, mode), arithmetic, lambda *amaxes: amaxes)
     return Scaling(kept, _MEASURES[mode]._replace(of=tuple), _rule(mode, quantized, scale_element, "exact"))
 
 
@@ -111,7 +110,7 @@ def _rule(mode: str, quantized: str, scale_element: str, division: str) -> Compu
 
 def _planes(arithmetic: DType, mode: str) -> list[Plane]:
     stored = FORMATS["f32" if arithmetic == f32 else "f64"]
-    return [Plane("workspace", stored, number=number) for number in range(_MEASURES[mode].peaks)]
+    return [Plane("workspace", stored, number=number) for number in range(_MEASURES[mode].amaxes)]
 
 
 def _valid_elements(p: Arguments) -> Lanes:

@@ -6,10 +6,9 @@ from functools import cache, reduce
 from operator import or_
 from typing import Any, Protocol
 
-from quantplan_kernels.lanes import DType, Lanes, i64
-from quantplan_kernels.primitives import lane_numbers, where
-from quantplan_kernels.tensors import Tensor
-from quantplan_kernels.tracing import Arguments
+from quantplan_kernels.dsl.lanes import Arguments, DType, Lanes, i64
+from quantplan_kernels.dsl.primitives import lane_numbers, where
+from quantplan_kernels.jobs.tensors import Tensor
 
 
 class Context(Protocol):

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from quantplan_kernels.blocks import locate
-from quantplan_kernels.lanes import Lanes, constant, each, i32, i64
-from quantplan_kernels.primitives import at_most, lane_numbers, where
-from quantplan_kernels.tracing import Arguments
+from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, each, i32, i64
+from quantplan_kernels.dsl.primitives import at_most, lane_numbers, where
+from quantplan_kernels.jobs.granularity import locate
 
 
 class Scales(Protocol):

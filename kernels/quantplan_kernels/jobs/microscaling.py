@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass
 
-from quantplan_kernels.formats import FORMATS, Format
+from quantplan_kernels.dsl.lanes import Arguments, Lanes, f32, multiply, u8, u32
+from quantplan_kernels.formats.numbers import FORMATS, NumberFormat
 from quantplan_kernels.formulas import microscaling as formulas
 from quantplan_kernels.jobs.elementwise import Elementwise
 from quantplan_kernels.jobs.lookup import LOOKUPS
-from quantplan_kernels.jobs.scaling import MAGNITUDE, Peaks, Scaling, Source
-from quantplan_kernels.lanes import Lanes, f32, multiply, u8, u32
-from quantplan_kernels.tensors import Tensor, single_value
-from quantplan_kernels.tracing import Arguments
+from quantplan_kernels.jobs.scaling import MAGNITUDE, Amaxes, Scaling, Source
+from quantplan_kernels.jobs.tensors import Tensor, single_value
 
 _E4M3 = FORMATS["fp8e4m3"]
 _CODES = {"mxfp8": _E4M3, "mxfp4": FORMATS["fp4e2m1"], "nvfp4": FORMATS["fp4e2m1"]}
@@ -34,12 +33,12 @@ class _Bytes:
 
 @dataclass(frozen=True)
 class PowerScales(_Bytes):
-    codes: Format
+    codes: NumberFormat
     round_up: bool
 
-    def decide(self, p: Arguments, peaks: Peaks) -> Lanes:
+    def decide(self, p: Arguments, amaxes: Amaxes) -> Lanes:
         assert self.codes.small
-        return formulas.exponent_byte(peaks[0], self.codes.small.ceiling, round_up=self.round_up).to(u8)
+        return formulas.exponent_byte(amaxes[0], self.codes.small.ceiling, round_up=self.round_up).to(u8)
 
     def prepare(self, p: Arguments, stored: Lanes) -> Lanes:
         return (formulas.inverse_power_of_two if self.encoding else formulas.power_of_two)(stored.to(u32))
@@ -47,8 +46,8 @@ class PowerScales(_Bytes):
 
 @dataclass(frozen=True)
 class TwoLevelScales(_Bytes):
-    def decide(self, p: Arguments, peaks: Peaks) -> Lanes:
-        return _E4M3.encode(formulas.nvfp4_scale(peaks[0], _global_scale(p)))
+    def decide(self, p: Arguments, amaxes: Amaxes) -> Lanes:
+        return _E4M3.encode(formulas.nvfp4_scale(amaxes[0], _global_scale(p)))
 
     def prepare(self, p: Arguments, stored: Lanes) -> Lanes:
         scale = _E4M3.decode(stored)

@@ -2,28 +2,21 @@
 
 from dataclasses import dataclass
 
-from quantplan_kernels.formats import FORMATS, Format
-from quantplan_kernels.jobs.scaling import MAGNITUDE, Peaks, Scaling, Source
-from quantplan_kernels.lanes import Lanes, constant, f32, i64, multiply, u8, u32
-from quantplan_kernels.primitives import at_most, low_bytes, maximum, where
-from quantplan_kernels.tensors import Tensor
-from quantplan_kernels.tracing import Arguments
-from quantplan_kernels.weights import nf4
+from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, f32, i64, multiply, u8, u32
+from quantplan_kernels.dsl.primitives import at_most, maximum, where
+from quantplan_kernels.formats.numbers import FORMATS, NumberFormat
+from quantplan_kernels.formats.weights import nf4
+from quantplan_kernels.jobs.scaling import MAGNITUDE, Amaxes, Scaling, Source
+from quantplan_kernels.jobs.tensors import Tensor
 
-
-def _encode(x: Lanes) -> Lanes:
-    index = nf4.nearest(x)
-    return low_bytes(index[0::2] * 16 + index[1::2])
-
-
-_CODES = Format(4, u8, lambda raw: nf4.levels(raw.view(u32), 2 * len(raw)), _encode)
+_CODES = NumberFormat(4, u8, lambda raw: nf4.levels(raw.view(u32), 2 * len(raw)), nf4.NF4.encode)
 
 
 class _Absmax:
     """Blocks are counted from number `first_block`."""
 
-    def decide(self, p: Arguments, peaks: Peaks) -> Lanes:
-        return peaks[0]
+    def decide(self, p: Arguments, amaxes: Amaxes) -> Lanes:
+        return amaxes[0]
 
     def store(self, p: Arguments, block: Lanes, stored: Lanes) -> None:
         Tensor("absmax", FORMATS["f32"]).store_anywhere(p, p.first_block + block, stored)

@@ -1,6 +1,6 @@
 """The job of working out each block's scale from its elements, and then perhaps encoding them with it.
 
-All that a scale depends on is the block's *peaks*: its largest magnitude, or its reach above and below zero. Peaks
+All that a scale depends on is the block's *amaxes*: its largest magnitude, or its reach above and below zero. They
 merge exactly and in any order, so no schedule and no number of threads changes a result.
 """
 
@@ -10,18 +10,17 @@ from functools import reduce
 from operator import or_
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from quantplan_kernels.lanes import DType, Lanes, constant, each, i64
-from quantplan_kernels.primitives import absolute, branch, fold, higher_peak, lane_numbers, negate
-from quantplan_kernels.tensors import Tensor
-from quantplan_kernels.tracing import Arguments
+from quantplan_kernels.dsl.lanes import Arguments, DType, Lanes, constant, each, i64
+from quantplan_kernels.dsl.primitives import absolute, branch, fold, lane_numbers, larger_amax, negate
+from quantplan_kernels.jobs.tensors import Tensor
 
-Peaks: TypeAlias = tuple[Lanes, ...]
+Amaxes: TypeAlias = tuple[Lanes, ...]
 
 
 class Rule(Protocol):
-    """From peaks to what is stored for a block. Each lane may be another block."""
+    """From amaxes to what is stored for a block. Each lane may be another block."""
 
-    def decide(self, p: Arguments, peaks: Peaks) -> Any: ...
+    def decide(self, p: Arguments, amaxes: Amaxes) -> Any: ...
 
     def store(self, p: Arguments, block: Lanes, stored: Any) -> None: ...
 
@@ -51,20 +50,20 @@ class Source(NamedTuple):
 
 
 class Measure(NamedTuple):
-    peaks: int
-    of: Callable[[Any], Peaks]  # lane by lane; they may be negative until they are merged with zero
+    amaxes: int
+    of: Callable[[Any], Amaxes]  # lane by lane; they may be negative until they are merged with zero
 
 
 MAGNITUDE = Measure(1, lambda x: (absolute(x),))
 BOTH_SIDES = Measure(2, lambda x: (x, negate(x)))
 
 
-def merge(a: Peaks, b: Peaks) -> Peaks:
-    return tuple(map(higher_peak, a, b))
+def merge(a: Amaxes, b: Amaxes) -> Amaxes:
+    return tuple(map(larger_amax, a, b))
 
 
-def across_lanes(peaks: Peaks) -> Peaks:
-    return tuple(fold(higher_peak, peak) for peak in peaks)
+def across_lanes(amaxes: Amaxes) -> Amaxes:
+    return tuple(fold(larger_amax, amax) for amax in amaxes)
 
 
 @dataclass(frozen=True)
@@ -89,8 +88,8 @@ class Scaling:
         misalignment: Lanes = reduce(or_, faults)
         return misalignment == 0
 
-    def no_peaks(self, lanes: int) -> Peaks:
-        return (constant([0] * lanes, self.source.arithmetic),) * self.measure.peaks
+    def no_amaxes(self, lanes: int) -> Amaxes:
+        return (constant([0] * lanes, self.source.arithmetic),) * self.measure.amaxes
 
     def read(self, p: Arguments, pieces: Sequence[Piece]) -> list[Any]:
         """The values of each piece. All the loads come first, so that they overlap."""
@@ -103,9 +102,9 @@ class Scaling:
         loaded = [[(tensor.format, load(tensor, piece)) for tensor in inputs] for piece in pieces]
         return [combine(*(format.decode(bits).to(arithmetic) for format, bits in raw)) for raw in loaded]
 
-    def settle(self, p: Arguments, block: Lanes, peaks: Peaks, stores: Lanes | bool) -> Any:
+    def settle(self, p: Arguments, block: Lanes, amaxes: Amaxes, stores: Lanes | bool) -> Any:
         """Decide the scales of neighbouring blocks, one for each lane, and return them ready for `write`."""
-        stored = self.rule.decide(p, peaks)
+        stored = self.rule.decide(p, amaxes)
         branch(stores, lambda: self.rule.store(p, block, stored))
         return self.output and self.rule.prepare(p, stored)
 

@@ -4,15 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import inf
 
-from quantplan_kernels.blocks import divide
-from quantplan_kernels.formats import FORMATS
+from quantplan_kernels.dsl.lanes import Arguments, DType, Lanes, constant, i64, u64
+from quantplan_kernels.dsl.memory import from_word
+from quantplan_kernels.dsl.primitives import absolute, branch, lane_numbers, where
+from quantplan_kernels.formats.numbers import FORMATS
 from quantplan_kernels.formulas.unary import GATES, KINDS, Formula, at_precision
 from quantplan_kernels.jobs.elementwise import Elementwise
-from quantplan_kernels.lanes import DType, Lanes, constant, i64, u64
-from quantplan_kernels.memory import from_word
-from quantplan_kernels.primitives import absolute, branch, lane_numbers, where
-from quantplan_kernels.tensors import GappedTensor, Tensor
-from quantplan_kernels.tracing import Arguments
+from quantplan_kernels.jobs.tensors import GappedTensor, Tensor
+from quantplan_kernels.math.division import divide
 
 SIGNIFICAND_BITS = {"bf16": 8, "f16": 11, "f32": 24, "f64": 53}
 

@@ -1,0 +1,1 @@
+"""Recipes, and the compilers that make object files and cubins of them."""

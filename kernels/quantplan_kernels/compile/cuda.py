@@ -1,0 +1,46 @@
+"""From a recipe to PTX and on to a cubin, with no GPU needed. Every workaround for numba-cuda is here."""
+
+import re
+from typing import Any
+
+import numpy as np
+from cuda.bindings import nvjitlink
+from numba import cuda
+from numba.core.compiler_lock import global_compiler_lock
+from numba.cuda.extending import register_model
+
+import quantplan_kernels.dsl.cuda.primitives
+import quantplan_kernels.formats.cuda  # noqa: F401  (both register overloads)
+from quantplan_kernels.compile.arguments import arguments_type
+from quantplan_kernels.compile.recipe import ArgumentNames, Recipe
+from quantplan_kernels.dsl.target import Target, compiling_for
+from quantplan_kernels.dsl.tracing import LanesModel, LanesType
+
+if not hasattr(np, "row_stack"):  # gone in NumPy 2.5, but numba-cuda 0.30 looks it up at its first compile
+    vars(np)["row_stack"] = np.vstack
+
+register_model(LanesType)(LanesModel)
+
+
+def compile_ptx(recipe: Recipe, names: ArgumentNames, sm: int, name: str) -> str:
+    """PTX for an entry point called `name`, with no instruction newer than `sm`."""
+    with global_compiler_lock, compiling_for(Target("cuda", sm)):
+        signature = (arguments_type(names),)
+        text, _ = cuda.compile_ptx(recipe.build("cuda"), signature, cc=divmod(sm, 10), launch_bounds=recipe.threads)
+    entry: Any = re.search(r"\.entry (\w+)", text)
+    return str(text).replace(entry[1], name)
+
+
+def link(text: str, sm: int) -> bytes:
+    """Machine code for one architecture. The driver never sees PTX, as it may be older than the compiler."""
+    options = [f"-arch=sm_{sm}"]
+    handle = nvjitlink.create(len(options), options)
+    try:
+        source = text.encode() + b"\0"
+        nvjitlink.add_data(handle, nvjitlink.InputType.PTX, source, len(source), "kernel")
+        nvjitlink.complete(handle)
+        cubin = bytearray(nvjitlink.get_linked_cubin_size(handle))
+        nvjitlink.get_linked_cubin(handle, cubin)
+    finally:
+        nvjitlink.destroy(handle)
+    return bytes(cubin)

@@ -1,1 +1,0 @@
-"""The CPU schedules, and the compiler that makes object files of them."""

@@ -1,0 +1,1 @@
+"""The CPU that kernels are built for, and its instructions."""

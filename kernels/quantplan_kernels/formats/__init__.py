@@ -1,0 +1,1 @@
+"""How numbers and packed weights are stored."""

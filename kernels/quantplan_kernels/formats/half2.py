@@ -1,0 +1,30 @@
+"""Pairs of f16 or bf16 in u32 words, as the tensor cores take them."""
+
+from typing import NamedTuple
+
+from quantplan_kernels.dsl.cuda.ptx import ptx
+from quantplan_kernels.dsl.lanes import Lanes, broadcast, constant, f32, u32
+from quantplan_kernels.formats.numbers import FORMATS
+
+_MINUS_ZEROS = 0x80008000
+
+
+class Half2(NamedTuple):
+    """Arithmetic on pairs of one 16-bit float type."""
+
+    element: str
+
+    @property
+    def whole(self) -> int:
+        """From this number to its double, the type holds just the whole numbers, and counts them in its low bits."""
+        return {"f16": 1024, "bf16": 128}[self.element]
+
+    def pairs(self, x: Lanes) -> Lanes:
+        return FORMATS[self.element].encode(x).view(u32)
+
+    def twice(self, x: Lanes | float) -> Lanes:
+        return self.pairs(broadcast(x if isinstance(x, Lanes) else constant(x, f32), 2))
+
+    def fma(self, a: Lanes, b: Lanes, c: Lanes | None = None) -> Lanes:
+        c = constant(_MINUS_ZEROS, u32) if c is None else c
+        return ptx(f"fma.rn.{self.element}x2 $0, $1, $2, $3;", u32, a, b, c)

@@ -1,0 +1,112 @@
+"""GGUF's formats, in which a block's bytes hold its scales beside its codes."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from math import gcd
+
+from quantplan_kernels.dsl import memory
+from quantplan_kernels.dsl.bytewise import EACH_BYTE, spread_bits
+from quantplan_kernels.dsl.lanes import Arguments, Lanes, join, u16, u32
+from quantplan_kernels.dsl.offsets import Offset
+from quantplan_kernels.dsl.primitives import where
+from quantplan_kernels.formats.half2 import Half2
+from quantplan_kernels.formats.minifloat import from_f16
+from quantplan_kernels.formats.weights.format import ZERO, Plane, Span, WeightFormat
+from quantplan_kernels.formats.weights.runs import Bytes, Run
+
+SHORTEST_RUN = 8
+
+
+@dataclass(frozen=True)
+class Block:
+    """One block's bytes, seen from the run of `count` weights that starts at its weight number `at`.
+
+    Narrow fields are packed in *planes*: `stride` bytes hold `stride` fields in their lowest bits, the next `stride`
+    fields in the bits above, and so on until they are full. With a stride of 1 that is plain little-endian packing.
+    """
+
+    source: Bytes
+    start: Offset
+    at: Offset
+    count: int
+
+    def read(self, offset: Offset | int, size: int) -> Lanes:
+        return self.source.read(self.start + offset, size)
+
+    def half(self, offset: int) -> Lanes:
+        return from_f16(self.read(offset, 2).to(u16))
+
+    def field(self, offset: int, index: Offset, *, bits: int, stride: int = 1) -> Lanes:
+        """One field of the planes at `offset`."""
+        return self._fields(offset, index, 1, bits, stride) & (1 << bits) - 1
+
+    def codes(self, offset: int, *, bits: int, stride: int) -> Lanes:
+        """The run's fields, of planes that have one for each weight."""
+        size = min(self.count, stride)
+        parts = [self._fields(offset, self.at + part, size, bits, stride) for part in range(0, self.count, size)]
+        return join(parts) & ((1 << bits) - 1) * EACH_BYTE
+
+    def flags(self, offset: int) -> Lanes:
+        """The run's part of a string of one bit for each weight."""
+        return spread_bits(self.read(offset + self.at // 8, self.count // 8), self.count)
+
+    def each(self, size: int, codes_of: Callable[[Offset], Lanes]) -> Lanes:
+        """The run's codes, from a function of the number of each `size` weights."""
+        return join([codes_of((self.at + part) // size) for part in range(0, self.count, size)])
+
+    def _fields(self, offset: int, index: Offset, size: int, bits: int, stride: int) -> Lanes:
+        plane, byte = divmod(index, stride)
+        stack, level = divmod(plane, 8 // bits)
+        return self.read(offset + stack * stride + byte, size) >> (level * bits).value
+
+
+@dataclass(frozen=True, eq=False)
+class BlockFormat(WeightFormat):
+    """The blocks at `weight`. Weights are counted from number `first`, which starts a block."""
+
+    name: str
+    block_size: int
+    block_bytes: int
+    longest_run: int
+    decode: Callable[[Block], Run]
+    code_books: bool = False
+
+    family = "gguf"
+
+    @cached_property
+    def planes(self) -> tuple[Plane, ...]:
+        return (Plane("weight", "u8", self.block_size, self.block_bytes),)
+
+    def alignment(self, weights: int = 1) -> int:
+        return gcd(self.block_bytes * max(1, weights // self.block_size), memory.WIDEST)
+
+    def misalignment(self, p: Arguments, lanes: int) -> Lanes:
+        return memory.misalignment(p.weight, self.alignment())
+
+    def fetch(self, p: Arguments, index: Lanes, lanes: int, further: Lanes = ZERO) -> Iterator[Lanes]:
+        shift = self.block_size.bit_length() - 1
+        address = sum(((n >> shift) * self.block_bytes for n in (p.first, index, further)), p.weight)
+        at = Offset(index.to(u32) >> lanes.bit_length() - 1, lanes) % self.block_size
+        runs = self.runs(Bytes(address, self.alignment() if lanes > 1 else 1), at, lanes)
+        return (run.values()[:lanes] for run in runs)
+
+    def pairs(self, half2: Half2, span: Span) -> Lanes:
+        return join([run.pairs(half2) for run in self.runs(span.codes, span.first, span.length)])
+
+    def runs(self, source: Bytes, first: Offset, count: int) -> list[Run]:
+        """`count` weights of the blocks in `source`. It is a power of two, and `first` is a multiple of it."""
+        if count < SHORTEST_RUN:
+            whole, within = divmod(first, SHORTEST_RUN)
+            (run,) = self.runs(source, whole * SHORTEST_RUN, SHORTEST_RUN)
+            return [run._replace(codes=where(within.value < 4, *run.codes) >> (within % 4 * 8).value)]
+        length = min(count, self.longest_run)
+        places = (divmod(first + part, self.block_size) for part in range(0, count, length))
+        return [self.decode(Block(source, block * self.block_bytes, at, length)) for block, at in places]
+
+
+def block_format(
+    *, weights: int, size: int, longest_run: int, code_books: bool = False
+) -> Callable[[Callable[[Block], Run]], BlockFormat]:
+    """Makes a format of a decoder, named as it is. A block has so many `weights` in `size` bytes."""
+    return lambda decode: BlockFormat(decode.__name__.upper(), weights, size, longest_run, decode, code_books)

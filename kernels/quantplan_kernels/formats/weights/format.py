@@ -1,0 +1,86 @@
+"""What every weight format is: its planes, and its decoder in the forms that schedules take."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, i64
+from quantplan_kernels.dsl.offsets import Offset
+from quantplan_kernels.formats.half2 import Half2
+from quantplan_kernels.formats.weights.runs import Bytes
+
+ZERO = constant(0, i64)
+SHORTEST_BLOCK = 32  # no format changes its scale's place in memory more often
+
+
+class Plane(NamedTuple):
+    """One array of a packed weight, with `items` elements for each `weights` weights."""
+
+    name: str  # of the kernel's argument, and of a GEMM's operand
+    element: str
+    weights: int
+    items: int = 1
+    flat: bool = False  # it runs on from one row into the next
+
+
+class Span(NamedTuple):
+    """Neighbouring weights of a row, staged in shared memory for one thread to decode."""
+
+    codes: Bytes
+    first: Offset  # weights into `codes`
+    length: int
+    scales: Iterable[Lanes]  # the staged f32 scales, which share the span equally
+    table: Lanes  # where this thread's bank has the first entry of the format's table
+
+
+class WeightFormat(ABC):
+    """Kernels are specialised on the `name` alone. Whatever else tells two formats apart is in `arguments`."""
+
+    name: str
+    family: str  # the stem of its ops' names
+    block_size: int
+    code_books: bool = False  # its codes index tables that the `gguf` package publishes
+    table_entries: int = 0  # of a table in shared memory that `pairs` looks up
+
+    @property
+    @abstractmethod
+    def planes(self) -> tuple[Plane, ...]:
+        """The codes come first, as bytes."""
+
+    def arguments(self, first: int = 0) -> dict[str, int]:
+        """What a kernel needs, beside the planes, to find the weights from number `first` on."""
+        return {"first": first, "block_shift": self.block_size.bit_length() - 1}
+
+    def packed_bytes(self, weights: int) -> int:
+        codes = self.planes[0]
+        return weights // codes.weights * codes.items
+
+    @abstractmethod
+    def alignment(self, weights: int) -> int:
+        """What the codes of every stretch of that many weights keep of their plane's alignment."""
+
+    @abstractmethod
+    def misalignment(self, p: Arguments, lanes: int) -> Lanes:
+        """Zero if `fetch` may take `lanes` weights at once."""
+
+    @abstractmethod
+    def fetch(self, p: Arguments, index: Lanes, lanes: int, further: Lanes = ZERO) -> Iterator[Lanes]:
+        """The f32 weights at `index + further`, run by run. The loads are made now, the arithmetic as each is taken.
+
+        `further` is whole blocks, so that calls with one `index` share some work.
+        """
+
+    @abstractmethod
+    def pairs(self, half2: Half2, span: Span) -> Lanes:
+        """A span's weights for the tensor cores."""
+
+    def staged_scales(self, span: int, k: int) -> int:
+        """How many scales from outside the codes a span needs, in rows of `k` weights."""
+        return 0
+
+    def scale_address(self, p: Arguments, index: Lanes) -> Lanes:
+        """Of the staged scale for weight number `index`."""
+        raise NotImplementedError
+
+    def table_entry(self, half2: Half2, index: Lanes) -> Lanes:
+        raise NotImplementedError

@@ -1,0 +1,81 @@
+"""What a decoder reads, `Bytes`, and what it gives, a `Run`."""
+
+from collections.abc import Callable
+from math import gcd
+from typing import NamedTuple
+
+from quantplan_kernels.dsl import memory
+from quantplan_kernels.dsl.bytewise import multiply_add, to_floats
+from quantplan_kernels.dsl.cuda.primitives import permute
+from quantplan_kernels.dsl.cuda.ptx import instruction
+from quantplan_kernels.dsl.lanes import DType, Lanes, interleave, join, u8, u16, u32
+from quantplan_kernels.dsl.offsets import Offset
+from quantplan_kernels.dsl.primitives import clamp, fma
+from quantplan_kernels.dsl.target import target
+from quantplan_kernels.formats.half2 import Half2
+from quantplan_kernels.formats.numbers import FORMATS
+
+_MOST_STEPS = 32  # codes of formats that have a minimum are below this
+
+
+class Run(NamedTuple):
+    """Neighbouring weights that share a scale: `scale * (code - zero) + minimum`."""
+
+    codes: Lanes  # a byte each, in u32 words
+    scale: Lanes
+    zero: int = 0
+    minimum: Lanes | None = None
+
+    def values(self) -> Lanes:
+        steps = to_floats(self.codes, self.zero)
+        return steps * self.scale if self.minimum is None else multiply_add(steps, self.scale, self.minimum)
+
+    def pairs(self, half2: Half2) -> Lanes:
+        """Two weights to an instruction. Codes less their zero are exact: only the scale and the product round."""
+        if 2 * self.zero > half2.whole:
+            return half2.pairs(self.values())
+        # A scale can be much smaller than its weights, and would leave f16's range first. So the codes shrink instead.
+        reach = 1 << self.zero.bit_length() if self.minimum is None else _MOST_STEPS
+        shrink = reach if half2.element == "f16" else 1
+        zero, rest = (half2.twice(-(half2.whole + self.zero) / shrink), None)
+        if self.minimum is not None:
+            zero, rest = _centre(half2, self.scale, self.minimum, shrink)
+        exponents = half2.twice(half2.whole)
+        counted = interleave(permute(self.codes, exponents, 0x5150), permute(self.codes, exponents, 0x5352))
+        steps = half2.fma(counted, half2.twice(1 / shrink), zero)
+        return half2.fma(steps, half2.twice(self.scale * shrink if shrink > 1 else self.scale), rest)
+
+
+def _centre(half2: Half2, scale: Lanes, minimum: Lanes, shrink: int) -> tuple[Lanes, Lanes]:
+    """The code whose weight is nearest to 0, as `Run.pairs` subtracts it, and that weight.
+
+    Rounding the minimum itself to 16 bits would leave nothing of a weight in which the product all but cancels it.
+    """
+    ideal = fma(minimum, instruction("rcp.approx.ftz", scale), -half2.whole)
+    bounded = clamp(ideal, -half2.whole - _MOST_STEPS, -half2.whole)
+    zero = half2.twice(bounded * (1 / shrink) if shrink > 1 else bounded)
+    code = fma(FORMATS[half2.element].decode(zero.view(u16))[0], -shrink, -half2.whole)
+    return zero, half2.twice(fma(code, scale, minimum))
+
+
+class Bytes(NamedTuple):
+    """The memory from an address on. No load leaves the `alignment`-sized cells that hold the bytes asked for."""
+
+    address: Lanes
+    alignment: int
+    load: Callable[[Lanes, DType, int], Lanes] = memory.load
+
+    def read(self, offset: Offset, size: int) -> Lanes:
+        """`size` bytes as u32 words, in the widest loads that their place allows. One or two bytes fill up with 0."""
+        start = self.address + (offset.variable * offset.step).to(self.address.dtype)
+        first, aligned = offset.fixed, gcd(self.alignment, offset.step)
+        if target().backend == "cuda" and aligned >= 4 and (skew := first % 4) and size >= 4:
+            words = join([self.load(start + at, u32, 1) for at in range(first - skew, first + size, 4)])
+            return words[:-1] >> 8 * skew | words[1:] << 32 - 8 * skew
+        piece = gcd(aligned, first, size) if target().backend == "cuda" else size
+        unit = {1: u8, 2: u16}.get(piece, u32)
+        parts = [self.load(start + at, unit, piece // unit.itemsize) for at in range(first, first + size, piece)]
+        while unit.itemsize < min(size, 4):
+            parts = [a.to(u32) | b.to(u32) << 8 * unit.itemsize for a, b in zip(parts[::2], parts[1::2], strict=True)]
+            unit = u16 if unit == u8 else u32
+        return join(parts).to(u32)

@@ -1,0 +1,1 @@
+"""The numba functions that walk memory, for each back end."""

@@ -1,0 +1,1 @@
+"""The GEMM schedules. None of them names a weight format."""

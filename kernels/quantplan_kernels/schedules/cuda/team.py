@@ -1,0 +1,93 @@
+"""Threads that work on one block together, and how they merge their amaxes."""
+
+from functools import partial
+
+from llvmlite import ir
+
+from quantplan_kernels.dsl.cuda import hopper
+from quantplan_kernels.dsl.cuda.ptx import ptx
+from quantplan_kernels.dsl.cuda.shared import SharedArray
+from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, each, f32, i32, i64, u32
+from quantplan_kernels.dsl.primitives import branch, call, loop, where
+from quantplan_kernels.jobs.scaling import Amaxes, merge
+from quantplan_kernels.math.division import Divisor, divide
+from quantplan_kernels.schedules.sweeps import Team
+
+WARP = 32
+
+
+def barrier() -> None:
+    call("llvm.nvvm.barrier0", ir.VoidType())
+
+
+def exchange(x: Lanes, distance: Lanes) -> Lanes:
+    """`x` as the thread has it whose number in the warp differs by the bits of `distance`."""
+    return ptx("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", u32, x.view(u32), distance, volatile=True).view(x.dtype)
+
+
+def join_team(p: Arguments, thread: Lanes, across: Divisor, *, within_warp: bool = False) -> tuple[Lanes, Team]:
+    """The number of the thread's team among the `teams` of its CTA, and its place there.
+
+    A `team` is a power of two of threads up to a warp, or else the whole CTA, which is whole warps. `across` of
+    them share each run: all of them, or a power of two.
+    """
+    number, member = divide(thread.to(u32), p.team)
+    place = (constant(0, u32), member) if across is p.team else divide(member, across)
+    row, column, down = (n.to(i64) for n in (*place, divide(p.team.value.to(u32), across)[0]))
+    return number.to(i64), Team(row, column, down, across.value, partial(_merge_in_team, p, thread, within_warp))
+
+
+def join_cluster(p: Arguments, cta: Lanes, thread: Lanes, parts: int) -> tuple[Lanes, Team]:
+    """The same for a team that is a cluster of `parts` CTAs of `team` threads. It must end with a cluster barrier."""
+    cta, thread, first = cta.to(i64), thread.to(i64), constant(0, i64)
+
+    def merge_in_cluster(amaxes: Amaxes) -> Amaxes:
+        arrays, other = [SharedArray(amax.dtype, 1) for amax in amaxes], thread.to(i32) & parts - 1
+        for array, amax in zip(arrays, _merge_in_team(p, thread, False, amaxes), strict=True):
+            branch(thread == 0, partial(array.__setitem__, first, amax))
+        hopper.publish_shared_memory()
+        return tuple(_warp_amax(hopper.load_from(other, array.address(first), array.dtype)) for array in arrays)
+
+    member = (cta & parts - 1) * p.team.value + thread
+    return cta >> parts.bit_length() - 1, Team(first, member, first + 1, parts * p.team.value, merge_in_cluster)
+
+
+def _merge_in_team(p: Arguments, thread: Lanes, within_warp: bool, amaxes: Amaxes) -> Amaxes:
+    size, thread = p.team.value.to(u32), thread.to(u32)
+
+    def by_shuffles() -> Amaxes:
+        def step(bit: Lanes, amaxes: Amaxes) -> Amaxes:
+            return merge(amaxes, each(lambda amax: exchange(amax, 1 << bit), amaxes))
+
+        return loop(constant(0, u32), p.team.shift.to(u32), 1, step, amaxes)[1]
+
+    def through_shared_memory() -> Amaxes:
+        arrays = [SharedArray(amax.dtype, WARP) for amax in amaxes]
+        for array, amax in zip(arrays, map(_warp_amax, amaxes), strict=True):
+            branch(thread & WARP - 1 == 0, partial(array.__setitem__, thread >> 5, amax))
+        barrier()
+        warp = thread & WARP - 1
+        return tuple(_warp_amax(array[where(warp * WARP < size, warp, 0)]) for array in arrays)
+
+    return branch(within_warp or size <= WARP, by_shuffles, through_shared_memory)
+
+
+def merge_down_warps(thread: Lanes, warps: Lanes, most_warps: int, amaxes: Amaxes) -> Amaxes:
+    """Lane by lane, among the threads that have the same place in each warp of the CTA."""
+    arrays = [SharedArray(amax.dtype, most_warps * WARP, len(amax)) for amax in amaxes]
+    for array, amax in zip(arrays, amaxes, strict=True):
+        array[thread] = amax
+    barrier()
+
+    def step(other: Lanes, amaxes: Amaxes) -> Amaxes:
+        return merge(amaxes, tuple(array[other] for array in arrays))
+
+    return loop(thread & WARP - 1, warps * WARP, WARP, step, amaxes)[1]
+
+
+def _warp_amax(amax: Lanes) -> Lanes:
+    if amax.dtype == f32:
+        return ptx("redux.sync.max.s32 $0, $1, -1;", i32, amax.view(i32), volatile=True).view(f32)
+    for bit in range(5):
+        (amax,) = merge((amax,), (exchange(amax, constant(1 << bit, u32)),))
+    return amax

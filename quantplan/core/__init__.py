@@ -1,0 +1,1 @@
+"""What every op shares: schemas, operands, binding, selection, `Plan`, and the definition of an op."""

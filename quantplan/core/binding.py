@@ -1,0 +1,163 @@
+"""The one validation path: from a call's arguments to the words that kernels take, or to an error."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import fields
+from functools import cache, lru_cache, partial
+from math import prod
+from typing import Any
+
+from quantplan.core.operands import Operand, check, span
+from quantplan.core.scalars import is_number
+from quantplan.core.shortcut import BoundCall, Distances, Shortcut, keep, learn
+from quantplan.interop.arrays import HOST, Form, View, framework_of, stream_handle
+from quantplan.interop.elements import TRAITS, ElementKind
+from quantplan.runtime.errors import InvalidProblemError, QuantPlanError, UnsupportedError, WorkspaceTooSmallError
+
+WORKSPACE_ALIGNMENT = 256  # a workspace may start anywhere, so `workspace_size` leaves room to round its address up
+
+
+@cache
+def word_names(operand_names: tuple[str, ...]) -> tuple[str, ...]:
+    """The words of a call: each operand's address, its bits if a number or else its row gap, and the workspace."""
+    return (*operand_names, *(f"{name}_value" for name in operand_names), "workspace")
+
+
+class Binder:
+    """Checks calls against a plan's operands."""
+
+    def __init__(
+        self,
+        args_type: type,
+        spare: Collection[str],
+        operands: Mapping[str, Operand],
+        gpu: int | None,
+        workspace_size: int,
+    ) -> None:
+        self._args_type, self._gpu, self._workspace_size = args_type, gpu, workspace_size
+        self._place = HOST if gpu is None else gpu
+        self._names, self._operands = list(operands), list(operands.values())
+        self._unused = [field.name for field in fields(args_type) if field.name not in (*operands, *spare)]
+        self._readers = [partial(_number, name, operand) for name, operand in operands.items()]
+        self._usual_forms = [(o.shape, TRAITS[o.element].dtype.name, self._place, None, True) for o in self._operands]
+        self._address_masks = [TRAITS[operand.element].dtype.itemsize - 1 for operand in self._operands]
+        self._gap_words = [len(operands) + i for i, operand in enumerate(self._operands) if operand._rules.row_gaps]
+        self._with_gaps = lru_cache(maxsize=8)(self._sizes_and_distances)
+        self._shortcuts: list[Shortcut] = []
+        self.latest: Shortcut = lambda args: None
+
+    def bind(self, args: Any, stream: Any) -> BoundCall:
+        if not isinstance(args, self._args_type):
+            raise InvalidProblemError(f"args: expected {self._args_type.__name__}, got {type(args).__name__}")
+        for shortcut in self._shortcuts:
+            if bound := shortcut(args):
+                self.latest = shortcut
+                return bound if stream is None else (bound[0], self._stream((), stream), bound[2])
+        bound, learnt = self.check({name: getattr(args, name) for name in (*self._names, *self._unused)}, stream, {})
+        if learnt:
+            keep(self._shortcuts, learnt)
+            self.latest = learnt
+        return bound
+
+    def check(
+        self, arguments: Mapping[str, Any], stream: Any, allocators: Mapping[str, Callable[[], Any]]
+    ) -> tuple[BoundCall, Shortcut | None]:
+        """The full check, and a shortcut for calls like this one if there can be any."""
+        named = {name: arguments.get(name) for name in (*self._names, *self._unused)}
+        values = [*named.values()]
+        handle = self._stream(values, stream)
+        words, owners = self._check_each(values, handle)
+        too_close = self._reach(words)[1]
+        for a, b, least, most in too_close:
+            if least < words[a] - words[b] < most:
+                self._check_overlap(a, b, words)
+        return (words, handle, owners), learn(named, words, self._readers, too_close, self._gpu, allocators)
+
+    def bind_workspace(self, workspace: Any, words: list[int], stream: int) -> object:
+        """Add the workspace to a call's words, and return what keeps it alive."""
+        needed = self._workspace_size
+        if workspace is None:
+            raise WorkspaceTooSmallError("workspace", needed, 0)
+        if not (view := _view("workspace", workspace, stream)):
+            raise InvalidProblemError(f"workspace: expected a u8 array, got {type(workspace).__name__}")
+        address, form, owner = view
+        if form[1:] != ("uint8", self._place, None, True) or not address:
+            check("workspace", Operand(form[0], ElementKind.U8, "output"), self._place, address, Form(*form), owner)
+        if prod(form[0]) < needed:
+            raise WorkspaceTooSmallError("workspace", needed, prod(form[0]))
+        for name, size, start in zip(self._names, self._reach(words)[0], words, strict=False):
+            if -needed < address - start < size and start and size:
+                raise InvalidProblemError(f"workspace: expected to lie apart from {name}, got an overlap")
+        words[-2] = address + -address % WORKSPACE_ALIGNMENT
+        return owner
+
+    def _check_each(self, values: Sequence[Any], stream: int) -> tuple[list[int], tuple[object, ...]]:
+        count = len(self._names)
+        words, owners = [0] * count + [operand._rules.absent for operand in self._operands] + [0, 0], []
+        for position, name in enumerate(self._names):
+            value = values[position]
+            if view := _view(name, value, stream):
+                address, form, owner = view
+                if form != self._usual_forms[position] or address & self._address_masks[position] or not address:
+                    operand = self._operands[position]
+                    words[count + position] = check(name, operand, self._place, address, Form(*form), owner)
+                words[position] = address
+                owners.append(owner)
+            elif value is not None or not self._operands[position].optional:
+                words[count + position] = self._readers[position](value)
+        for name, value in zip(self._unused, values[count:], strict=True):
+            if value is not None:
+                raise InvalidProblemError(f"{name}: expected None, as this plan has no such operand")
+        return words, tuple(owners)
+
+    def _stream(self, values: Sequence[Any], stream: Any) -> int:
+        if self._gpu is None:
+            if stream is not None:
+                raise InvalidProblemError(f"stream: expected None for a plan on the CPU, got {stream!r}")
+            return 0
+        if stream is not None:
+            return stream_handle(stream)
+        for value in values:
+            framework = framework_of(type(value))
+            if framework and framework.current_stream:
+                return framework.current_stream(value)
+        return 0
+
+    def _reach(self, words: list[int]) -> tuple[list[int], list[Distances]]:
+        """The bytes that each operand of a call spans, and the distances at which two of them overlap."""
+        return self._with_gaps(*[words[word] for word in self._gap_words])
+
+    def _sizes_and_distances(self, *gaps: int) -> tuple[list[int], list[Distances]]:
+        gap_of = dict(zip(self._gap_words, gaps, strict=True))
+        sizes = [span(operand, gap_of.get(word, 0)) for word, operand in enumerate(self._operands, len(self._operands))]
+        outputs = [position for position, operand in enumerate(self._operands) if operand.role == "output"]
+        pairs = [(a, b) for a in outputs for b in range(len(sizes)) if b not in outputs or b < a]
+        return sizes, [(a, b, -sizes[a], sizes[b]) for a, b in pairs if sizes[a] and sizes[b]]
+
+    def _check_overlap(self, a: int, b: int, words: list[int]) -> None:
+        output, other = self._operands[a], self._operands[b]
+        allowed = other.role == "input" and output._rules.in_place and other._rules.in_place
+        if words[a] and words[b] and not (allowed and words[a] == words[b] and output.nbytes == other.nbytes):
+            place = self._names[b] + " or exactly in its place" * allowed
+            raise InvalidProblemError(f"{self._names[a]}: expected to lie apart from {place}, got an overlap")
+
+
+def _view(name: str, value: object, stream: int) -> View | None:
+    """`None` if the value is no array."""
+    framework = framework_of(type(value))
+    try:
+        return framework.view(value, stream) if framework else None
+    except QuantPlanError as error:
+        raise type(error)(f"{name}: {error}") from None
+    except (RuntimeError, BufferError, TypeError, ValueError) as error:
+        raise UnsupportedError(f"{name}: this {type(value).__name__} cannot be read in place: {error}") from error
+
+
+def _number(name: str, operand: Operand, value: object) -> int:
+    read = operand._rules.number
+    if read is None or not (type(value) in (float, int) or is_number(value)):
+        expected = f"an array of shape {operand.shape}" if read is None else "a number or a one-element array"
+        raise InvalidProblemError(f"{name}: expected {expected}, got {None if value is None else type(value).__name__}")
+    try:
+        return read(value)
+    except (ValueError, OverflowError) as error:
+        raise InvalidProblemError(f"{name}: {error}") from None

@@ -1,0 +1,28 @@
+"""The modules that pickles of earlier releases name, and where their contents are now."""
+
+import sys
+from collections import namedtuple
+from importlib import import_module
+from types import ModuleType
+
+_MOVED = {
+    "catalogue": "core.catalogue",
+    "elements": "interop.elements",
+    "errors": "runtime.errors",
+    "operands": "core.operands",
+    "plan": "core.plan",
+    "selection": "core.selection",
+    "sku": "core.sku",
+    "tensor_ref": "interop.tensor_ref",
+    "vocabulary": "core.vocabulary",
+}
+_RETIRED = {
+    "operands": {"Leeway": namedtuple("Leeway", [*"abcdefg"], module="quantplan.operands")}
+}  # read, and never used
+
+
+def keep_old_names() -> None:
+    for old, new in _MOVED.items():
+        module = sys.modules[f"quantplan.{old}"] = ModuleType(f"quantplan.{old}")
+        public = {name: one for name, one in vars(import_module(f"quantplan.{new}")).items() if name[:2] != "__"}
+        vars(module).update(public, **_RETIRED.get(old, {}))

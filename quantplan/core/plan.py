@@ -1,0 +1,184 @@
+"""`Plan`, the base of every op, and `select`, which makes one."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property, lru_cache
+from types import MappingProxyType
+from typing import Any, Generic, NoReturn, Self, TypeVar
+
+from quantplan.core import saved
+from quantplan.core.binding import Binder, word_names
+from quantplan.core.op import OPS, Op, op_of
+from quantplan.core.operands import Operand
+from quantplan.core.schema import Model
+from quantplan.core.selection import (
+    Cost,
+    Program,
+    SelectContext,
+    choose,
+    sm_number,
+    verdicts,
+    workspace_size,
+)
+from quantplan.core.sku import KernelSku, PlanPreference, PrecisionGuarantee
+from quantplan.interop.devices import Device, device_name, open_device
+from quantplan.runtime import cpu, cuda
+from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
+from quantplan.runtime.launch import Execute, Launch, packing
+
+D = TypeVar("D", bound=Model)
+A = TypeVar("A")
+P = TypeVar("P", bound="Plan[Any, Any]", covariant=True)
+
+_NO_PREFERENCE = PlanPreference()
+
+
+class Plan(Generic[D, A]):
+    """A kernel chosen and loaded for one problem on one device. Immutable, safe to share between threads, picklable."""
+
+    descriptor: D
+    """The problem."""
+    preference: PlanPreference
+    """The limits that `select` obeyed."""
+    device: str
+    """Such as `"cpu"`, `"cuda:0"` or `"sm_90"`."""
+    sku: KernelSku
+    """The kernel that was chosen."""
+    operands: Mapping[str, Operand]
+    """What each argument must be, by name: enough to allocate from."""
+    workspace_size: int
+    """The bytes of `u8` scratch memory that `run` needs, at any address and in any state."""
+
+    _op: Op
+    _program: Program
+    _context: SelectContext
+    _execute: Execute
+
+    @classmethod
+    def select(cls, desc: D, preference: PlanPreference | None = None, *, device: Any) -> Self:
+        """Like `quantplan.select`, for this plan's own descriptor only."""
+        if op_of(desc).plan is not cls:
+            raise InvalidProblemError(f"desc: expected a descriptor for {cls.__name__}, got {type(desc).__name__}")
+        plan: Self = select(desc, preference, device=device)  # type: ignore[arg-type]
+        return plan
+
+    def __init__(self, desc: D, preference: PlanPreference | None, device: str) -> None:
+        context = SelectContext(open_device(device), preference or _NO_PREFERENCE)
+        op, state = op_of(desc), self.__dict__
+        operands, program = op.operands(desc), choose(op.candidates(desc), op.make_problem(desc, context), context)
+        state |= {
+            "descriptor": desc,
+            "preference": context.preference,
+            "device": device,
+            "sku": program.sku,
+            "operands": MappingProxyType(operands),
+            "workspace_size": workspace_size(program),
+            "_op": op,
+            "_context": context,
+            "_program": program,
+        }
+        words, gpu = word_names(tuple(operands)), context.device.gpu
+        if gpu is not None:
+            state["_execute"] = cuda.prepare(program.launches, words, gpu, sm_number(program.sku.arch))
+        elif device == "cpu":
+            state["_execute"] = cpu.prepare(program.launches, words, self.cost.bytes_moved + self.cost.operations)
+
+    @property
+    def precision_guarantee(self) -> PrecisionGuarantee:
+        """The tested claims about its results."""
+        return self.sku.precision_guarantee
+
+    @cached_property
+    def cost(self) -> Cost:
+        """Bytes and operations, for a roofline."""
+        stored = sum(operand.nbytes for operand in self.operands.values() if not operand.optional)
+        return Cost(stored + self._program.bytes_read_again, self._program.operations)
+
+    def can_implement(self, args: A) -> None:
+        """Return if `run` would accept `args`, and raise what it would raise if not."""
+        self._binder.bind(args, None)
+
+    def run(self, args: A, *, stream: Any = None, workspace: Any = None) -> None:
+        """Check `args`, then launch. It never compiles or waits for the GPU, so a CUDA graph can capture it.
+
+        `stream` defaults to the current stream of the first torch or CuPy operand, or else to the default stream.
+        """
+        binder = self._binder
+        bound = stream is None and type(args) is self._op.args and binder.latest(args)
+        words, handle, owners = bound or binder.bind(args, stream)
+        if self.workspace_size:
+            owners = owners, binder.bind_workspace(workspace, words, handle)
+        self._execute(words, handle, owners)
+
+    def explain(self) -> str:
+        """The kernel that was chosen, and why each other candidate was not."""
+        lines = (f"  {variant} ({method}): {outcome}" for variant, method, outcome in self._outcomes())
+        return "\n".join([f"{self.sku.id} on {self.device}", *lines])
+
+    def _outcomes(self) -> Iterator[tuple[str, str, str]]:
+        problem = self._op.make_problem(self.descriptor, self._context)
+        for candidate, outcome in verdicts(self._op.candidates(self.descriptor), problem, self._context):
+            if candidate.variant == self.sku.variant:
+                outcome = "chosen"
+            elif not isinstance(outcome, str):
+                outcome = f"would serve, but {candidate.drawback(problem) or 'is slower'}"
+            yield candidate.variant, candidate.method, outcome
+
+    def _compile_for_the_cache(self) -> None:
+        """What `select` would compile if this plan's architecture were a GPU."""
+        words, instructions = word_names(tuple(self.operands)), sm_number(self.sku.arch)
+        for step in self._program.launches:
+            if isinstance(step, Launch):
+                cuda.cubin(step.recipe, packing(step, words)[0].layout, instructions, self._context.device.sm)
+
+    @cached_property
+    def _binder(self) -> Binder:
+        gpu = self._context.device.gpu
+        if gpu is None and self.device != "cpu":
+            raise UnsupportedError(f'a plan for {self.device} can only be inspected: select for "cuda" to run one')
+        return Binder(self._op.args, self._op.spare, self.operands, gpu, self.workspace_size)
+
+    def __setattr__(self, name: str, value: object = None) -> NoReturn:
+        raise AttributeError(f"a plan is immutable: select another one rather than change its {name}")
+
+    __delattr__ = __setattr__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _select, (self.descriptor, self.preference, self.device)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.sku.id} on {self.device}>"
+
+
+class Descriptor(saved.Saved, Generic[P]):
+    """A problem, in plain values. Its type parameter tells editors which plan `select` returns."""
+
+
+def select(desc: Descriptor[P], preference: PlanPreference | None = None, *, device: Any) -> P:
+    """Choose a kernel for `desc`, and compile or load it.
+
+    `device` is `"cpu"`, `"cuda"` (the GPU that is current now), `"cuda:1"`, or an array's `.device`. An architecture
+    such as `"sm_90"` gives a plan that can be inspected without a GPU, but not run.
+    """
+    op_of(desc)
+    if not (preference is None or isinstance(preference, PlanPreference)):
+        raise InvalidProblemError(f"preference: expected a PlanPreference or None, got {type(preference).__name__}")
+    plan: P = _select(desc, preference, device_name(device))
+    return plan
+
+
+def read_descriptor(text: str | bytes) -> Descriptor[Any]:
+    """The descriptor of whichever type some JSON names, as `model_dump_json` wrote it or as someone typed it."""
+    desc: Descriptor[Any] = saved.read(text, OPS)
+    return desc
+
+
+def skus_for(desc: Descriptor[Any], preference: PlanPreference, device: Device) -> list[KernelSku]:
+    """The SKU of each candidate that could serve. Nothing is compiled."""
+    op, context = op_of(desc), SelectContext(device, preference)
+    outcomes = verdicts(op.candidates(desc), op.make_problem(desc, context), context)
+    return [outcome.sku for _, outcome in outcomes if not isinstance(outcome, str)]
+
+
+@lru_cache(maxsize=1024)
+def _select(desc: Model, preference: PlanPreference | None, device: str) -> Any:
+    return op_of(desc).plan(desc, preference, device)

@@ -1,0 +1,1 @@
+"""Other libraries' dtypes, devices, arrays and streams."""

@@ -1,0 +1,72 @@
+"""Making and copying arrays in the framework that a call came from."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from quantplan.interop import torch_private
+from quantplan.interop.arrays import framework_of
+from quantplan.interop.elements import TRAITS, ElementKind
+from quantplan.runtime.errors import UnsupportedError
+
+
+class Arrays(NamedTuple):
+    """Whatever these put on a GPU goes on the framework's current stream, as the plan's kernels do."""
+
+    allocator: Callable[[tuple[int, ...], ElementKind, str], Callable[[], Any]]  # takes the device
+    dense: Callable[[Any, ElementKind | None], Any]  # the array itself, if it is dense and of that type already
+
+
+def torch_type(element: ElementKind) -> Any:
+    return getattr(sys.modules["torch"], TRAITS[element].dtype.name)
+
+
+def _numpy_allocator(shape: tuple[int, ...], element: ElementKind, device: str) -> Callable[[], Any]:
+    return partial(np.empty, shape, TRAITS[element].dtype)
+
+
+def _numpy_dense(array: Any, element: ElementKind | None) -> Any:
+    with np.errstate(over="ignore"):
+        return np.require(array, TRAITS[element].dtype if element else None, ["C", "A"])
+
+
+def _torch_allocator(shape: tuple[int, ...], element: ElementKind, device: str) -> Callable[[], Any]:
+    return torch_private.allocator(shape, torch_type(element), device)
+
+
+def _torch_dense(tensor: Any, element: ElementKind | None) -> Any:
+    return (tensor.to(torch_type(element)) if element else tensor).resolve_neg().contiguous()
+
+
+def _cupy_allocator(shape: tuple[int, ...], element: ElementKind, device: str) -> Callable[[], Any]:
+    cupy, dtype = sys.modules["cupy"], TRAITS[element].dtype
+    index = int(device.removeprefix("cuda:"))
+
+    def allocate() -> Any:
+        with cupy.cuda.Device(index):
+            try:
+                return cupy.empty(shape, dtype)
+            except (TypeError, ValueError) as error:
+                raise UnsupportedError(f"CuPy has no {dtype.name} arrays: run a plan on a TensorRef") from error
+
+    return allocate
+
+
+def _cupy_dense(array: Any, element: ElementKind | None) -> Any:
+    with array.device:
+        return array.astype(TRAITS[element].dtype if element else array.dtype, "C", copy=False)
+
+
+_BY_NAME = {
+    "NumPy": Arrays(_numpy_allocator, _numpy_dense),
+    "torch": Arrays(_torch_allocator, _torch_dense),
+    "CuPy": Arrays(_cupy_allocator, _cupy_dense),
+}
+
+
+def arrays_of(kind: type) -> Arrays | None:
+    framework = framework_of(kind)
+    return _BY_NAME.get(framework.name) if framework else None

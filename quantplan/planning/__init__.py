@@ -1,0 +1,1 @@
+"""The fields, operands and candidates that several families share."""

@@ -1,0 +1,93 @@
+"""The candidates for a job whose scales are given: the flat walk, with each way for a vector to find its scales."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import NamedTuple
+
+from quantplan.core.selection import Candidate, Program
+from quantplan.core.vocabulary import BackendKind
+from quantplan.planning import flat
+from quantplan.planning.granularity import ScaleBlocks
+from quantplan.planning.jobs import Job, KernelOp, sku_of
+from quantplan.runtime.launch import Constants, Launch
+from quantplan_kernels.compile.recipe import Recipe
+
+
+class ElementwiseProblem(NamedTuple):
+    op: KernelOp
+    job: Job
+    blocks: ScaleBlocks
+    constants: Constants
+    scale_may_be_number: bool = False
+
+
+class Lookup(NamedTuple):
+    name: str
+    method: str
+    objection: Callable[[ScaleBlocks, flat.Tiling], str | None]
+
+
+def _tensor(blocks: ScaleBlocks, tiling: flat.Tiling) -> str | None:
+    return f"there are {scales} scales" if (scales := blocks.scales) > 1 else None
+
+
+def _columns(blocks: ScaleBlocks, tiling: flat.Tiling) -> str | None:
+    if blocks.block_columns > 1:
+        return "neighbours share a scale"
+    if blocks.columns % tiling.lanes:
+        return f"a row of {blocks.columns} is not whole vectors of {tiling.lanes}"
+    splits_a_stack = blocks.down > 1 and blocks.block_rows % tiling.steps
+    if splits_a_stack or (blocks.batch > 1 and blocks.rows % tiling.steps):
+        return f"the {tiling.steps} rows of a thread would not share their scales"
+    return None
+
+
+def _ragged(blocks: ScaleBlocks, tiling: flat.Tiling) -> str | None:
+    return f"a vector of {tiling.lanes} could meet three scales" if blocks.shortest_run < tiling.lanes - 1 else None
+
+
+LOOKUPS = (
+    Lookup("tensor", "one scale for all", _tensor),
+    Lookup("runs", "one scale for each vector", lambda blocks, tiling: blocks.split_vector(tiling.lanes)),
+    Lookup("columns", "a vector of scales for each vector", _columns),
+    Lookup("ragged", "two scales for each vector", _ragged),
+    Lookup("gather", "a search for each element's scale", lambda blocks, tiling: None),
+)
+
+
+@cache
+def _kernel(job: Job, backend: BackendKind, lookup: str) -> tuple[Recipe, flat.Tiling]:
+    tiling = flat.tiling(backend, lookup, job.read_bits, job.written_bits)
+    tiling = tiling._replace(lanes=min(tiling.lanes, job.longest_run))
+    return Recipe.of(job.name, {**job.options, "lookup": lookup}, "flat", tiling.options()), tiling
+
+
+def best_lookup(job: Job, backend: BackendKind, blocks: ScaleBlocks) -> str:
+    return next(one.name for one in LOOKUPS if not one.objection(blocks, _kernel(job, backend, one.name)[1]))
+
+
+def launches(job: Job, backend: BackendKind, lookup: str, blocks: ScaleBlocks, constants: Constants) -> list[Launch]:
+    recipe, tiling = _kernel(job, backend, lookup)
+    work, own = tiling.walk(blocks.elements, blocks.columns)
+    if lookup != "tensor":
+        own |= blocks.arguments()
+    return [Launch(recipe, work, job.operands, {**own, **constants})] if work else []
+
+
+def _objection(lookup: Lookup, backend: BackendKind, problem: ElementwiseProblem) -> str | None:
+    if problem.scale_may_be_number and lookup.name != "tensor":
+        return "it cannot take a scale given as a number"
+    return lookup.objection(problem.blocks, _kernel(problem.job, backend, lookup.name)[1])
+
+
+def _build(lookup: Lookup, backend: BackendKind, problem: ElementwiseProblem) -> Program:
+    op, job, blocks, constants, _ = problem
+    steps = launches(job, backend, lookup.name, blocks, constants)
+    return Program(sku_of(op, lookup.name), steps, blocks.elements * op.operations)
+
+
+CANDIDATES = tuple(
+    Candidate(one.name, backend, one.method, partial(_objection, one, backend), partial(_build, one, backend))
+    for backend in (BackendKind.CUDA, BackendKind.CPU)
+    for one in LOOKUPS
+)

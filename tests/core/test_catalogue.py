@@ -1,0 +1,83 @@
+"""The list of SKUs, and descriptors as files."""
+
+import json
+from math import inf
+
+import numpy as np
+import pytest
+from pydantic import ValidationError
+
+import quantplan as qp
+from quantplan.core.plan import skus_for
+from quantplan.interop.devices import open_device
+from tests.support.problems import TYPES, random_descriptors
+
+SAVED = """{"type": "DynamicQuantizeDescriptor", "version": 1, "kind": "per_group", "element": "bf16",
+"shape": [8, 256], "axis": -1, "group_size": 128, "block_shape": null, "quantized": "s4", "q_min": -8, "q_max": 7,
+"scale_element": "f32", "division": "exact", "mode": "symmetric"}"""
+DESC = qp.DynamicQuantizeDescriptor(kind="per_group", element="bf16", shape=(8, 256), group_size=128, quantized="s4")
+
+
+@pytest.mark.parametrize("device", ["sm_90", "sm_86", "cpu"])
+def test_whatever_select_could_give_is_listed(device):
+    listed = {sku.id: sku for sku in qp.list_skus(device)}
+    for number, desc in enumerate(random_descriptors(np.random.default_rng(0), 2000)):
+        for sku in skus_for(desc, qp.PlanPreference(allow_sm90a=number % 3 > 0), open_device(device)):
+            assert listed.get(sku.id) == sku, desc
+
+
+def test_filters():
+    assert [sku.id for sku in qp.list_skus("cpu", op="GELU-tanh", element=np.float16)] == ["gelu_tanh.f16.flat.cpu"]
+    assert {sku.op for sku in qp.list_skus(category="gemm", element="f32")} == {"nf4_gemm", "gguf_gemm"}
+    assert qp.list_skus(op="nf4_gemm", element="f64") == []
+    for bad in ({"op": "gelo", "element": "f16"}, {"element": "s8"}, {"element": "f8"}, {"category": "conv"}):
+        with pytest.raises(qp.InvalidProblemError, match=next(iter(bad.values()))):
+            qp.list_skus(**bad)
+
+
+def test_every_descriptor_reads_back():
+    endless = qp.UnaryDescriptor(kind="hardtanh", element="f32", shape=(), params=(-inf, 0.1))
+    for desc in (endless, *random_descriptors(np.random.default_rng(1), 5 * len(TYPES))):
+        assert (
+            qp.read_descriptor(desc.model_dump_json()) == type(desc).model_validate_json(desc.model_dump_json()) == desc
+        )
+
+
+def test_the_first_stored_format_still_opens():
+    assert qp.read_descriptor(SAVED) == DESC
+    assert json.loads(DESC.model_dump_json()) == json.loads(SAVED)
+    with pytest.raises(ValidationError, match="type: expected ComputeScaleDescriptor"):
+        qp.ComputeScaleDescriptor.model_validate_json(SAVED)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_typed_by_hand(encoding):
+    text = (
+        '\r\n{"Type": "dynamic_quantize",\r\n "KIND": "Per_Group ", "Element": "BFloat16", "shape": ["8", 256.0],\r\n'
+    )
+    text += ' "groupSize": 128, "quantized": "INT4", "Division": "Exact"}\r\n'
+    assert qp.read_descriptor(text.encode(encoding)) == qp.read_descriptor("\ufeff" + text) == DESC
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (SAVED.replace('"group_size"', '"group_sise"'), "^group_sise: there is no such field$"),
+        (SAVED.replace("bf16", "bf15"), "^element: 'bf15' is not an element type"),
+        (SAVED.replace("[8, 256]", "[8, -1]"), r"^shape\.1: "),
+        (SAVED.replace('"element": "bf16",', ""), "^element: Field required$"),
+        (SAVED.replace('"version": 1', '"version": 2'), "^version: expected 1, got 2"),
+        (SAVED.replace("Dynamic", "Static"), "^type: expected one of .* got 'StaticQuantizeDescriptor'$"),
+        (SAVED.replace('"q_min"', '"AXIS"'), "'AXIS' is given twice"),
+        (SAVED[:-1], "^expected JSON: .* line 3"),
+        (b"\xff\x00\xfe", "^expected JSON"),
+        ("[" * 60_000, "^expected JSON"),
+        (f"[{SAVED}]", "expected one JSON object, got a list"),
+        (" " * 70_000, "less than 65536 bytes"),
+    ],
+    ids=lambda value: repr(value[-25:]),
+)
+def test_what_is_wrong_is_named_in_one_line(text, message):
+    with pytest.raises(qp.InvalidProblemError, match=message) as caught:
+        qp.read_descriptor(text)
+    assert "\n" not in str(caught.value)

@@ -1,0 +1,27 @@
+"""NumPy arrays into each framework that this machine has, and back."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.harness import HAS_GPU
+
+
+def to_torch(array, device="cpu"):
+    integers = torch.from_numpy(array.view(f"i{array.itemsize}").copy())
+    return integers.to(device).view(getattr(torch, array.dtype.name))
+
+
+def to_numpy(array):
+    if not isinstance(array, torch.Tensor):
+        return array if isinstance(array, np.ndarray) else array.get()
+    dtype = np.dtype(str(array.dtype).removeprefix("torch."))
+    return array.detach().cpu().view(getattr(torch, f"int{8 * dtype.itemsize}")).numpy().view(dtype)
+
+
+FRAMEWORKS = {"numpy": lambda: np.asarray, "torch-cpu": lambda: to_torch}
+if HAS_GPU:
+    FRAMEWORKS["torch-cuda"] = lambda: partial(to_torch, device="cuda")
+    FRAMEWORKS["cupy-cuda"] = lambda: pytest.importorskip("cupy").asarray
