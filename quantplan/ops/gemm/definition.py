@@ -9,13 +9,13 @@ from quantplan.core.operands import Operand, OperandRules
 from quantplan.core.selection import SelectContext
 from quantplan.interop.devices import Device
 from quantplan.interop.elements import ElementKind
-from quantplan.ops.gemm import dequant_blas, fused
+from quantplan.ops.gemm import cpu, dequant_blas, fused
 from quantplan.ops.gemm.problem import GemmProblem
 from quantplan.planning.weights import weight_operands
 from quantplan.runtime.errors import InvalidProblemError
 from quantplan_kernels.formats.weights.format import WeightFormat
 
-_CANDIDATES = (*fused.CANDIDATES, *dequant_blas.CANDIDATES)
+_CANDIDATES = (*fused.CANDIDATES, *dequant_blas.CANDIDATES, *cpu.CANDIDATES)
 _ROWS, _BIAS = OperandRules(any_rows=True), OperandRules("bias")
 
 

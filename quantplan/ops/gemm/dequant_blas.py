@@ -13,7 +13,7 @@ from quantplan.planning import flat
 from quantplan.planning.granularity import ceil_div
 from quantplan.planning.jobs import words
 from quantplan.planning.weights import decode, plane_words
-from quantplan.runtime import blas, cublas
+from quantplan.runtime import cublas
 from quantplan.runtime.launch import Call, Launch, Panel, Step, divisor
 from quantplan_kernels.compile.recipe import Recipe
 
@@ -22,7 +22,6 @@ _MOST_PANELS = 4096
 _LARGEST_EXTENT = 2**31 - 1
 _CUBLAS_BYTES = 2**16, 2**25  # the least that cuBLAS works with, and what it asks for on an H100
 _FILLING_OUTPUTS = 2**19  # a panel's product with fewer outputs leaves most of a GPU idle
-_CPU_PANEL_BYTES, _CPU_TOKENS = 2**26, 512
 
 
 def _room(problem: GemmProblem) -> int:
@@ -43,15 +42,6 @@ def _cublas_split(problem: GemmProblem) -> tuple[int, int]:
     scratch = max(least, min(most, 64 * problem.m * problem.n, _room(problem) // 8) & -WORKSPACE_ALIGNMENT)
     row_bytes = problem.k * TRAITS[problem.element].dtype.itemsize
     return _rows_within(_room(problem) - scratch, row_bytes, problem.n), scratch
-
-
-def _blas_split(problem: GemmProblem) -> tuple[int, int]:
-    """The rows of a panel, and how many tokens of a 16-bit type are widened at a time."""
-    room, row_bytes = _room(problem), 4 * problem.k
-    narrow = problem.element is not ElementKind.F32
-    tokens = max(1, min(problem.m, _CPU_TOKENS, room // 4 // row_bytes)) if narrow else 0
-    size = min(room - tokens * row_bytes, _CPU_PANEL_BYTES + 4 * tokens * problem.n)
-    return _rows_within(size, row_bytes + 4 * tokens, problem.n), tokens
 
 
 def _unfit(split: Callable[[GemmProblem], tuple[int, int]], problem: GemmProblem) -> str | None:
@@ -106,15 +96,6 @@ def _with_cublas(problem: GemmProblem) -> Program:
     return Program(sku, [bias, *steps], problem.operations, start + scratch, 2 * problem.n * problem.k * size)
 
 
-def _with_blas(problem: GemmProblem) -> Program:
-    rows, tokens = _blas_split(problem)
-    steps = _panels(problem, rows, ElementKind.F32, lambda panel: blas.multiply(panel, tokens))
-    scratch = 4 * (rows * problem.k + tokens * (problem.k + rows))
-    return Program(
-        problem.sku("blas", BackendKind.CPU), [*steps], problem.operations, scratch, 8 * problem.n * problem.k
-    )
-
-
 CANDIDATES = (
     Candidate(
         "cublas",
@@ -123,13 +104,5 @@ CANDIDATES = (
         _cublas_objection,
         _with_cublas,
         _cublas_drawback,
-    ),
-    Candidate(
-        "blas",
-        BackendKind.CPU,
-        "decodes panels into the workspace, for NumPy's BLAS",
-        lambda problem: _unfit(_blas_split, problem),
-        _with_blas,
-        _too_few_tokens,
     ),
 )

@@ -1,6 +1,5 @@
 """The GEMMs that decode weights in registers, and so read them only as they are stored."""
 
-from functools import partial
 from typing import Any
 
 from quantplan.core.selection import Candidate, Program
@@ -15,9 +14,8 @@ from quantplan.planning.weights import job_options, plane_words
 from quantplan.runtime.launch import Constants, Launch, divisor
 from quantplan_kernels.compile.recipe import Recipe
 from quantplan_kernels.formats.weights.format import SHORTEST_BLOCK
-from quantplan_kernels.schedules.cuda.gemm.mma_config import SPAN
 
-CUDA, CPU = BackendKind.CUDA, BackendKind.CPU
+CUDA = BackendKind.CUDA
 _DOT_LANES = 8
 _LONGEST_ROW = 2**22  # so that a CTA's rows are within 2^31 bytes
 
@@ -25,10 +23,8 @@ _LONGEST_ROW = 2**22  # so that a CTA's rows are within 2^31 bytes
 def most_tokens(problem: GemmProblem) -> int:
     """Up to this `m`, the best fused kernel beats decoding and calling a library. The benchmark brackets each.
 
-    Rows that are not whole vectors are decoded weight by weight, and the CPU has to look up IQ codes one at a time.
+    Rows that are not whole vectors are decoded weight by weight.
     """
-    if problem.context.backend is CPU:
-        return 0 if problem.k % SHORTEST_BLOCK else 16 if problem.format.code_books else 32
     if problem.k % _DOT_LANES:
         return 4
     few_rows = problem.n <= 8192  # too few to fill the GPU, for cuBLAS in f32 and for CTAs that have no clusters
@@ -58,28 +54,17 @@ def _grid(problem: GemmProblem, rows: int, tokens: int) -> tuple[int, Constants]
     return problem.tiles(rows, tokens), {"token_tiles": divisor(ceil_div(problem.m, tokens) or 1)}
 
 
-def _dot_tile(problem: GemmProblem) -> tuple[int, int]:
-    """Rows and tokens."""
-    if problem.context.backend is CUDA:
-        return (4, 1) if problem.m == 1 else (4, 4)
-    return (1, 1) if problem.m == 1 else (1, 4)
-
-
 def _dot_drawback(problem: GemmProblem) -> str | None:
-    if problem.context.backend is CUDA and not _not_for_tensor_cores(problem):
+    if not _not_for_tensor_cores(problem):
         return "it leaves the tensor cores idle"
     return _too_many_tokens(problem)
 
 
-def _dot(backend: BackendKind, problem: GemmProblem) -> Program:
-    rows, tokens = _dot_tile(problem)
-    sku, tile = problem.sku("dot", backend, f"{rows}x{tokens}"), {"rows": rows, "tokens": tokens}
-    if backend is CUDA:
-        return _program(
-            problem, sku, "gemm.dot", {"threads": 128, "lanes": _DOT_LANES, **tile}, *_grid(problem, rows, tokens)
-        )
-    lanes = max(SPAN, problem.format.planes[0].weights)
-    return _program(problem, sku, "dot", {"lanes": lanes, **tile}, ceil_div(problem.n, rows), {})
+def _dot(problem: GemmProblem) -> Program:
+    rows, tokens = 4, 1 if problem.m == 1 else 4
+    options = {"threads": 128, "lanes": _DOT_LANES, "rows": rows, "tokens": tokens}
+    sku = problem.sku("dot", CUDA, f"{rows}x{tokens}")
+    return _program(problem, sku, "gemm.dot", options, *_grid(problem, rows, tokens))
 
 
 def _not_for_tensor_cores(problem: GemmProblem) -> str | None:
@@ -107,10 +92,5 @@ def _mma(problem: GemmProblem) -> Program:
 
 CANDIDATES = (
     Candidate("mma", CUDA, "decodes in registers, for the tensor cores", _not_for_tensor_cores, _mma, _too_many_tokens),
-    *(
-        Candidate(
-            "dot", backend, "decodes in registers, for f32 sums", wrong_element, partial(_dot, backend), _dot_drawback
-        )
-        for backend in (CUDA, CPU)
-    ),
+    Candidate("dot", CUDA, "decodes in registers, for f32 sums", wrong_element, _dot, _dot_drawback),
 )
