@@ -39,7 +39,7 @@ class Report(NamedTuple):
 
 def info(options: Namespace) -> Report:
     """Versions, devices and the cache, and what to install if CUDA is unusable."""
-    packages = "numpy", "pydantic", "gguf", *cuda.TOOLS, *cuda.TOOLS_CU12, "cuda-bindings", "nvmath-python", "torch"
+    packages = "numpy", "pydantic", "gguf", *cuda.TOOLS, "cuda-bindings", "nvmath-python", "torch"
     versions = {"quantplan": __version__, "python": platform.python_version(), **cache.versions(packages)}
     devices = {"cpu": f"{host_cpu().name}, {thread_count()} threads"}
     try:

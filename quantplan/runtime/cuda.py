@@ -13,9 +13,9 @@ from quantplan.runtime.cache import binary, once
 from quantplan.runtime.errors import UnsupportedError
 from quantplan.runtime.launch import Call, Execute, Launch, Signature, Step, Words, packing
 from quantplan_kernels.compile.recipe import ArgumentNames, Recipe
+from quantplan_kernels.compile.toolchain import fingerprint
 
-TOOLS = ("numba", "llvmlite", "numba-cuda", "nvidia-nvvm", "nvidia-nvjitlink")
-TOOLS_CU12 = ("nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink-cu12")
+TOOLS = ("numba", "llvmlite", "numba-cuda", "nvidia-nvvm", "nvidia-cuda-nvcc", "nvidia-cuda-nvcc-cu12")
 _MOST_WORDS = 128
 _GEOMETRY = Struct("7I4x")  # of a `CUlaunchConfig`: the grid, the CTA and the shared bytes
 _CONFIG = Struct(f"{_GEOMETRY.size}sQ16s")  # all of it: then come the stream, and where the attributes are
@@ -152,4 +152,4 @@ def cubin(recipe: Recipe, layout: ArgumentNames, instructions: int, sm: int) -> 
     def compile_() -> bytes:
         return bytes(compiler().link(compiler().compile_ptx(recipe, layout, instructions, entry_name(recipe)), sm))
 
-    return binary((recipe, layout, instructions, sm), TOOLS + TOOLS_CU12, compile_)
+    return binary((recipe, layout, instructions, sm, fingerprint()), TOOLS, compile_)

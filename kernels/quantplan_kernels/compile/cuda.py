@@ -1,10 +1,12 @@
 """From a recipe to PTX and on to a cubin, with no GPU needed. Every workaround for numba-cuda is here."""
 
 import re
+import subprocess
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
-from cuda.bindings import nvjitlink
 from numba import cuda
 from numba.core.compiler_lock import global_compiler_lock
 from numba.cuda.extending import register_model
@@ -13,6 +15,7 @@ import quantplan_kernels.dsl.cuda.primitives
 import quantplan_kernels.formats.cuda  # noqa: F401  (both register overloads)
 from quantplan_kernels.compile.arguments import arguments_type
 from quantplan_kernels.compile.recipe import ArgumentNames, Recipe
+from quantplan_kernels.compile.toolchain import toolchain
 from quantplan_kernels.dsl.target import Target, compiling_for
 from quantplan_kernels.dsl.tracing import LanesModel, LanesType
 
@@ -33,14 +36,15 @@ def compile_ptx(recipe: Recipe, names: ArgumentNames, sm: int, name: str) -> str
 
 def link(text: str, sm: int) -> bytes:
     """Machine code for one architecture. The driver never sees PTX, as it may be older than the compiler."""
-    options = [f"-arch=sm_{sm}"]
-    handle = nvjitlink.create(len(options), options)
-    try:
-        source = text.encode() + b"\0"
-        nvjitlink.add_data(handle, nvjitlink.InputType.PTX, source, len(source), "kernel")
-        nvjitlink.complete(handle)
-        cubin = bytearray(nvjitlink.get_linked_cubin_size(handle))
-        nvjitlink.get_linked_cubin(handle, cubin)
-    finally:
-        nvjitlink.destroy(handle)
-    return bytes(cubin)
+    nvvm, ptxas = toolchain()
+    if ptxas is None:
+        raise FileNotFoundError(f"there is no ptxas beside {nvvm} or on the PATH")
+    specific = re.search(r"^\s*\.target\s+(sm_\d+a)\b", text, re.MULTILINE)
+    with TemporaryDirectory() as folder:
+        source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
+        source.write_text(text)
+        command = [str(ptxas), "-arch", specific[1] if specific else f"sm_{sm}", source.name, "-o", cubin.name]
+        result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        if result.returncode:
+            raise RuntimeError(f"{ptxas} rejected the PTX of {nvvm}:\n{result.stdout}{result.stderr}")
+        return cubin.read_bytes()
