@@ -4,7 +4,7 @@ BIN := .venv/bin
 DRIVER := $(firstword $(subst ., ,$(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -E '^[0-9]+\.')))
 CUDA := $(if $(DRIVER),$(shell test $(DRIVER) -ge 580 && echo cu13 || echo cu12))
 
-.PHONY: demo test lint
+.PHONY: demo test lint api
 
 demo: .venv/demo-ready
 	$(BIN)/python examples/01_*.py
@@ -17,6 +17,9 @@ lint: .venv/test-ready
 	$(BIN)/ruff check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+api: .venv/test-ready
+	$(BIN)/python -m tools.write_api
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -9,9 +9,9 @@ from pydantic import ValidationError
 from quantplan.core.op import OPS, Fields, Op
 from quantplan.core.plan import Descriptor, skus_for
 from quantplan.core.sku import KernelSku, PlanPreference
-from quantplan.core.vocabulary import ArchSku, OpCategory
+from quantplan.core.vocabulary import ArchSku, CategoryLike, OpCategory
 from quantplan.interop.devices import Device, device_name, open_device
-from quantplan.interop.elements import FLOATS, ElementKind, fold
+from quantplan.interop.elements import FLOATS, ElementKind, FloatLike, fold
 from quantplan.runtime.errors import InvalidProblemError
 
 _ANY_INSTRUCTIONS, _ONLY_SM80 = PlanPreference(), PlanPreference(allow_sm90a=False)
@@ -60,7 +60,11 @@ def entries(device: Any, op: str | None = None, element: Any = None, category: s
 
 
 def list_skus(
-    device: Any = "sm_90", *, op: str | None = None, element: Any = None, category: str | None = None
+    device: Any = "sm_90",
+    *,
+    op: str | None = None,
+    element: FloatLike | None = None,
+    category: CategoryLike | None = None,
 ) -> list[KernelSku]:
     """Every kernel that `select` could give on a device or an architecture, in order of `id`. It needs no GPU."""
     return [entry.sku for entry in entries(device, op, element, category)]

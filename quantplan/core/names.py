@@ -9,7 +9,7 @@ from quantplan_kernels.formulas.unary import KINDS
 
 
 class UnaryKind(Term):
-    """A member for each row of the table in `specs/unary.md`, such as `GELU_TANH = "gelu_tanh"`."""
+    """The elementwise functions, which `specs/unary.md` defines."""
 
     _ignore_ = "kind"
     for kind in KINDS:

@@ -1,9 +1,13 @@
+# Written by `make api`, from the source.
+# fmt: off
+
 from enum import Enum
-from typing import Literal, TypeAlias
+from typing import Literal, Self, TypeAlias
 
 from quantplan.core.vocabulary import Term
 
 class UnaryKind(Term):
+    """The elementwise functions, which `specs/unary.md` defines."""
     NEG = "neg"
     ABS = "abs"
     SIGN = "sign"
@@ -62,8 +66,18 @@ class UnaryKind(Term):
     SOFTPLUS = "softplus"
     SOFTSIGN = "softsign"
     TANHSHRINK = "tanhshrink"
+    def __new__(cls, value: str | Enum) -> Self: ...
+
+UnaryKindLike: TypeAlias = UnaryKind | Literal[
+    "neg", "abs", "sign", "step", "floor", "ceil", "round", "trunc", "frac", "square", "cube", "reciprocal", "sqrt",
+    "rsqrt", "cbrt", "powi", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "logit", "sin", "cos", "tan",
+    "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc", "lgamma", "relu", "relu6",
+    "hardtanh", "threshold", "leaky_relu", "hardshrink", "softshrink", "hardsigmoid", "hardswish", "sigmoid", "silu",
+    "gelu", "gelu_tanh", "mish", "elu", "selu", "softplus", "softsign", "tanhshrink",
+]
 
 class GgufBlockFormat(Term):
+    """llama.cpp's quantized types. `GgufBlockFormat(x)` also takes a `gguf.GGMLQuantizationType`."""
     IQ2_XXS = "IQ2_XXS"
     IQ2_XS = "IQ2_XS"
     IQ2_S = "IQ2_S"
@@ -89,102 +103,13 @@ class GgufBlockFormat(Term):
     Q6_K = "Q6_K"
     TQ1_0 = "TQ1_0"
     TQ2_0 = "TQ2_0"
+    def __new__(cls, value: str | Enum) -> Self: ...
     @property
     def block_size(self) -> int: ...
     @property
     def block_bytes(self) -> int: ...
 
-UnaryKindLike: TypeAlias = (
-    UnaryKind
-    | Literal[
-        "neg",
-        "abs",
-        "sign",
-        "step",
-        "floor",
-        "ceil",
-        "round",
-        "trunc",
-        "frac",
-        "square",
-        "cube",
-        "reciprocal",
-        "sqrt",
-        "rsqrt",
-        "cbrt",
-        "powi",
-        "exp",
-        "exp2",
-        "expm1",
-        "log",
-        "log2",
-        "log10",
-        "log1p",
-        "logit",
-        "sin",
-        "cos",
-        "tan",
-        "asin",
-        "acos",
-        "atan",
-        "sinh",
-        "cosh",
-        "tanh",
-        "asinh",
-        "acosh",
-        "atanh",
-        "erf",
-        "erfc",
-        "lgamma",
-        "relu",
-        "relu6",
-        "hardtanh",
-        "threshold",
-        "leaky_relu",
-        "hardshrink",
-        "softshrink",
-        "hardsigmoid",
-        "hardswish",
-        "sigmoid",
-        "silu",
-        "gelu",
-        "gelu_tanh",
-        "mish",
-        "elu",
-        "selu",
-        "softplus",
-        "softsign",
-        "tanhshrink",
-    ]
-)
-GgufFormatLike: TypeAlias = (
-    GgufBlockFormat
-    | Enum
-    | Literal[
-        "IQ2_XXS",
-        "IQ2_XS",
-        "IQ2_S",
-        "IQ3_XXS",
-        "IQ3_S",
-        "IQ1_S",
-        "IQ1_M",
-        "IQ4_NL",
-        "IQ4_XS",
-        "MXFP4",
-        "NVFP4",
-        "Q4_0",
-        "Q4_1",
-        "Q5_0",
-        "Q5_1",
-        "Q8_0",
-        "Q8_1",
-        "Q8_K",
-        "Q2_K",
-        "Q3_K",
-        "Q4_K",
-        "Q5_K",
-        "Q6_K",
-        "TQ1_0",
-        "TQ2_0",
-    ]
-)
+GgufFormatLike: TypeAlias = GgufBlockFormat | Enum | Literal[
+    "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ1_S", "IQ1_M", "IQ4_NL", "IQ4_XS", "MXFP4", "NVFP4", "Q4_0",
+    "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q8_1", "Q8_K", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "TQ1_0", "TQ2_0",
+]

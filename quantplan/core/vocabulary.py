@@ -59,3 +59,4 @@ class QuantizeKind(Term):
 
 QuantizeKindLike: TypeAlias = QuantizeKind | Literal["per_tensor", "per_channel", "per_token", "per_group", "per_block"]
 BackendLike: TypeAlias = BackendKind | Literal["cpu", "cuda", "cublas"]
+CategoryLike: TypeAlias = OpCategory | Literal["quantization", "unary_elementwise", "gated_activation", "gemm"]

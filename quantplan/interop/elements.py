@@ -1,7 +1,7 @@
 """Element types: their names in every framework, their sizes and their ranges."""
 
 from enum import StrEnum
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -22,6 +22,10 @@ class ElementKind(StrEnum):
     I64 = "i64"
     FP8E4M3 = "fp8e4m3"
     FP8E5M2 = "fp8e5m2"
+
+    if TYPE_CHECKING:
+
+        def __new__(cls, value: object) -> "ElementKind": ...
 
     @classmethod
     def _missing_(cls, value: object) -> "ElementKind":

@@ -28,27 +28,6 @@ from quantplan.planning.quantization import (
     unpacked,
 )
 
-__all__ = [
-    "DequantizeArgs",
-    "DequantizeBackwardArgs",
-    "DequantizeBackwardDescriptor",
-    "DequantizeBackwardPlan",
-    "DequantizeDescriptor",
-    "DequantizePlan",
-    "FakeQuantizeArgs",
-    "FakeQuantizeBackwardArgs",
-    "FakeQuantizeBackwardDescriptor",
-    "FakeQuantizeBackwardPlan",
-    "FakeQuantizeDescriptor",
-    "FakeQuantizePlan",
-    "QuantizeArgs",
-    "QuantizeBackwardArgs",
-    "QuantizeBackwardDescriptor",
-    "QuantizeBackwardPlan",
-    "QuantizeDescriptor",
-    "QuantizePlan",
-]
-
 GIVEN_SCALES: list[Fields] = [
     {"kind": "per_token", "shape": (37, 96)},
     {"kind": "per_channel", "shape": (37, 96), "axis": 1},

@@ -39,18 +39,6 @@ from quantplan.planning.quantization import (
 from quantplan.runtime.errors import InvalidProblemError
 from quantplan.runtime.launch import Constants, divisor
 
-__all__ = [
-    "ComputeScaleArgs",
-    "ComputeScaleDescriptor",
-    "ComputeScalePlan",
-    "DynamicQuantizeArgs",
-    "DynamicQuantizeDescriptor",
-    "DynamicQuantizePlan",
-    "GatedQuantizeArgs",
-    "GatedQuantizeDescriptor",
-    "GatedQuantizePlan",
-]
-
 Mode: TypeAlias = Literal["symmetric", "asymmetric"]
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"]
 

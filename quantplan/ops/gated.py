@@ -23,16 +23,6 @@ from quantplan.runtime.launch import Launch, divisor
 from quantplan_kernels.compile.recipe import Recipe
 from quantplan_kernels.formulas.unary import GATES, Bound
 
-__all__ = [
-    "GatedActivationArgs",
-    "GatedActivationBackwardArgs",
-    "GatedActivationBackwardDescriptor",
-    "GatedActivationBackwardPlan",
-    "GatedActivationDescriptor",
-    "GatedActivationKind",
-    "GatedActivationPlan",
-]
-
 
 class GatedActivationKind(Term):
     """The gate `g`: sigmoid, relu, silu or gelu."""

@@ -15,9 +15,6 @@ from quantplan.planning.weights import define_decoding
 from quantplan.runtime.errors import InvalidProblemError
 from quantplan_kernels.formats.weights.registry import WEIGHT_FORMATS
 
-__all__ = ["GgufBlockFormat", "GgufDequantizeArgs", "GgufDequantizeDescriptor", "GgufDequantizePlan"]
-
-
 Format: TypeAlias = Accepts[
     GgufFormatLike, Annotated[GgufBlockFormat, BeforeValidator(lambda name: GgufBlockFormat(name))]
 ]

@@ -21,15 +21,6 @@ from quantplan.planning.granularity import ceil_div, cut
 from quantplan.planning.jobs import Job, KernelOp, words
 from quantplan.planning.quantization import SCALE, check_packable, codes_operand, optional_float, unpacked
 
-__all__ = [
-    "MxDequantizeArgs",
-    "MxDequantizeDescriptor",
-    "MxDequantizePlan",
-    "MxQuantizeArgs",
-    "MxQuantizeDescriptor",
-    "MxQuantizePlan",
-]
-
 MxFormat: TypeAlias = Literal["mxfp8", "mxfp4", "nvfp4"]
 ScaleRounding: TypeAlias = Literal["floor", "rceil"]
 
@@ -73,11 +64,11 @@ class Microscaling(Model):
 
 
 class MxQuantizeDescriptor(Microscaling, Descriptor["MxQuantizePlan"]):
-    """Floats to a microscaling format. The last group of a row may be short."""
+    """The last group of a row may be short."""
 
 
 class MxDequantizeDescriptor(Microscaling, Descriptor["MxDequantizePlan"]):
-    """A microscaling format to floats. `element` and `shape` are those of the output."""
+    """`element` and `shape` are those of the output."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -120,11 +111,11 @@ def _kernel(
 
 
 class MxQuantizePlan(Plan[MxQuantizeDescriptor, MxQuantizeArgs]):
-    """Floats to their scales and their codes."""
+    """Floats to the scales and codes of a microscaling format."""
 
 
 class MxDequantizePlan(Plan[MxDequantizeDescriptor, MxDequantizeArgs]):
-    """Codes and their scales to floats."""
+    """A microscaling format's codes and scales to floats."""
 
 
 def _operands(desc: Microscaling) -> dict[str, Operand]:

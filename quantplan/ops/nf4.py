@@ -22,15 +22,6 @@ from quantplan.planning.jobs import Job, KernelOp, words
 from quantplan.planning.weights import define_decoding, weight_operands
 from quantplan_kernels.formats.weights.nf4 import Nf4
 
-__all__ = [
-    "Nf4DequantizeArgs",
-    "Nf4DequantizeDescriptor",
-    "Nf4DequantizePlan",
-    "Nf4QuantizeArgs",
-    "Nf4QuantizeDescriptor",
-    "Nf4QuantizePlan",
-]
-
 BLOCK_SIZES = tuple(2**power for power in range(5, 13))
 
 

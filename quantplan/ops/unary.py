@@ -27,16 +27,6 @@ from quantplan.runtime.launch import Launch
 from quantplan_kernels.compile.recipe import Recipe
 from quantplan_kernels.formulas.unary import KINDS, Bound, Parameter
 
-__all__ = [
-    "UnaryArgs",
-    "UnaryBackwardArgs",
-    "UnaryBackwardDescriptor",
-    "UnaryBackwardPlan",
-    "UnaryDescriptor",
-    "UnaryKind",
-    "UnaryPlan",
-]
-
 LARGEST_POWER = 2**20  # beyond which the bounds of `powi` would not hold
 _STAIRCASES = "sign", "step", "floor", "ceil", "round", "trunc"
 _Parameter = Annotated[float, AfterValidator(lambda value: value + 0.0)]  # -0 would equal 0

@@ -3,8 +3,9 @@
 import gguf
 import numpy as np
 
+from quantplan.core.names import GgufBlockFormat
 from quantplan.interop.elements import TRAITS
-from quantplan.ops.gguf import GgufBlockFormat, GgufDequantizeDescriptor
+from quantplan.ops.gguf import GgufDequantizeDescriptor
 from quantplan.reference.dispatch import Array, rule
 
 _SCALED_BYTES = {

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from quantplan.core.names import GgufBlockFormat, GgufFormatLike
 from quantplan.core.op import Like
 from quantplan.interop.allocation import torch_type
 from quantplan.ops.gemm import GgufGemmDescriptor, Nf4GemmDescriptor
-from quantplan.ops.gguf import GgufBlockFormat, of_blocks
+from quantplan.ops.gguf import of_blocks
 from quantplan.planning.weights import weight_operands
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
 from quantplan.torch import checkpoints
@@ -127,7 +128,7 @@ class GgufLinear(_PackedLinear):
         out_features: int,
         bias: bool = True,
         *,
-        format: Any,
+        format: GgufFormatLike,
         device: Any = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -135,7 +136,7 @@ class GgufLinear(_PackedLinear):
         super().__init__(WEIGHT_FORMATS[desc.format], desc.n, desc.k, bias, device, dtype)
 
     @classmethod
-    def from_blocks(cls, blocks: Any, bias: Tensor | None = None, *, format: Any) -> Self:
+    def from_blocks(cls, blocks: Any, bias: Tensor | None = None, *, format: GgufFormatLike) -> Self:
         """`blocks` is a matrix of u8: a tensor, which is not copied, or the `data` of a `gguf.GGUFReader`'s tensor."""
         weight = blocks if isinstance(blocks, Tensor) else torch.from_numpy(np.array(blocks))
         if weight.dim() != 2:
@@ -146,7 +147,7 @@ class GgufLinear(_PackedLinear):
         return cls(columns, rows, False, format=format, device="meta")._holding(bias, weight=weight)
 
     @classmethod
-    def from_linear(cls, linear: nn.Linear, *, format: Any = "Q8_0") -> Self:
+    def from_linear(cls, linear: nn.Linear, *, format: GgufFormatLike = "Q8_0") -> Self:
         """Encodes the weight with the `gguf` package, which has no encoder for the K and IQ formats."""
         import gguf
 

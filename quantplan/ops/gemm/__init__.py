@@ -5,16 +5,15 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
+from quantplan.core.names import GgufBlockFormat
 from quantplan.core.op import every
 from quantplan.core.plan import Descriptor, Plan
 from quantplan.core.schema import MAX_ELEMENTS, Extent, FloatElement, Model
 from quantplan.ops.gemm.definition import define_gemm
-from quantplan.ops.gguf import GGUF_DEQUANTIZE, Format, GgufBlockFormat, check_whole_blocks
+from quantplan.ops.gguf import GGUF_DEQUANTIZE, Format, check_whole_blocks
 from quantplan.ops.nf4 import NF4_DEQUANTIZE, BlockSize
 from quantplan_kernels.formats.weights.nf4 import Nf4
 from quantplan_kernels.formats.weights.registry import WEIGHT_FORMATS
-
-__all__ = ["GgufGemmArgs", "GgufGemmDescriptor", "GgufGemmPlan", "Nf4GemmArgs", "Nf4GemmDescriptor", "Nf4GemmPlan"]
 
 
 class Gemm(Model):
