@@ -16,9 +16,8 @@ _MOVED = {
     "tensor_ref": "interop.tensor_ref",
     "vocabulary": "core.vocabulary",
 }
-_RETIRED = {
-    "operands": {"Leeway": namedtuple("Leeway", [*"abcdefg"], module="quantplan.operands")}
-}  # read, and never used
+# Pickles hold these, and nothing uses them.
+_RETIRED = {"operands": {"Leeway": namedtuple("Leeway", [*"abcdefg"], module="quantplan.operands")}}
 
 
 def keep_old_names() -> None:

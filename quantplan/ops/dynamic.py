@@ -202,7 +202,7 @@ def _scaling_problem(kernel: _Kernel, desc: Quantization, context: SelectContext
     job, stages = _scaling_jobs(kernel)
     blocks, constants = blocks_of(desc), _constants(desc)
     if not blocks.elements:  # there may be scales all the same, so give each a block that lies past the end
-        blocks, constants = ScaleBlocks(prod(scale_shape(desc, desc.shape)), 1, 1, 1, 1), {**constants, "count": 0}
+        blocks, constants = ScaleBlocks(prod(scale_shape(desc)), 1, 1, 1, 1), {**constants, "count": 0}
     return scaling.ScalingProblem(_kernel_op(kernel), context, job, blocks, constants, stages)
 
 
@@ -219,7 +219,7 @@ class GatedQuantizePlan(Plan[GatedQuantizeDescriptor, GatedQuantizeArgs]):
 
 
 def _written_scale(desc: Quantization) -> Operand:
-    return Operand(scale_shape(desc, desc.shape), scale_element(desc), "output", False, SCALE)
+    return Operand(scale_shape(desc), scale_element(desc), "output", False, SCALE)
 
 
 def _operands(desc: ComputedScale) -> dict[str, Operand]:

@@ -1,6 +1,6 @@
 """Gated activations and their gradients."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from math import prod
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
@@ -13,14 +13,13 @@ from quantplan.core.operands import Operand
 from quantplan.core.plan import Descriptor, Plan
 from quantplan.core.schema import FloatElement, Integer, Model, Shape
 from quantplan.core.selection import Candidate, Program, SelectContext
-from quantplan.core.sku import KernelSku, name_kernel
 from quantplan.core.vocabulary import ArchSku, BackendKind, OpCategory, Term
-from quantplan.interop.elements import ElementKind
-from quantplan.ops.unary import guarantee, vector_tiling
-from quantplan.planning.flat import Tiling
+from quantplan.interop.elements import TRAITS, ElementKind
+from quantplan.ops.unary import guarantee
+from quantplan.planning import flat
+from quantplan.planning.jobs import Job, KernelOp
 from quantplan.planning.quantization import IN_PLACE
-from quantplan.runtime.launch import Launch, divisor
-from quantplan_kernels.compile.recipe import Recipe
+from quantplan.runtime.launch import divisor
 from quantplan_kernels.formulas.unary import GATES, Bound
 
 
@@ -92,53 +91,38 @@ def _half_shape(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
     return *shape[:axis], shape[axis] // 2, *shape[axis + 1 :]
 
 
-class _Kernel(NamedTuple):
-    """All that the kernel is specialised on, but for its variant."""
-
-    kind: GatedActivationKind
-    element: ElementKind
-    backward: bool
-    arch: ArchSku
-
-
 class _Problem(NamedTuple):
-    kernel: _Kernel
-    elements: int  # in a half
+    walk: flat.FlatProblem  # over one half
     width: int  # the halves take turns in memory, this many elements at a time
 
 
 @cache
-def _kernel(kernel: _Kernel, variant: str) -> tuple[KernelSku, Recipe, Tiling]:
-    kind, element, backward, arch = kernel
-    row, on_cpu = GATES[kind], arch is ArchSku.CPU
-    op, bound = kind.value, row.forward_bound
+def _kernel(kind: GatedActivationKind, element: ElementKind, backward: bool, arch: ArchSku) -> tuple[KernelOp, Job]:
+    row, halves = GATES[kind], {"a": "x", "b": "x"}
+    name, bound, operations, operands = kind.value, row.forward_bound, 2, halves | {"y": "y"}
     if backward:
-        op, bound = f"{kind}_backward", Bound(*map(max, bound, row.gradient_bound))
-    sku = name_kernel(OpCategory.GATED_ACTIVATION, op, element, None, arch, guarantee(bound, element), variant)
-    if variant == "vectors":
-        tiling = vector_tiling(arch, element)._replace(steps=1)  # with more, a gradient takes 160 registers
-    else:
-        tiling = Tiling(8) if on_cpu else Tiling(1, 128, 8)
-    job = {"kind": kind.value, "element": element.value, "backward": backward, "ragged": on_cpu and variant == "ragged"}
-    return sku, Recipe.of("unary.gating", job, "flat", tiling.options()), tiling
+        name, bound, operations = f"{kind}_backward", Bound(*map(max, bound, row.gradient_bound)), 5
+        operands = halves | {"da": "dx", "db": "dx", "dy": "dy"}
+    op = KernelOp(name, element, None, arch, guarantee(bound, element), (), operations, OpCategory.GATED_ACTIVATION)
+    options = {"kind": kind.value, "element": element.value, "backward": backward}
+    return op, Job("unary.gating", options, operands, TRAITS[element].bits)
+
+
+def _tiling(variant: str, walk: flat.FlatProblem) -> flat.Tiling:
+    if variant == "vectors":  # with more steps, a gradient takes 160 registers
+        return flat.vector_tiling(walk.op.arch, walk.job.read_bits)._replace(steps=1)
+    return flat.Tiling(8) if walk.op.arch is ArchSku.CPU else flat.Tiling(1, 128, 8)
 
 
 def _objection(variant: str, problem: _Problem) -> str | None:
-    lanes = _kernel(problem.kernel, variant)[2].lanes
-    if variant == "vectors" and problem.width % lanes:
+    if variant == "vectors" and problem.width % (lanes := _tiling(variant, problem.walk).lanes):
         return f"a half's run of {problem.width} elements is not whole vectors of {lanes}"
     return None
 
 
 def _build(variant: str, problem: _Problem) -> Program:
-    kernel, count, width = problem
-    sku, recipe, tiling = _kernel(kernel, variant)
-    halves = {"a": "x", "b": "x"} | ({"da": "dx", "db": "dx"} if kernel.backward else {})
-    dense = "dy" if kernel.backward else "y"
-    work, constants = tiling.walk(count)
-    constants |= {"width": divisor(width or 1)} | {f"{name}_gap": width for name in halves}
-    launch = Launch(recipe, work, halves | {dense: dense}, constants)
-    return Program(sku, [launch] if count else [], count * (5 if kernel.backward else 2))
+    ragged = variant == "ragged" and problem.walk.op.arch is ArchSku.CPU
+    return flat.program(problem.walk, variant, _tiling(variant, problem.walk), ragged=ragged)
 
 
 _METHODS = {"vectors": "no vector passes the end of a run", "ragged": "runs of any length"}
@@ -162,16 +146,14 @@ def _operands(desc: GatedActivation) -> dict[str, Operand]:
     x = Operand(desc.shape, element, "input", False, IN_PLACE)
     if isinstance(desc, GatedActivationDescriptor):
         return {"x": x, "y": Operand(half, element, "output")}
-    return {
-        "dy": Operand(half, element, "input"),
-        "x": x,
-        "dx": Operand(desc.shape, element, "output", False, IN_PLACE),
-    }
+    return {"dy": Operand(half, element, "input"), "x": x, "dx": replace(x, role="output")}
 
 
 def _make_problem(desc: GatedActivation, context: SelectContext) -> _Problem:
     half, backward = _half_shape(desc.shape, desc.axis), isinstance(desc, GatedActivationBackwardDescriptor)
-    return _Problem(_Kernel(desc.kind, desc.element, backward, context.arch()), prod(half), prod(half[desc.axis :]))
+    (op, job), width = _kernel(desc.kind, desc.element, backward, context.arch()), prod(half[desc.axis :])
+    gaps = {f"{name}_gap": width for name, whole in job.operands.items() if whole in ("x", "dx")}
+    return _Problem(flat.FlatProblem(op, job, prod(half), {"width": divisor(width or 1), **gaps}), width)
 
 
 def _define(name: str, plan: type[Any], function: Function) -> Op:

@@ -38,6 +38,7 @@ _FORMATS = {
     "nvfp4": _Format(16, ElementKind.U4, ElementKind.FP8E4M3, ArchSku.SM89),
 }
 _GLOBAL_SCALE = optional_float(1)
+_WORDS = words("input", "scale", "output", numbers=("global_scale",))
 
 
 class Microscaling(Model):
@@ -99,15 +100,10 @@ def _kernel(
 ) -> tuple[KernelOp, Job]:
     name, (group_size, codes, _, _) = "quantize" if encodes else "dequantize", _FORMATS[format]
     options = {"format": format, "element": element.value} | ({"scale_rounding": rounding} if encodes else {})
-    bits = TRAITS[element].bits, TRAITS[codes].bits
-    operands = words("input", "scale", "output", numbers=("global_scale",))
-    stored = ElementKind.U8 if codes is ElementKind.U4 else codes
-    op = KernelOp(
-        f"mx_{name}", element, stored, arch, exact_guarantee(ElementKind.F32), (format, rounding), 1 + 2 * encodes
-    )
-    return op, Job(
-        f"microscaling.{name}", options, operands, *(bits if encodes else bits[::-1]), longest_run=group_size
-    )
+    read, written = (TRAITS[one].bits for one in ((element, codes) if encodes else (codes, element)))
+    stored, guarantee = ElementKind.U8 if codes is ElementKind.U4 else codes, exact_guarantee(ElementKind.F32)
+    op = KernelOp(f"mx_{name}", element, stored, arch, guarantee, (format, rounding), 3 if encodes else 1)
+    return op, Job(f"microscaling.{name}", options, _WORDS, read, written, longest_run=group_size)
 
 
 class MxQuantizePlan(Plan[MxQuantizeDescriptor, MxQuantizeArgs]):
@@ -134,16 +130,13 @@ def _operands(desc: Microscaling) -> dict[str, Operand]:
 def _make_problem(
     desc: Microscaling, context: SelectContext
 ) -> scaling.ScalingProblem | elementwise.ElementwiseProblem:
-    format, encodes = _FORMATS[desc.format], isinstance(desc, MxQuantizeDescriptor)
-    blocks = cut(1, prod(desc.shape[:-1]), desc.shape[-1], 1, format.group_size)
-    op, job = _kernel(
-        desc.format, desc.element, desc.scale_rounding if encodes else None, context.arch(format.arch), encodes=encodes
-    )
-    return (
-        scaling.ScalingProblem(op, context, job, blocks, {})
-        if encodes
-        else elementwise.ElementwiseProblem(op, job, blocks, {})
-    )
+    format = _FORMATS[desc.format]
+    blocks, arch = cut(1, prod(desc.shape[:-1]), desc.shape[-1], 1, format.group_size), context.arch(format.arch)
+    if isinstance(desc, MxDequantizeDescriptor):
+        op, job = _kernel(desc.format, desc.element, None, arch, encodes=False)
+        return elementwise.ElementwiseProblem(op, job, blocks, {})
+    op, job = _kernel(desc.format, desc.element, desc.scale_rounding, arch, encodes=True)
+    return scaling.ScalingProblem(op, context, job, blocks, {})
 
 
 def _define(name: str, plan: type[Any], candidates: Sequence[Candidate[Any]], function: Function) -> Op:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from math import inf, isnan, prod
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 from pydantic import AfterValidator, ConfigDict, model_validator
@@ -16,15 +16,14 @@ from quantplan.core.op import NO_SECOND_DERIVATIVE, Backward, Fields, Function, 
 from quantplan.core.operands import Operand
 from quantplan.core.plan import Descriptor, Plan
 from quantplan.core.schema import FloatElement, Model, Shape
-from quantplan.core.selection import Candidate, Program, SelectContext
-from quantplan.core.sku import KernelSku, PrecisionGuarantee, exact_guarantee, name_kernel
-from quantplan.core.vocabulary import ArchSku, BackendKind, OpCategory
+from quantplan.core.selection import Candidate, SelectContext
+from quantplan.core.sku import PrecisionGuarantee, exact_guarantee
+from quantplan.core.vocabulary import ArchSku, OpCategory
 from quantplan.interop.devices import Device
 from quantplan.interop.elements import TRAITS, ElementKind, arithmetic_of
-from quantplan.planning.flat import Tiling
+from quantplan.planning import flat
+from quantplan.planning.jobs import Job, KernelOp, words
 from quantplan.planning.quantization import IN_PLACE
-from quantplan.runtime.launch import Launch
-from quantplan_kernels.compile.recipe import Recipe
 from quantplan_kernels.formulas.unary import KINDS, Bound, Parameter
 
 LARGEST_POWER = 2**20  # beyond which the bounds of `powi` would not hold
@@ -121,50 +120,25 @@ def guarantee(bound: Bound, element: ElementKind) -> PrecisionGuarantee:
     return exact_guarantee(element).model_copy(update=claims)
 
 
-def vector_tiling(arch: ArchSku, element: ElementKind) -> Tiling:
-    bits = TRAITS[element].bits
-    return Tiling(16 if bits == 64 else 32) if arch is ArchSku.CPU else Tiling(128 // bits, 128, 4)
-
-
-class _Problem(NamedTuple):
-    desc: Unary
-    backward: bool
-    arch: ArchSku
+def _operand_names(kind: UnaryKind, backward: bool) -> tuple[str, ...]:
+    """The inputs, then the output."""
+    return (*filter(None, ("dy", KINDS[kind].saves, "dx")),) if backward else ("x", "y")
 
 
 @cache
-def _kernel(kind: UnaryKind, element: ElementKind, backward: bool, arch: ArchSku) -> tuple[KernelSku, Recipe, Tiling]:
-    row, tiling = KINDS[kind], vector_tiling(arch, element)
-    op, bound = (f"{kind}_backward", row.gradient_bound) if backward else (kind.value, row.forward_bound)
-    sku = name_kernel(OpCategory.UNARY_ELEMENTWISE, op, element, None, arch, guarantee(bound, element), "flat")
-    job = {"kind": kind.value, "element": element.value, "backward": backward}
-    return sku, Recipe.of("unary.mapping", job, "flat", tiling.options()), tiling
+def _kernel(kind: UnaryKind, element: ElementKind, backward: bool, arch: ArchSku) -> tuple[KernelOp, Job]:
+    """A function counts as one operation."""
+    row = KINDS[kind]
+    name, bound = (f"{kind}_backward", row.gradient_bound) if backward else (kind.value, row.forward_bound)
+    op = KernelOp(name, element, None, arch, guarantee(bound, element), (), 1 + backward, OpCategory.UNARY_ELEMENTWISE)
+    options = {"kind": kind.value, "element": element.value, "backward": backward}
+    return op, Job("unary.mapping", options, words(*_operand_names(kind, backward)), TRAITS[element].bits)
 
 
-def _objection(problem: _Problem) -> str | None:
-    kind = problem.desc.kind
-    return f"{kind} has no gradient kernel" if problem.backward and not KINDS[kind].gradient else None
-
-
-def _build(problem: _Problem) -> Program:
-    desc, count = problem.desc, prod(problem.desc.shape)
-    sku, recipe, tiling = _kernel(desc.kind, desc.element, problem.backward, problem.arch)
-    work, constants = tiling.walk(count)
-    for position, value in enumerate(desc.params or ()):
-        constants[f"parameter{position}"] = scalars.bits(value, arithmetic_of(desc.element))
-    launch = Launch(recipe, work, {name: name for name in _operand_names(desc)}, constants)
-    return Program(sku, [launch] if count else [], count * (1 + problem.backward))  # a function counts as one operation
-
-
-def _operand_names(desc: Unary) -> tuple[str, ...]:
-    """The inputs, then the output."""
-    return ("x", "y") if isinstance(desc, UnaryDescriptor) else (*filter(None, ("dy", KINDS[desc.kind].saves, "dx")),)
-
-
-_CANDIDATES = tuple(
-    Candidate("flat", backend, "vectors in memory order", _objection, _build)
-    for backend in (BackendKind.CUDA, BackendKind.CPU)
-)
+def _candidates(desc: Unary) -> Sequence[Candidate[flat.FlatProblem]]:
+    if isinstance(desc, UnaryDescriptor) or KINDS[desc.kind].gradient:
+        return flat.CANDIDATES
+    return [one._replace(objection=lambda _: f"{desc.kind} has no gradient kernel") for one in flat.CANDIDATES]
 
 
 class UnaryPlan(Plan[UnaryDescriptor, UnaryArgs]):
@@ -176,13 +150,15 @@ class UnaryBackwardPlan(Plan[UnaryBackwardDescriptor, UnaryBackwardArgs]):
 
 
 def _operands(desc: Unary) -> dict[str, Operand]:
-    *inputs, output = _operand_names(desc)
+    *inputs, output = _operand_names(desc.kind, isinstance(desc, UnaryBackwardDescriptor))
     operands = dict.fromkeys(inputs, Operand(desc.shape, desc.element, "input", False, IN_PLACE))
     return operands | {output: Operand(desc.shape, desc.element, "output", False, IN_PLACE)}
 
 
-def _make_problem(desc: Unary, context: SelectContext) -> _Problem:
-    return _Problem(desc, isinstance(desc, UnaryBackwardDescriptor), context.arch())
+def _make_problem(desc: Unary, context: SelectContext) -> flat.FlatProblem:
+    op, job = _kernel(desc.kind, desc.element, isinstance(desc, UnaryBackwardDescriptor), context.arch())
+    bits = (scalars.bits(value, arithmetic_of(desc.element)) for value in desc.params or ())
+    return flat.FlatProblem(op, job, prod(desc.shape), {f"parameter{i}": word for i, word in enumerate(bits)})
 
 
 def _probes(element: ElementKind, device: Device) -> Iterator[Probes]:
@@ -203,7 +179,7 @@ def _gradient(backward: Backward) -> Fields:
     return {"x": dy if kind == "frac" else backward.call(UNARY_BACKWARD, {"dy": dy, **backward.saved}, backward.fields)}
 
 
-_SHARED = _operands, _make_problem, lambda desc: _CANDIDATES, _probes
+_SHARED = _operands, _make_problem, _candidates, _probes
 UNARY = Op("unary", UnaryPlan, *_SHARED, Function(("x",), ("y",), gradient=Gradient(_gradient, _saves)))
 UNARY_BACKWARD = Op(
     "unary_backward",

@@ -10,7 +10,6 @@ from quantplan.planning import flat
 from quantplan.planning.granularity import ScaleBlocks
 from quantplan.planning.jobs import Job, KernelOp, sku_of
 from quantplan.runtime.launch import Constants, Launch
-from quantplan_kernels.compile.recipe import Recipe
 
 
 class ElementwiseProblem(NamedTuple):
@@ -56,28 +55,32 @@ LOOKUPS = (
 
 
 @cache
-def _kernel(job: Job, backend: BackendKind, lookup: str) -> tuple[Recipe, flat.Tiling]:
-    tiling = flat.tiling(backend, lookup, job.read_bits, job.written_bits)
-    tiling = tiling._replace(lanes=min(tiling.lanes, job.longest_run))
-    return Recipe.of(job.name, {**job.options, "lookup": lookup}, "flat", tiling.options()), tiling
+def _tiling(job: Job, backend: BackendKind, lookup: str) -> flat.Tiling:
+    read, written = job.read_bits, job.written_bits
+    if backend is BackendKind.CPU:
+        return flat.Tiling(min(8 if lookup in ("ragged", "gather") else 32, job.longest_run))
+    # Two neighbouring 16-byte loads a thread halve the work on scales and cost nothing. Two such stores cost a quarter.
+    lanes = max(2, min(256 // read, 128 // written) if written < read else 128 // written)
+    lanes = min(lanes if lookup in ("tensor", "runs") else min(lanes, 8), job.longest_run)
+    return flat.Tiling(lanes, 128, 1 if lookup == "gather" else 4, banded=lookup == "columns")
 
 
 def best_lookup(job: Job, backend: BackendKind, blocks: ScaleBlocks) -> str:
-    return next(one.name for one in LOOKUPS if not one.objection(blocks, _kernel(job, backend, one.name)[1]))
+    return next(one.name for one in LOOKUPS if not one.objection(blocks, _tiling(job, backend, one.name)))
 
 
 def launches(job: Job, backend: BackendKind, lookup: str, blocks: ScaleBlocks, constants: Constants) -> list[Launch]:
-    recipe, tiling = _kernel(job, backend, lookup)
+    tiling = _tiling(job, backend, lookup)
     work, own = tiling.walk(blocks.elements, blocks.columns)
     if lookup != "tensor":
         own |= blocks.arguments()
-    return [Launch(recipe, work, job.operands, {**own, **constants})] if work else []
+    return [Launch(flat.recipe(job, tiling, lookup=lookup), work, job.operands, {**own, **constants})] if work else []
 
 
 def _objection(lookup: Lookup, backend: BackendKind, problem: ElementwiseProblem) -> str | None:
     if problem.scale_may_be_number and lookup.name != "tensor":
         return "it cannot take a scale given as a number"
-    return lookup.objection(problem.blocks, _kernel(problem.job, backend, lookup.name)[1])
+    return lookup.objection(problem.blocks, _tiling(problem.job, backend, lookup.name))
 
 
 def _build(lookup: Lookup, backend: BackendKind, problem: ElementwiseProblem) -> Program:

@@ -1,10 +1,14 @@
-"""Launching the flat walk."""
+"""Launching the flat walk, and the candidates for a job that needs nothing more."""
 
+from functools import cache
 from typing import Any, NamedTuple
 
-from quantplan.core.vocabulary import BackendKind
+from quantplan.core.selection import Candidate, Program
+from quantplan.core.vocabulary import ArchSku, BackendKind
 from quantplan.planning.granularity import ceil_div
-from quantplan.runtime.launch import Divisor, divisor
+from quantplan.planning.jobs import Job, KernelOp, sku_of
+from quantplan.runtime.launch import Constants, Divisor, Launch, divisor
+from quantplan_kernels.compile.recipe import Recipe
 
 FILLS_A_GPU = 512  # CTAs; with fewer, it is better for each thread to take one vector
 
@@ -26,18 +30,38 @@ class Tiling(NamedTuple):
             return ceil_div(count, self.lanes), {"count": count}
         step = self.lanes * self.threads
         if self.banded:
-            blocks = ceil_div(ceil_div(count, self.steps * columns) * columns, step)
-            return blocks, {"count": count, "stretch": step * self.steps, "band": divisor(columns)}
+            ctas = ceil_div(ceil_div(count, self.steps * columns) * columns, step)
+            return ctas, {"count": count, "stretch": step * self.steps, "band": divisor(columns)}
         stretch = step * self.steps if count >= FILLS_A_GPU * step * self.steps else step
         return ceil_div(count, stretch), {"count": count, "stretch": stretch}
 
 
-def tiling(backend: BackendKind, lookup: str, read_bits: int, written_bits: int) -> Tiling:
-    """How to cut up a job that reads and writes elements of these widths, the widest if there are several."""
-    if backend is BackendKind.CPU:
-        return Tiling(8 if lookup in ("ragged", "gather") else 32)
-    # Two neighbouring 16-byte loads a thread halve the work on scales and cost nothing. Two such stores cost a quarter.
-    lanes = max(2, min(256 // read_bits, 128 // written_bits) if written_bits < read_bits else 128 // written_bits)
-    if lookup in ("tensor", "runs"):
-        return Tiling(lanes, 128, 4)
-    return Tiling(min(lanes, 8), 128, 1 if lookup == "gather" else 4, banded=lookup == "columns")
+class FlatProblem(NamedTuple):
+    op: KernelOp
+    job: Job
+    elements: int
+    constants: Constants
+
+
+def vector_tiling(arch: ArchSku, bits: int) -> Tiling:
+    return Tiling(16 if bits == 64 else 32) if arch is ArchSku.CPU else Tiling(128 // bits, 128, 4)
+
+
+@cache
+def recipe(job: Job, tiling: Tiling, **options: Any) -> Recipe:
+    """`options` are those of the job that a candidate decides."""
+    return Recipe.of(job.name, {**job.options, **options}, "flat", tiling.options())
+
+
+def program(problem: FlatProblem, variant: str = "flat", tiling: Tiling | None = None, **options: Any) -> Program:
+    op, job, count, constants = problem
+    tiling = tiling or vector_tiling(op.arch, job.read_bits)
+    work, own = tiling.walk(count)
+    launch = Launch(recipe(job, tiling, **options), work, job.operands, {**own, **constants})
+    return Program(sku_of(op, variant), [launch] if count else [], count * op.operations)
+
+
+CANDIDATES = tuple(
+    Candidate("flat", backend, "vectors in memory order", lambda problem: None, program)
+    for backend in (BackendKind.CUDA, BackendKind.CPU)
+)

@@ -27,7 +27,7 @@ def ceil_div(a: int, b: int) -> int:
 
 
 class ScaleBlocks(NamedTuple):
-    """A batch of matrices, each cut into blocks that share a scale. A *run* is a block's part of one row."""
+    """A batch of matrices, each cut into scale blocks. A *run* is a block's part of one row."""
 
     batch: int
     rows: int
@@ -125,8 +125,8 @@ class Granularity(Model):
         return self
 
 
-def scale_shape(desc: Granularity, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """For data of any `shape` that has the descriptor's rank."""
+def scale_shape(desc: Granularity) -> tuple[int, ...]:
+    shape = desc.shape
     if desc.block_shape:
         return *shape[:-2], *map(ceil_div, shape[-2:], desc.block_shape)
     if desc.axis is None:

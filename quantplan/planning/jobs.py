@@ -34,21 +34,13 @@ class KernelOp:
     guarantee: PrecisionGuarantee
     details: tuple[str | None, ...]
     operations: int  # for each element
+    category: OpCategory = OpCategory.QUANTIZATION
 
 
 @cache
 def sku_of(op: KernelOp, variant: str, *stages: str, arch: ArchSku | None = None) -> KernelSku:
-    return name_kernel(
-        OpCategory.QUANTIZATION,
-        op.name,
-        op.element,
-        op.aux_element,
-        arch or op.arch,
-        op.guarantee,
-        variant,
-        *op.details,
-        *stages,
-    )
+    arch, details = arch or op.arch, (*op.details, *stages)
+    return name_kernel(op.category, op.name, op.element, op.aux_element, arch, op.guarantee, variant, *details)
 
 
 def words(*names: str, numbers: tuple[str, ...] = ()) -> dict[str, str]:

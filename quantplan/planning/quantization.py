@@ -1,7 +1,6 @@
 """What every op with a scale and a zero point has in its descriptor, its operands and its launch arguments."""
 
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
 from typing import Annotated, Any, Literal, Self, TypeAlias, get_args
 
 from pydantic import model_validator
@@ -88,12 +87,7 @@ def scale_element(desc: Quantization) -> ElementKind:
 
 
 def range_arguments(desc: Quantization) -> Mapping[str, int]:
-    return _range_arguments(*code_range(desc), desc.element)
-
-
-@lru_cache(maxsize=256)
-def _range_arguments(low: int, high: int, element: ElementKind) -> Mapping[str, int]:
-    arithmetic = arithmetic_of(element)
+    (low, high), arithmetic = code_range(desc), arithmetic_of(desc.element)
     return {"q_min": scalars.bits(low, arithmetic), "q_max": scalars.bits(high, arithmetic)}
 
 
@@ -124,8 +118,8 @@ def optional_float(default: float) -> Operand:
 
 def given_scales(desc: Quantization, *, zero_point: bool) -> dict[str, Operand]:
     """The operands of scales that the caller brings. One scale for the whole tensor may be a Python number."""
-    shape, element, single = scale_shape(desc, desc.shape), scale_element(desc), desc.kind is QuantizeKind.PER_TENSOR
-    rules = OperandRules("scale", unit_axes=True, number=scalars.positive_float(element)) if single else SCALE
+    shape, element, single = scale_shape(desc), scale_element(desc), desc.kind is QuantizeKind.PER_TENSOR
+    rules = SCALE._replace(number=scalars.positive_float(element)) if single else SCALE
     operands = {"scale": Operand(shape, element, "input", False, rules)}
     if zero_point and desc.quantized not in FP8:
         rules = ZERO_POINT._replace(number=scalars.integer_within(*code_range(desc))) if single else ZERO_POINT

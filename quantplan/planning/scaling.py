@@ -145,7 +145,7 @@ def _sweep_drawback(problem: ScalingProblem) -> str | None:
 
 
 def _split(problem: ScalingProblem, job: Job) -> tuple[Schedule, ScaleBlocks, ScaleBlocks] | None:
-    """The schedule of the first pass, its blocks, and the blocks of the amaxes that it leaves."""
+    """The first pass's schedule, the parts that it reduces, and which of the parts' amaxes share a scale."""
     batch, rows, columns, block_rows, block_columns = blocks = problem.blocks
     if block_columns >= _LONG_RUN and columns % block_columns == 0:
         part = min(block_columns, _LEAST_PART * ceil_div(blocks.elements, _LEAST_PART * _PARTS))

@@ -1,4 +1,4 @@
-"""Launching the schedules that reduce blocks: how many threads share one, and how much each takes."""
+"""Launching the schedules that reduce scale blocks: how many threads share one, and how much each takes."""
 
 from functools import cache
 from typing import Any
@@ -12,9 +12,9 @@ from quantplan_kernels.compile.recipe import Recipe
 
 WARP, LARGEST_TEAM, CLUSTER = 32, 1024, 8
 CPU_LANES, CPU_GROUPS = 16, 8
-_SMALL_TEAMS_BLOCK = 128  # threads in a block that several teams share
+_SMALL_TEAMS_CTA = 128  # threads in a CTA that several teams share
 _STEPS = 4  # vectors that a sweeping thread has in flight
-_COLUMN_WARPS, _COLUMN_STEPS = 8, 8  # few enough blocks then run at once for their strips to stay in L2
+_COLUMN_WARPS, _COLUMN_STEPS = 8, 8  # few enough CTAs then run at once for their strips to stay in L2
 
 
 def resident_lanes(job: Job, shape: str) -> int:
@@ -41,7 +41,7 @@ def groups(job: Job, backend: BackendKind, blocks: ScaleBlocks, constants: Const
     lanes = resident_lanes(job, "rows")
     each = resident_elements(job) // lanes
     recipe = _recipe(
-        job, "register_resident", threads=_SMALL_TEAMS_BLOCK, shape="rows", lanes=lanes, steps=1, blocks=each
+        job, "register_resident", threads=_SMALL_TEAMS_CTA, shape="rows", lanes=lanes, steps=1, blocks=each
     )
     return _in_teams(recipe, job, blocks, constants, _team(blocks.block_columns // lanes), each)
 
@@ -63,7 +63,7 @@ def _holding(job: Job, shape: str, blocks: ScaleBlocks, parts: int) -> tuple[Rec
     lanes = resident_lanes(job, shape)
     steps, vectors = resident_elements(job) // lanes, ceil_div(blocks.block_size // lanes, parts)
     recipe = _recipe(job, "register_resident", threads=LARGEST_TEAM, shape=shape, lanes=lanes, steps=steps, parts=parts)
-    has_threads_to_spare = blocks.scales * parts * vectors < FILLS_A_GPU * _SMALL_TEAMS_BLOCK
+    has_threads_to_spare = blocks.scales * parts * vectors < FILLS_A_GPU * _SMALL_TEAMS_CTA
     return recipe, min(vectors, LARGEST_TEAM) if has_threads_to_spare else ceil_div(vectors, steps)
 
 
@@ -105,6 +105,6 @@ def _team(threads: int) -> int:
 
 def _in_teams(recipe: Recipe, job: Job, blocks: ScaleBlocks, constants: Constants, team: int, each: int = 1) -> Launch:
     """A launch in which a team of `team` threads has `each` blocks."""
-    teams = _SMALL_TEAMS_BLOCK // team if team <= WARP else 1
+    teams = _SMALL_TEAMS_CTA // team if team <= WARP else 1
     arguments = {**blocks.arguments(), **constants, "team": divisor(team), "teams": teams}
     return Launch(recipe, ceil_div(blocks.scales, teams * each), job.operands, arguments, team * teams)

@@ -12,7 +12,7 @@ import numpy as np
 
 from quantplan.core.sku import PrecisionGuarantee
 from quantplan.interop.elements import TRAITS, ElementKind, arithmetic_of
-from quantplan.reference.dispatch import Array
+from quantplan.reference.dispatch import Array, rule
 from quantplan.reference.special import Real
 
 
@@ -28,7 +28,7 @@ class Truth(NamedTuple):
 
 @singledispatch
 def truth(desc: object, **inputs: Any) -> dict[str, Truth]:
-    raise TypeError(f"{type(desc).__name__} has exact results, or none: use `evaluate`")
+    raise TypeError(f"no true values are registered for {type(desc).__name__}")
 
 
 def _limits(element: ElementKind) -> Any:
@@ -52,7 +52,9 @@ def nearest(value: Array, element: ElementKind) -> Array:
     return np.asarray(np.rint(value / spacing) * spacing).astype(np.float64).astype(TRAITS[element].dtype)
 
 
-def rounded_truth(desc: Any, **inputs: Array) -> dict[str, Array]:
+@rule.register(object)
+def _rounded_truth(desc: Any, **inputs: Array) -> dict[str, Array]:
+    """The rule of every op that has none of its own."""
     return {name: nearest(one.value, desc.element) for name, one in truth(desc, **inputs).items()}
 
 

@@ -48,8 +48,8 @@ class Quantizer:
         return np.asarray(y).astype(TRAITS[self.desc.element].dtype)
 
 
-@rule.register
-def _(desc: affine.QuantizeDescriptor, input: Array, **scales: Any) -> dict[str, Array]:
+@rule.register(affine.QuantizeDescriptor)
+def quantize(desc: Quantization, input: Array, **scales: Any) -> dict[str, Array]:
     return {"output": codes.store(np.asarray(Quantizer(desc, **scales).quantize(input)), desc.quantized)}
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from quantplan.interop.elements import TRAITS, ElementKind
@@ -10,9 +11,7 @@ from quantplan.reference.dispatch import Array
 
 def nearest(x: Array, dtype: Any) -> Array:
     """The nearest finite value of a narrow float type, ties to the even code, by search. NaN stays NaN."""
-    values = (
-        np.arange(128, dtype=np.uint8)[: 8 if "float4" in np.dtype(dtype).name else 128].view(dtype).astype(x.dtype)
-    )
+    values = np.arange(2 ** (ml_dtypes.finfo(dtype).bits - 1), dtype=np.uint8).view(dtype).astype(x.dtype)
     values = values[np.isfinite(values)]
     midpoints = (values[:-1] + values[1:]) / 2
     below, above = (np.searchsorted(midpoints, np.abs(x), side) for side in ("left", "right"))

@@ -9,17 +9,11 @@ import numpy as np
 from quantplan.interop.elements import FP8, TRAITS
 from quantplan.ops import dynamic
 from quantplan.planning.quantization import Quantization
-from quantplan.reference import codes
-from quantplan.reference.affine import Quantizer
+from quantplan.reference.accuracy import widen
+from quantplan.reference.affine import quantize
 from quantplan.reference.blocks import block_extents, largest
 from quantplan.reference.dispatch import Array, rule
-
-_ACTIVATIONS = {
-    "relu": lambda x: np.maximum(x, 0),
-    "silu": lambda x: x / (1 + np.exp(-x)),
-    "gelu": lambda x: x / 2 * np.vectorize(math.erfc, [float])(-x / math.sqrt(2)),
-    "gelu_tanh": lambda x: x / (1 + np.exp(-math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))),
-}
+from quantplan.reference.unary import FUNCTIONS
 
 
 def computed_scales(desc: Quantization, mode: str, x: Array, scale_ub: Any = None) -> dict[str, Array]:
@@ -46,10 +40,6 @@ def _in_arithmetic(desc: Quantization, x: Array) -> Array:
     return np.array(x, np.float64 if desc.element == "f64" else np.float32)
 
 
-def _codes(desc: Quantization, x: Array, scales: dict[str, Any]) -> dict[str, Array]:
-    return {"output": codes.store(np.asarray(Quantizer(desc, **scales).quantize(x)), desc.quantized)}
-
-
 @rule.register
 def _(desc: dynamic.ComputedScale, input: Array, scale_ub: Any = None, valid_rows: Any = None) -> dict[str, Array]:
     counted = _in_arithmetic(desc, input)
@@ -57,7 +47,7 @@ def _(desc: dynamic.ComputedScale, input: Array, scale_ub: Any = None, valid_row
         rows = counted.reshape(math.prod(desc.shape[:-1]), math.prod(desc.shape[-1:]))
         rows[max(0, np.asarray(valid_rows).item()) :] = 0
     scales = computed_scales(desc, desc.mode, counted, scale_ub)
-    return scales | (_codes(desc, input, scales) if isinstance(desc, dynamic.DynamicQuantizeDescriptor) else {})
+    return scales | (quantize(desc, input, **scales) if isinstance(desc, dynamic.DynamicQuantizeDescriptor) else {})
 
 
 @rule.register
@@ -65,7 +55,7 @@ def _(
     desc: dynamic.GatedQuantizeDescriptor, gate: Array, up: Array, scale: Any = None, scale_ub: Any = None
 ) -> dict[str, Array]:
     """With `scale` given to a dynamic op, these are the codes for that scale."""
-    activated = _ACTIVATIONS[desc.activation](gate.astype(np.float64))
-    x = _in_arithmetic(desc, np.where(gate == -np.inf, 0, activated)) * _in_arithmetic(desc, up)
+    activated = FUNCTIONS[desc.activation].value(widen(gate).ravel()).reshape(gate.shape)
+    x = _in_arithmetic(desc, activated) * _in_arithmetic(desc, up)
     scales = computed_scales(desc, "symmetric", x, scale_ub) if desc.dynamic else {}
-    return scales | _codes(desc, x, scales if scale is None else {"scale": scale})
+    return scales | quantize(desc, x, scale=scales["scale"] if scale is None else scale)

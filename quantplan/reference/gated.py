@@ -3,8 +3,8 @@
 import numpy as np
 
 from quantplan.ops.gated import GatedActivationBackwardDescriptor, GatedActivationDescriptor
-from quantplan.reference.accuracy import Truth, rounded_truth, truth, widen
-from quantplan.reference.dispatch import Array, rule
+from quantplan.reference.accuracy import Truth, truth, widen
+from quantplan.reference.dispatch import Array
 from quantplan.reference.unary import FUNCTIONS, Function, gradient, sigmoid, sigmoid_slope
 
 GATES = {
@@ -29,7 +29,3 @@ def _(desc: GatedActivationBackwardDescriptor, dy: Array, x: Array) -> dict[str,
     halves = zip((dy * gate, gate, dy), gradient(GATES[desc.kind], dy * a, b), strict=False)
     value, function, factor = (np.concatenate(pair, desc.axis) for pair in halves)
     return {"dx": Truth(value, function, factor, is_gate=True)}
-
-
-rule.register(GatedActivationDescriptor, rounded_truth)
-rule.register(GatedActivationBackwardDescriptor, rounded_truth)

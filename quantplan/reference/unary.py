@@ -9,8 +9,8 @@ import numpy as np
 from quantplan.interop.elements import TRAITS, arithmetic_of
 from quantplan.ops.unary import Unary, UnaryBackwardDescriptor, UnaryDescriptor
 from quantplan.reference import special
-from quantplan.reference.accuracy import Truth, rounded_truth, truth, widen
-from quantplan.reference.dispatch import Array, rule
+from quantplan.reference.accuracy import Truth, truth, widen
+from quantplan.reference.dispatch import Array
 from quantplan.reference.special import PI, Real
 
 LN2, LN10 = np.log(Real(2)), np.log(Real(10))
@@ -196,7 +196,3 @@ def _(desc: UnaryBackwardDescriptor, **inputs: Array) -> dict[str, Truth]:
     dy, saved = (np.atleast_1d(widen(inputs[name])) for name in ("dy", function.reads))
     value, slope, *_ = gradient(function, dy, saved, *_params(desc))
     return {"dx": Truth(value.reshape(desc.shape), slope.reshape(desc.shape), dy.reshape(desc.shape), is_slope=True)}
-
-
-rule.register(UnaryDescriptor, rounded_truth)
-rule.register(UnaryBackwardDescriptor, rounded_truth)

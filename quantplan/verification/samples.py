@@ -45,7 +45,7 @@ def floats(rng: Random, shape: Shape, element: str, specials: float = 0.02) -> A
 
 def blocks_of_every_sort(rng: Random, desc: Granularity) -> Array:
     """Data whose blocks differ in size. Of many blocks, some are all zeros, of one sign, or hold a special value."""
-    shape, extents = scale_shape(desc, desc.shape), block_extents(desc)
+    shape, extents = scale_shape(desc), block_extents(desc)
 
     def per_block(values: Any) -> Array:
         return spread(values, desc.shape, extents)

@@ -176,8 +176,3 @@ def at_precision(formula: Formula, precision_bits: int) -> Formula:
             return formula(*operands)
 
     return evaluate
-
-
-def activation(kind: str, precision_bits: int) -> Callable[[Lanes], Lanes]:
-    """The forward formula of a kind that has no parameters."""
-    return at_precision(KINDS[kind].forward, precision_bits)

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from quantplan_kernels.dsl.lanes import Arguments, Lanes, f32
+from quantplan_kernels.dsl.lanes import Arguments, Lanes
 from quantplan_kernels.dsl.memory import from_word
 from quantplan_kernels.formats.numbers import FORMATS
-from quantplan_kernels.formulas import unary
 from quantplan_kernels.formulas.affine import Affine, FloatAffine, Grid
+from quantplan_kernels.formulas.unary import KINDS, at_precision
 from quantplan_kernels.jobs.elementwise import Elementwise
 from quantplan_kernels.jobs.lookup import LOOKUPS
 from quantplan_kernels.jobs.scaling import Source
@@ -54,7 +54,7 @@ def source(element: str, activation: str | None) -> Source:
     data = FORMATS[element]
     if activation is None:
         return Source([Tensor("input", data)], data.arithmetic)
-    function = unary.activation(activation, APPROXIMATE_BITS if data.arithmetic == f32 else 53)
+    function = at_precision(KINDS[activation].forward, APPROXIMATE_BITS)
     halves = [GappedTensor("gate", data), GappedTensor("up", data)]
     return Source(halves, data.arithmetic, lambda gate, up: function(gate) * up)
 

@@ -49,7 +49,7 @@ class ComputedScales:
 
 
 @dataclass(frozen=True)
-class Plane(Tensor):
+class ScratchTensor(Tensor):
     """One of the tensors that lie `plane_bytes` apart in the workspace."""
 
     number: int = 0
@@ -61,7 +61,9 @@ class Plane(Tensor):
 
 @dataclass(frozen=True)
 class KeptAmaxes:
-    planes: list[Plane]
+    """The rule that stores the amaxes themselves, for a second kernel to merge."""
+
+    planes: list[ScratchTensor]
 
     def decide(self, p: Arguments, amaxes: Amaxes) -> Amaxes:
         return amaxes
@@ -108,9 +110,9 @@ def _rule(mode: str, quantized: str, scale_element: str, division: str) -> Compu
     return ComputedScales(stored, small and small.ceiling, _SMALLEST_NORMAL[scale_element], mode == "symmetric")
 
 
-def _planes(arithmetic: DType, mode: str) -> list[Plane]:
+def _planes(arithmetic: DType, mode: str) -> list[ScratchTensor]:
     stored = FORMATS["f32" if arithmetic == f32 else "f64"]
-    return [Plane("workspace", stored, number=number) for number in range(_MEASURES[mode].amaxes)]
+    return [ScratchTensor("workspace", stored, number=number) for number in range(_MEASURES[mode].amaxes)]
 
 
 def _valid_elements(p: Arguments) -> Lanes:

@@ -1,6 +1,6 @@
 """The job of working out each block's scale from its elements, and then perhaps encoding them with it.
 
-All that a scale depends on is the block's *amaxes*: its largest magnitude, or its reach above and below zero. They
+All that a scale depends on is the block's *amaxes*: its largest magnitude, or the largest on each side of zero. They
 merge exactly and in any order, so no schedule and no number of threads changes a result.
 """
 

@@ -24,7 +24,7 @@ class Team(NamedTuple):
     column: Lanes
     down: Lanes
     across: Lanes
-    merge: Callable[[Amaxes], Amaxes]  # every member's amaxes, for every member
+    merge: Callable[[Amaxes], Amaxes]  # gives each member the amaxes of the whole team
     look_ahead: Callable[[Piece, bool], None] = lambda piece, encoding: None
 
 

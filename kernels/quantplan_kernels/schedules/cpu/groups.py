@@ -14,7 +14,7 @@ def schedule(job: Scaling, lanes: int, blocks: int) -> Callable[..., None]:
     """Blocks are equally long stretches of whole vectors. The last item may overlap the one before."""
 
     def side_by_side(amaxes: tuple[Lanes, ...]) -> Lanes:
-        """A vector of amaxes for each block as one lane for each."""
+        """Reduce each block's vector to its amax, and give those as the lanes of one vector."""
         x = join(amaxes)
         while len(x) > blocks:
             x = larger_amax(x[0::2], x[1::2])

@@ -1,4 +1,4 @@
-"""A team of threads holds a block in its registers from the amaxes to the codes, so that memory is read once."""
+"""A team of threads keeps a scale block in registers while its scale is computed, so that memory is read once."""
 
 from collections.abc import Callable
 from functools import reduce

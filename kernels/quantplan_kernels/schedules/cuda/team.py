@@ -1,4 +1,4 @@
-"""Threads that work on one block together, and how they merge their amaxes."""
+"""Threads that work on one scale block together, and how they merge their amaxes."""
 
 from functools import partial
 
