@@ -21,6 +21,7 @@ def choose(problem: GemmProblem) -> MmaConfig:
 
     Of equals the first wins, but CTAs that copy in one batch do better in halves, which overlap.
     """
+    problem = problem._replace(m=problem.m or 1)  # with no rows, it would name a kernel that nothing runs
     format, _, m, _, k, context = problem
     tokens = next(size for size in (8, 16, 32, 64) if m <= size or size == 64)
     scales = format.staged_scales(SPAN, k)
