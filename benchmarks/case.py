@@ -1,4 +1,4 @@
-"""One row of the benchmark: a problem, its data, and the same job as others do it."""
+"""One row of a memory-bound family: a problem, its data, and the same job as others do it."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -66,7 +66,6 @@ class Case:
     """Whether torch.compile is a peer."""
     uncaptured: tuple[str, ...] = ()
     """The peers that no CUDA graph can capture."""
-    preference: qp.PlanPreference = field(default_factory=qp.PlanPreference)
 
     def args(self, **operands: torch.Tensor) -> Any:
         return getattr(qp, type(self.desc).__name__.replace("Descriptor", "Args"))(**operands)

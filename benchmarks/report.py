@@ -1,92 +1,94 @@
-"""A run's figures as Markdown tables, each row beside its target."""
+"""Print a saved run, or publish its complete sections as CSV files, which replace those sections' alone."""
 
-from collections.abc import Iterable
-from itertools import groupby
-from math import prod
-from statistics import median
+import argparse
+import csv
+import json
+from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
-from benchmarks.case import GPU_SHAPE
+from tabulate import tabulate
 
-Row = dict[str, Any]
-COPY_BYTES = 4 * prod(GPU_SHAPE)  # bf16, read and written
+from benchmarks.rows import Row
+from benchmarks.sections import Run
 
-
-def report(run: dict[str, Any]) -> str:
-    parts, every = [run["machine"]], run["throughput"]
-    if run["device"] != "cpu":  # the copy comes first in each turn, when the driver may still be clearing freed memory
-        every = [row | {"copy": min(one["copy"] for one in every)} for row in every]
-    for family, group in groupby(every, lambda row: row["family"]):
-        rows = list(group)
-        table = _cpu_table(rows) if run["device"] == "cpu" else _gpu_table(rows)
-        parts.append(f"### {family}\n\nThe copy took {_us(median(row['copy'] for row in rows))} µs.\n\n{table}")
-    if steps := run["decode step"]:
-        rows = [[str(r["tokens"]), _us(r["dense"]), _us(r["time"]), f"{r['dense'] / r['time']:.2f}×"] for r in steps]
-        parts.append(f"### Decode step\n\n{_table(['Tokens', 'Dense µs', 'NF4 µs', 'Speed-up'], rows)}")
-    if run["overhead"]:
-        rows = [
-            [r["name"], _us(r["time"]), _us(r["limit"]), _verdict(r["time"] > (r["limit"] or 1e99))]
-            for r in run["overhead"]
-        ]
-        parts.append(f"### Host time\n\n{_table(['Call', 'µs', 'Target', 'Met'], rows)}")
-    return "\n\n".join(parts)
+RESULTS = Path(__file__).with_name("results")
+_LAST = "target", "met", "faults", "notes"
 
 
-def _gpu_table(rows: list[Row]) -> str:
-    def cells(row: Row) -> list[str]:
-        share = row["bytes"] / row["time"] / (COPY_BYTES / row["copy"])
-        missed = share < (row["target"] or 0) or _wrong_or_behind(row)
-        return [f"{share:.0%}", _targets(row, f"{row['target']:.0%}" if row["target"] else ""), _verdict(missed)]
-
-    return _throughput_table(rows, ["Of copy bandwidth", "Target", "Met"], map(cells, rows))
+def tables(run: Run) -> str:
+    every = {table: rows for name in run["sections"] for table, rows in _tables_of(run, name).items()}
+    return "\n\n".join(_markdown(table, every[table]) for table in sorted(every, key=lambda one: "means" in one))
 
 
-def _cpu_table(rows: list[Row]) -> str:
-    times = {row["name"]: row["time"] for row in rows}
+def summary(run: Run) -> str:
+    def counts(name: str, section: dict[str, Any]) -> Row:
+        met = [row["met"] for row in section["rows"]]
+        return {"section": name, "rows": len(met), "targets met": met.count("yes"), "missed": met.count("no")}
 
-    def cells(row: Row) -> list[str]:
-        in_f32 = row["name"].replace(" bf16", " f32").replace(" f16", " f32")
-        target, limit = f"{row['target']}×" if row["target"] else "", (row["target"] or 1e99) * row["copy"]
-        if row["target"] and in_f32 != row["name"] and in_f32 in times:
-            target, limit = "f32's time", times[in_f32]
-        return [
-            f"{row['time'] / row['copy']:.2f}×",
-            _targets(row, target),
-            _verdict(row["time"] > limit or _wrong_or_behind(row)),
-        ]
-
-    return _throughput_table(rows, ["Of the copy's time", "Target", "Met"], map(cells, rows))
+    return _markdown(f"{run.get('machine')}, {run['date']}", [counts(*each) for each in run["sections"].items()])
 
 
-def _throughput_table(rows: list[Row], headings: list[str], cells: Iterable[list[str]]) -> str:
-    peers = list(dict.fromkeys(peer for row in rows for peer in row["peers"]))
-    lines = [
-        [row["name"], _us(row["time"]), *(_us(row["peers"].get(peer)) for peer in peers), *more]
-        for row, more in zip(rows, cells, strict=True)
-    ]
-    return _table(["Case", "µs", *peers, *headings], lines)
+def faults(run: Run) -> list[str]:
+    """Sections that failed, and results of ours that were wrong or did not come."""
+    sections = run["sections"].items()
+    failed = [f"{name}: {section['failure']}" for name, section in sections if "failure" in section]
+    return failed + [f"{row['case']}: {row['faults']}" for _, one in sections for row in one["rows"] if row["faults"]]
 
 
-def _targets(row: Row, of_copy: str) -> str:
-    """The target beside the copy, and the most time beside each peer that has one."""
-    margins = [(peer, margin) for peer, margin in row["margins"].items() if peer == "any" or peer in row["peers"]]
-    return "; ".join(filter(None, [of_copy, *(f"{margin:.3g}× {peer}" for peer, margin in margins)]))
+def publish(run: Run, results: Path = RESULTS) -> list[Path]:
+    """The files written. A section that failed, or ran only some of its cases, keeps its old ones."""
+    written = []
+    for name in [name for name, section in run["sections"].items() if "seconds" in section and not run["cases"]]:
+        for table, rows in _tables_of(run, name).items():
+            path = results / run["card"] / f"{table}.csv"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("w", encoding="utf-8", newline="") as file:
+                lines = [row | {"machine": run["machine"], "date": run["date"]} for row in rows]
+                csv.writer(file, lineterminator="\n").writerows(_cells(lines))
+            written.append(path)
+    return written
 
 
-def _wrong_or_behind(row: Row) -> bool:
-    margins = row["margins"]
-    return not row["right"] or any(
-        row["time"] > time * margins.get(peer, margins.get("any", 1e99)) for peer, time in row["peers"].items()
-    )
+def _tables_of(run: Run, name: str) -> dict[str, list[Row]]:
+    found = defaultdict(list)
+    for row in run["sections"][name]["rows"]:
+        found[f"{name}-{row['table']}" if "table" in row else name].append(row)
+    return found
 
 
-def _us(time: float | None) -> str:
-    return "" if time is None else f"{time:,.{1 if time < 100 else 0}f}"
+def _cells(rows: list[Row]) -> list[list[str]]:
+    """The headings and then each row, without the columns that are empty."""
+    used = {heading: None for row in rows for heading, value in row.items() if value not in (None, "")}
+    last = [heading for heading in (*_LAST, "machine", "date") if heading in used]
+    headings = [heading for heading in used if heading not in (*last, "table")] + last
+    return [headings, *([_text(row.get(heading)) for heading in headings] for row in rows)]
 
 
-def _verdict(missed: bool) -> str:
-    return "**no**" if missed else "yes"
+def _text(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+    return "" if value is None else str(value)
 
 
-def _table(headings: list[str], rows: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (headings, ["---"] * len(headings), *rows))
+def _markdown(title: str, rows: list[Row]) -> str:
+    headings, *lines = _cells(rows)
+    return f"### {title}\n\n{tabulate(lines, headings, 'github', disable_numparse=True)}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
+    parser.add_argument("figures", type=Path, help="what `python -m benchmarks --json` saved")
+    parser.add_argument("--publish", action="store_true", help="write to benchmarks/results")
+    given = parser.parse_args()
+    run = json.loads(given.figures.read_text())
+    if not given.publish:
+        print(tables(run), summary(run), sep="\n\n")
+    elif written := publish(run):
+        print(*written, sep="\n")
+    else:
+        parser.error(f"{given.figures} has no complete section")
+
+
+if __name__ == "__main__":
+    main()

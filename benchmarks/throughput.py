@@ -1,40 +1,43 @@
-"""Time each case beside the copy and its peers, after checking its result.
+"""Time each case of a memory-bound family beside the copy and its peers, after checking its result.
 
 Compiling takes far longer than timing. So for a GPU, several processes compile at once, and take turns to use it.
 """
 
 import os
-import re
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from importlib import import_module
+from math import inf, prod
 from multiprocessing import get_context
-from pkgutil import iter_modules
-from typing import Any
+from multiprocessing.pool import Pool
+from typing import Any, NamedTuple
 
 import torch
 
 import quantplan as qp
-from benchmarks import families
 from benchmarks.case import CPU_SHAPE, GPU_SHAPE, Case, Tensors, allocate
-from benchmarks.timing import cpu_time, default_stream_time, gpu_time
+from benchmarks.rows import Notes, Options, Row, Target, verdict
+from benchmarks.timing import PAST_CACHE, bring_clocks_up, cpu_time, default_stream_time, gpu_time
 
-FAMILIES = [module.name for module in iter_modules(families.__path__)]
-PAST_CACHE = 256 * 2**20  # bytes to rotate over
 MOST_SETS = 64  # which leaves the smallest problems in the cache, as they would be in a model
 BYTES_FOR_A_WORKER = 6 * 2**30
 
 _turn: AbstractContextManager[Any] = nullcontext()
 
 
+class Figures(NamedTuple):
+    time: float
+    peers: dict[str, float | None]
+    bytes_moved: int  # the operands', with an input counted twice if its scale must be known before it is read
+    notes: Notes
+
+
 @cache
-def cases(device: str, pattern: str) -> list[tuple[str, Case]]:
-    suite = "cpu_cases" if device == "cpu" else "gpu_cases"
-    modules = {family: import_module(f"benchmarks.families.{family}") for family in FAMILIES}
-    every = [(family, case) for family, module in modules.items() for case in getattr(module, suite)()]
-    return [(family, case) for family, case in every if re.search(pattern, f"{family} {case.name}")]
+def cases(family: str, options: Options) -> list[Case]:
+    module = import_module(f"benchmarks.families.{family}")
+    every = module.cpu_cases() if options.device == "cpu" else module.gpu_cases()
+    return [case for case in every if options.wants(case.name)]
 
 
 def copy_time(device: str) -> float:
@@ -61,16 +64,58 @@ def our_calls(case: Case, plan: qp.Plan, sets: list[Tensors]) -> tuple[list[Call
     return calls, all(case.agrees(outputs[0][name], expected) for name, expected in case.formula(**sets[0]).items())
 
 
-def measure(device: str, pattern: str, *, compile_: bool) -> Iterator[dict[str, Any]]:
-    row, numbers = partial(_row, device, pattern, compile_), range(len(cases(device, pattern)))
-    if device == "cpu":
-        yield from map(row, numbers)
-        return
+def measure(family: str, options: Options) -> Iterator[Row]:
+    every, timed = cases(family, options), partial(_timed, family, options)
+    if options.device == "cpu":
+        times: dict[str, float] = {}
+        for number, case in enumerate(every):
+            figures = timed(number)
+            times[case.name] = figures.time
+            yield _row(case, figures, *_beside_cpu_copy(case, figures, times))
+    elif every:
+        bandwidth = _copy_bandwidth()
+        for case, figures in zip(every, _pool().imap(timed, range(len(every))), strict=True):
+            share = figures.bytes_moved / figures.time / bandwidth
+            wanted = [Target(f"{case.target:.0%} of copy", share >= case.target)] if case.target else []
+            yield _row(case, figures, {"of copy bandwidth": f"{share:.0%}"}, wanted)
+
+
+def _beside_cpu_copy(case: Case, figures: Figures, times: dict[str, float]) -> tuple[Row, list[Target]]:
+    """A 16-bit type's target is the time of the same case in f32."""
+    copy, in_f32 = copy_time("cpu"), case.name.replace(" bf16", " f32").replace(" f16", " f32")
+    cells = {"of the copy's time": figures.time / copy}
+    if case.target and in_f32 != case.name and in_f32 in times:
+        return cells, [Target("f32's time", figures.time <= times[in_f32])]
+    return cells, [Target(f"{case.target}× the copy's time", figures.time <= case.target * copy)] if case.target else []
+
+
+def _row(case: Case, figures: Figures, beside_copy: Row, wanted: list[Target]) -> Row:
+    times = {peer: time for peer, time in figures.peers.items() if time}
+    for peer, margin in case.peer_margins.items():
+        others = [time for name, time in times.items() if name not in case.peer_margins]
+        best = min(others, default=inf) if peer == "any" else times.get(peer, inf)
+        if best < inf:
+            text = f"{margin:.3g}× the time of {'any peer' if peer == 'any' else peer}"
+            wanted = [*wanted, Target(text, figures.time <= margin * best)]
+    cells = {"case": case.name, "µs": figures.time, **beside_copy, **{f"{peer} µs": t for peer, t in times.items()}}
+    return cells | verdict(wanted, figures.notes)
+
+
+@cache
+def _copy_bandwidth() -> float:
+    """Bytes in a microsecond, read and written."""
+    bring_clocks_up("cuda")
+    time = min(copy_time("cuda") for _ in range(5))
+    torch.cuda.empty_cache()
+    return 2 * prod(GPU_SHAPE) * torch.bfloat16.itemsize / time
+
+
+@cache
+def _pool() -> Pool:
     room = torch.cuda.mem_get_info()[0] // BYTES_FOR_A_WORKER
-    workers, context = max(1, min(len(os.sched_getaffinity(0)) - 2, room, len(numbers))), get_context("spawn")
+    workers, context = max(1, min(len(os.sched_getaffinity(0)) - 2, room)), get_context("spawn")
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    with context.Pool(workers, _start_worker, (context.RLock(), context.Barrier(workers))) as pool:
-        yield from pool.imap(row, numbers)
+    return context.Pool(workers, _start_worker, (context.RLock(), context.Barrier(workers)))
 
 
 def _start_worker(turn: AbstractContextManager[Any], all_started: Any) -> None:
@@ -80,32 +125,30 @@ def _start_worker(turn: AbstractContextManager[Any], all_started: Any) -> None:
     all_started.wait()
 
 
-def _row(device: str, pattern: str, compile_: bool, number: int) -> dict[str, Any]:
-    family, case = cases(device, pattern)[number]
-    plan = qp.select(case.desc, case.preference, device=device)
+def _timed(family: str, options: Options, number: int) -> Figures:
+    case, notes = cases(family, options)[number], Notes()
+    plan = qp.select(case.desc, device=options.device)
     peers = {"eager": case.formula, **case.peers} if case.eager else {**case.peers}
-    if compile_ and case.compiled:
-        try:
-            peers["compile"] = _compiled(case, plan)
-        except torch._dynamo.exc.TorchDynamoException as error:
-            print(f"torch.compile fails on {case.name}: {str(error)[:300]}", file=sys.stderr)
+    if options.torch_compile and case.compiled and (made := notes.attempt("compile", partial(_compiled, case, plan))):
+        peers["compile"] = made
     with _turn:
-        figures = _figures(case, plan, peers)
+        figures = _figures(case, plan, peers, notes)
         torch.cuda.empty_cache()
-    about = {"family": family, "name": case.name, "variant": plan.sku.variant, "bytes": plan.cost.bytes_moved}
-    return about | figures | {"target": case.target, "margins": case.peer_margins}
+    return figures
 
 
-def _figures(case: Case, plan: qp.Plan, peers: dict[str, Callable[..., Any]]) -> dict[str, Any]:
-    clock, copy = cpu_time if plan.device == "cpu" else gpu_time, copy_time(plan.device)
-    sets = input_sets(case, plan)
-    calls, right = our_calls(case, plan, sets)
-    time = clock(calls)
+def _figures(case: Case, plan: qp.Plan, peers: dict[str, Callable[..., Any]], notes: Notes) -> Figures:
+    sets, clock = input_sets(case, plan), cpu_time if plan.device == "cpu" else gpu_time
     clocks = {} if plan.device == "cpu" else dict.fromkeys(case.uncaptured, default_stream_time)
+    calls, right = our_calls(case, plan, sets)
+    notes.faults += [] if right else ["a wrong result"]
+    bring_clocks_up(plan.device, 0.02)
+    time = clock(calls)
     times = {
-        name: clocks.get(name, clock)([partial(peer, **inputs) for inputs in sets]) for name, peer in peers.items()
+        name: notes.attempt(name, partial(clocks.get(name, clock), [partial(peer, **inputs) for inputs in sets]))
+        for name, peer in peers.items()
     }
-    return {"right": right, "time": time, "copy": copy, "peers": times}
+    return Figures(time, times, plan.cost.bytes_moved, notes)
 
 
 def _compiled(case: Case, plan: qp.Plan) -> Callable[..., Tensors]:

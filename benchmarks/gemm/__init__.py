@@ -1,0 +1,1 @@
+"""GEMMs on packed weights, beside the dense GEMM and their peers."""

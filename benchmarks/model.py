@@ -1,0 +1,144 @@
+"""A transformers Llama of 8B's sizes with random weights, in NF4 beside dense bf16 and bitsandbytes.
+
+The embeddings and the head stay dense, as they do in bitsandbytes' checkpoints.
+"""
+
+import copy
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+import quantplan.torch as qt
+from benchmarks.families.nf4 import bitsandbytes
+from benchmarks.gemm.operands import rehearse_backward
+from benchmarks.gemm.points import Point
+from benchmarks.precompile import Rehearsal
+from benchmarks.rows import Notes, Options, Row, at_least, speed_over, verdict
+from benchmarks.timing import bring_clocks_up, card, gpu_time, wall_times
+
+SIZES = {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+}
+_PROMPT = 16  # tokens
+_NF4_ERROR = 0.15  # of a layer's output; rounding normal weights to NF4 costs about 0.09
+
+
+def _generate(model: Any, ids: torch.Tensor) -> None:
+    prompt, count = ids[:, :_PROMPT], ids.shape[1]
+    lengths = {"min_new_tokens": count, "max_new_tokens": count}
+    model.generate(prompt, attention_mask=torch.ones_like(prompt), do_sample=False, pad_token_id=0, **lengths)
+
+
+@torch.no_grad()
+def _forward(model: Any, ids: torch.Tensor) -> torch.Tensor:
+    return model(ids, use_cache=True).logits
+
+
+def _forward_and_backward(model: Any, ids: torch.Tensor) -> None:
+    """Weights are frozen, so the gradient is the embeddings'."""
+    embedded = model.get_input_embeddings()(ids).requires_grad_()
+    model(inputs_embeds=embedded, labels=ids, use_cache=False).loss.backward()
+
+
+class Workload(NamedTuple):
+    what: str
+    run: Callable[[Any, torch.Tensor], object]
+    tokens: int
+    over_dense: float  # the target on an H100
+
+    @property
+    def name(self) -> str:
+        return f"{self.what}, {self.tokens} token{'s' * (self.tokens > 1)}"
+
+
+WORKLOADS = (
+    Workload("eager generate", _generate, 24, 0.95),
+    *(Workload("forward and backward", _forward_and_backward, *each) for each in ((512, 0.8), (2048, 0.9))),
+    *(Workload("forward under a CUDA graph", _forward, *each) for each in ((1, 1.8), (128, 1.2), (256, 0.95))),
+)
+
+
+def rehearsals(section: str, options: Options) -> Iterator[Rehearsal]:
+    width, inner = SIZES["hidden_size"], SIZES["intermediate_size"]
+    keys = width * SIZES["num_key_value_heads"] // SIZES["num_attention_heads"]
+    for m in (_PROMPT, *(one.tokens for one in WORKLOADS if one.run is not _generate)):
+        trains = any(one.tokens == m and one.run is _forward_and_backward for one in WORKLOADS)
+        for n, k in ((width, width), (keys, width), (inner, width), (width, inner)):
+            point = Point("NF4", "bf16", m, n, k)
+            yield Rehearsal(point, partial(rehearse_backward if trains else Point.plan, point, options.device))
+
+
+def measure(section: str, options: Options) -> Iterator[Row]:
+    device, absent = options.device, Notes()
+    dense = _llama(device)
+    models = {"dense": dense, "ours": _swapped(dense, qt.Nf4Linear.from_linear)}
+    if theirs := absent.attempt("bitsandbytes", partial(_swapped, dense, _in_bitsandbytes)):
+        models["bitsandbytes"] = theirs
+    for workload in (one for one in WORKLOADS if options.wants(one.name)):
+        notes = copy.deepcopy(absent)
+        notes.attempt("ours", partial(_check, models["ours"], dense, workload.tokens), ours=True)
+        times = _times(workload, models, device, notes)
+        over = {name: speed_over(times.get(name), times.get("ours")) for name in ("dense", "bitsandbytes")}
+        wanted = [at_least(over["dense"], workload.over_dense, "dense")]
+        if workload.run is _forward_and_backward:
+            wanted.append(at_least(over["bitsandbytes"], 1, "bitsandbytes"))
+        row = {f"{name} ms".removeprefix("ours "): time and time / 1e3 for name, time in times.items()}
+        row |= {f"speed over {name}": speed for name, speed in over.items()}
+        yield {"case": workload.name} | row | verdict(wanted if card(device) == "H100" else [], notes)
+    del dense, models, theirs
+    torch.cuda.empty_cache()
+
+
+def _times(workload: Workload, models: dict[str, nn.Module], device: str, notes: Notes) -> dict[str, float | None]:
+    def attempt(name: str, function: Callable[[], Any]) -> Any:
+        return notes.attempt(name, function, ours=name != "bitsandbytes")
+
+    ids = torch.randint(1, SIZES["vocab_size"], (1, workload.tokens), device=device)
+    calls = {name: partial(workload.run, model, ids) for name, model in models.items()}
+    calls = {name: call for name, call in calls.items() if attempt(name, partial(wall_times, {name: call}, device, 1))}
+    bring_clocks_up(device)
+    if workload.run is _forward:
+        return {name: attempt(name, partial(gpu_time, [call], least=1)) for name, call in calls.items()}
+    return {**wall_times(calls, device, rounds=3)}
+
+
+def _llama(device: str) -> nn.Module:
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(LlamaConfig(**SIZES), dtype=torch.bfloat16)
+    return model.eval().requires_grad_(False)
+
+
+def _swapped(dense: nn.Module, convert: Callable[[nn.Linear], nn.Module]) -> nn.Module:
+    sharing_weights = copy.deepcopy(dense, {id(parameter): parameter for parameter in dense.parameters()})
+    return qt.swap_linears(sharing_weights, convert, skip="lm_head")
+
+
+def _in_bitsandbytes(linear: nn.Linear) -> nn.Module:
+    if bitsandbytes is None:
+        raise ModuleNotFoundError("it is not installed")
+    plain_nf4 = {"quant_type": "nf4", "compress_statistics": False}
+    sizes, weight = (linear.in_features, linear.out_features), linear.weight.data
+    layer = bitsandbytes.nn.Linear4bit(*sizes, bias=False, compute_dtype=weight.dtype, device="meta", **plain_nf4)
+    layer.weight = bitsandbytes.nn.Params4bit(weight, requires_grad=False, module=layer, **plain_nf4).to(weight.device)
+    return layer
+
+
+@torch.no_grad()
+def _check(packed: Any, dense: Any, tokens: int) -> None:
+    """Layer by layer, in the first block: the logits of two deep random models drift apart however right both are."""
+    for name, linear in dense.model.layers[0].named_modules():
+        if isinstance(linear, nn.Linear):
+            x = torch.randn(tokens, linear.in_features, dtype=linear.weight.dtype, device=linear.weight.device)
+            expected = linear(x).float()
+            if not (packed.model.layers[0].get_submodule(name)(x) - expected).norm() < _NF4_ERROR * expected.norm():
+                raise ArithmeticError(f"a wrong result from {name}")

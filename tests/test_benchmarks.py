@@ -1,0 +1,52 @@
+"""The benchmark's arithmetic and bookkeeping. Nothing here is timed."""
+
+from pathlib import Path
+
+import pytest
+
+from benchmarks import report
+from benchmarks.gemm import targets
+from benchmarks.gemm.points import Point
+from benchmarks.rows import Notes, at_least, verdict
+
+
+def test_a_verdict_needs_a_target_and_a_measurement() -> None:
+    assert verdict([])["met"] == ""
+    assert verdict([at_least(1.2, 1, "dense")])["met"] == "yes"
+    assert verdict([at_least(1.2, 1, "dense"), at_least(None, 0.8, "ggml")])["met"] == ""
+    assert verdict([at_least(0.9, 1, "dense"), at_least(None, 0.8, "ggml")])["met"] == "no"
+
+
+@pytest.mark.parametrize(("ours", "met"), [(True, "no"), (False, "yes")])
+def test_only_our_own_failure_misses_a_target(ours: bool, met: str) -> None:
+    notes = Notes()
+    assert notes.attempt("it", lambda: 1 / 0, ours=ours) is None
+    row = verdict([at_least(2, 1, "dense")], notes)
+    assert (row["met"], row["faults" if ours else "notes"]) == (met, "it not measured: division by zero")
+
+
+def test_the_target_runs_straight_in_log_m() -> None:
+    assert targets.four_bit_mean("H100", 128) == pytest.approx(1.45)
+    assert targets.four_bit_mean("H100", 181) == pytest.approx((1.45 + 1) / 2, abs=1e-3)
+    assert targets.four_bit_mean("A100", 128) is None
+
+
+def test_other_candidates_are_read_from_the_explanation() -> None:
+    point = Point("NF4", "bf16", 8, 4096, 4096)
+    others = point.other_variants("sm_90")
+    assert "cublas" in others
+    assert point.plan("sm_90").sku.variant not in others
+    assert [point.plan("sm_90", variant).sku.variant for variant in others] == others
+
+
+def test_publishing_replaces_only_complete_sections(tmp_path: Path) -> None:
+    def run(time: float, cases: str = "", **endings: dict[str, object]) -> dict[str, object]:
+        sections = {name: {"rows": [{"case": "one", "µs": time}], **ending} for name, ending in endings.items()}
+        return {"card": "cpu", "machine": "here", "date": "today", "cases": cases, "sections": sections}
+
+    done = {"seconds": 1}
+    report.publish(run(1.0, a=done, b=done, c=done), tmp_path)
+    report.publish(run(2.0, a=done, b={"failure": "a fault"}), tmp_path)
+    report.publish(run(3.0, "some", c=done), tmp_path)
+    lines = [path.read_text(encoding="utf-8").splitlines()[1] for path in sorted(tmp_path.glob("cpu/*.csv"))]
+    assert lines == ["one,2.00,here,today", "one,1.00,here,today", "one,1.00,here,today"]
