@@ -7,6 +7,7 @@ from operator import or_
 from typing import Any, Protocol
 
 from quantplan_kernels.dsl.lanes import Arguments, DType, Lanes, i64
+from quantplan_kernels.dsl.memory import from_word
 from quantplan_kernels.dsl.primitives import lane_numbers, where
 from quantplan_kernels.jobs.tensors import Tensor
 
@@ -18,6 +19,20 @@ class Context(Protocol):
 
     def fetch(self, p: Arguments, index: Lanes, lanes: int) -> Callable[[], Any]:
         """Start the loads for `lanes` elements. The function returned does the rest, which must wait for them."""
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """The context of a job with no scales: the launch arguments `parameter0` and onwards, if it has any."""
+
+    count: int
+    dtype: DType
+
+    def misalignment(self, p: Arguments, lanes: int) -> int:
+        return 0
+
+    def fetch(self, p: Arguments, index: Lanes, lanes: int) -> Callable[[], list[Lanes]]:
+        return lambda: [from_word(getattr(p, f"parameter{i}"), self.dtype) for i in range(self.count)]
 
 
 @dataclass(frozen=True)

@@ -1,33 +1,17 @@
 """The jobs of the unary and the gated ops."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import inf
 
-from quantplan_kernels.dsl.lanes import Arguments, DType, Lanes, constant, i64, u64
-from quantplan_kernels.dsl.memory import from_word
+from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, i64, u64
 from quantplan_kernels.dsl.primitives import absolute, branch, lane_numbers, where
 from quantplan_kernels.formats.numbers import FORMATS
 from quantplan_kernels.formulas.unary import GATES, KINDS, Formula, at_precision
-from quantplan_kernels.jobs.elementwise import Elementwise
+from quantplan_kernels.jobs.elementwise import Elementwise, Parameters
 from quantplan_kernels.jobs.tensors import GappedTensor, Tensor
 from quantplan_kernels.math.division import divide
 
 SIGNIFICAND_BITS = {"bf16": 8, "f16": 11, "f32": 24, "f64": 53}
-
-
-@dataclass(frozen=True)
-class Parameters:
-    """The launch arguments `parameter0` and onwards."""
-
-    count: int
-    dtype: DType
-
-    def misalignment(self, p: Arguments, lanes: int) -> int:
-        return 0
-
-    def fetch(self, p: Arguments, index: Lanes, lanes: int) -> Callable[[], list[Lanes]]:
-        return lambda: [from_word(getattr(p, f"parameter{i}"), self.dtype) for i in range(self.count)]
 
 
 class RaggedTensor(GappedTensor):
