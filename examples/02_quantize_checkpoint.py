@@ -1,6 +1,8 @@
 """Quantize every matrix of a safetensors checkpoint, and print the SKUs, the error and the bandwidth. Needs torch."""
 
 import argparse
+import json
+import re
 import time
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -20,14 +22,26 @@ FLOATS = {"F16", "BF16", "F32", "F64"}
 CODES = {"s8": torch.int8, "u8": torch.uint8, "s4": torch.uint8, "u4": torch.uint8}
 CODES |= {"fp8e4m3": torch.float8_e4m3fn, "fp8e5m2": torch.float8_e5m2}
 REPEATS = 10
+DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available(), *(f"cuda:{one}" for one in range(torch.cuda.device_count()))]
+
+
+def shards(folder: Path) -> list[Path]:
+    """Its files, and those that an index or a name such as `model-00001-of-00003.safetensors` says should be there."""
+    names = {file.name for file in folder.glob("*.safetensors")}
+    for numbered in [*filter(None, (re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.safetensors", name) for name in names))]:
+        stem, count = numbered.groups()
+        names |= {f"{stem}-{number:05}-of-{count}.safetensors" for number in range(1, int(count) + 1)}
+    for index in folder.glob("*.safetensors.index.json"):
+        names |= {*json.loads(index.read_text()).get("weight_map", {}).values()}
+    return [folder / name for name in sorted(names)]
 
 
 def matrices(checkpoint: str) -> list[tuple[Any, str]]:
     """Each float matrix's open file and name."""
     path = Path(checkpoint).expanduser()
     if not path.exists() and path.suffix != ".safetensors":
-        path = Path(snapshot_download(checkpoint, allow_patterns="*.safetensors"))
-    files = [safe_open(file, "pt") for file in (sorted(path.glob("*.safetensors")) if path.is_dir() else [path])]
+        path = Path(snapshot_download(checkpoint, allow_patterns=["*.safetensors", "*.safetensors.index.json"]))
+    files = [safe_open(file, "pt") for file in (shards(path) if path.is_dir() else [path])]
     entries = [(file, name, file.get_slice(name)) for file in files for name in file.keys()]  # noqa: SIM118
     return [(file, name) for file, name, one in entries if len(one.get_shape()) == 2 and one.get_dtype() in FLOATS]
 
@@ -72,8 +86,10 @@ def main() -> None:
     parser.add_argument("checkpoint", help="a .safetensors file, a folder of them, or a model's name on the hub")
     parser.add_argument("--quantized", default="s8", type=str.lower, choices=CODES)
     parser.add_argument("--group-size", type=int, help="weights under one scale; by default, a row")
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", type=torch.device)
+    parser.add_argument("--device", default="cuda" if "cuda" in DEVICES else "cpu", choices=DEVICES)
     options = parser.parse_args()
+    if options.group_size is not None and options.group_size < 1:
+        parser.error("--group-size must be at least 1")
     try:
         found = matrices(options.checkpoint)
     except (OSError, ValueError, SafetensorError) as error:

@@ -1,6 +1,7 @@
 """Decode every tensor of a GGUF file, straight from the memory-mapped file, and print the formats and the speed."""
 
 import argparse
+import re
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -17,6 +18,18 @@ from rich.table import Table
 import quantplan as qp
 from quantplan.interop.elements import TRAITS
 from quantplan.reference import evaluate
+
+
+def tensors_of(file: Path) -> list[gguf.ReaderTensor]:
+    """A split model's parts are named like `model-00001-of-00003.gguf`, and any of them stands for them all."""
+    reader = gguf.GGUFReader(file)
+    field = reader.get_field(gguf.Keys.Split.LLM_KV_SPLIT_COUNT)
+    if not field or (count := field.contents()) < 2:
+        return reader.tensors
+    if not (named := re.fullmatch(r"(.*)-\d{5}-of-\d{5}\.gguf", file.name)):
+        raise ValueError(f"it is one of {count} parts, and its name does not lead to the others")
+    parts = [file.with_name(f"{named[1]}-{number:05}-of-{count:05}.gguf") for number in range(1, count + 1)]
+    return [tensor for part in parts for tensor in gguf.GGUFReader(part).tensors]
 
 
 def seconds(call: Callable[[], None], wait: Callable[[], None] = lambda: None) -> float:
@@ -61,13 +74,19 @@ def main() -> None:
     parser.add_argument("--check", action="store_true", help="compare every tensor with the gguf package's values")
     options = parser.parse_args()
     try:
-        reader = gguf.GGUFReader(options.file)
+        nothing = qp.GgufDequantizeDescriptor(format="Q8_0", element="f32", shape=(0, 32))
+        if qp.select(nothing, device=options.device).device.startswith("sm_"):
+            parser.error(f"--device: {options.device} is an architecture, on which nothing can run")
+    except qp.QuantPlanError as error:
+        parser.error(str(error))
+    try:
+        tensors = tensors_of(options.file)
     except (OSError, ValueError, IndexError) as error:
         parser.error(f"{options.file} is not a readable GGUF file: {error}")
 
     totals: dict[str, Any] = defaultdict(Counter)
     checked = 0
-    for tensor in track(reader.tensors, "Decoding", console=Console(stderr=True)):
+    for tensor in track(tensors, "Decoding", console=Console(stderr=True)):
         total = totals[tensor.tensor_type.name]
         total.update(tensors=1, weights=int(tensor.n_elements), bytes=int(tensor.n_bytes))
         if gguf.GGML_QUANT_SIZES[tensor.tensor_type][0] == 1:

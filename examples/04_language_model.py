@@ -10,12 +10,14 @@ import torch
 from rich.console import Console
 from rich.progress import track
 from rich.table import Table
+from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import quantplan.torch as qt
 
 WINDOW = 256  # tokens
 HEAD = "lm_head"  # it shares the embedding's weights, so packing it would only add to them
+DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available(), *(f"cuda:{one}" for one in range(torch.cuda.device_count()))]
 
 
 def with_bitsandbytes(linear: torch.nn.Linear) -> torch.nn.Linear:
@@ -52,15 +54,20 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="UTF-8 text for the perplexity; by default, some of Python's manual")
     parser.add_argument("--windows", type=int, default=8, help=f"how many stretches of {WINDOW} tokens to score")
     parser.add_argument("--element", default="float32", choices=["float32", "bfloat16", "float16"])
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", type=torch.device)
+    parser.add_argument("--device", default="cuda" if "cuda" in DEVICES else "cpu", choices=DEVICES)
     parser.add_argument("--bitsandbytes", action="store_true", help="compare with its NF4")
     options = parser.parse_args()
     try:
         text = options.text.read_text("utf-8-sig") if options.text else topics["execmodel"] + topics["objects"]
         tokenizer = AutoTokenizer.from_pretrained(options.model)
-        dense = AutoModelForCausalLM.from_pretrained(options.model, dtype=options.element).to(options.device)
-    except (OSError, ValueError) as error:
-        parser.error(str(error))
+        dense, report = AutoModelForCausalLM.from_pretrained(
+            options.model, dtype=options.element, output_loading_info=True
+        )
+    except (OSError, ValueError, SafetensorError) as error:
+        parser.error(" ".join(str(error).split()))
+    if missing := report["missing_keys"]:
+        parser.error(f"{options.model} lacks {len(missing)} of its tensors, such as {min(missing)}")
+    dense.to(options.device)
     tokens, prompt = (tokenizer(one, return_tensors="pt").to(options.device) for one in (text, options.prompt))
     if options.windows < 1 or tokens.input_ids.numel() < WINDOW:
         parser.error(f"the perplexity needs at least one window of {WINDOW} tokens")

@@ -10,6 +10,7 @@ from torch.nn.functional import cross_entropy, linear
 import quantplan.torch as qt
 
 Rounding = Callable[[Tensor], Tensor]
+DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available(), *(f"cuda:{one}" for one in range(torch.cuda.device_count()))]
 
 
 def by_torch(limit: int) -> Rounding:
@@ -27,7 +28,7 @@ def by_quantplan(quantized: str) -> Rounding:
     return qt.FakeQuantize(kind="per_token", quantized=quantized, division="reciprocal")  # which is torch's rule
 
 
-def train(round_weight: Rounding, round_activation: Rounding, steps: int, device: torch.device) -> list[float]:
+def train(round_weight: Rounding, round_activation: Rounding, steps: int, device: str) -> list[float]:
     """The loss at each step, on the way to telling which of ten random directions a point is nearest to."""
     torch.manual_seed(0)
     directions = torch.randn(64, 10, device=device)
@@ -50,7 +51,7 @@ def train(round_weight: Rounding, round_activation: Rounding, steps: int, device
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", type=torch.device)
+    parser.add_argument("--device", default="cuda" if "cuda" in DEVICES else "cpu", choices=DEVICES)
     options = parser.parse_args()
     if options.steps < 1:
         parser.error("--steps must be at least 1")

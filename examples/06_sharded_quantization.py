@@ -15,9 +15,10 @@ import quantplan as qp
 
 SHARDS = 2
 CODES = {"kind": "per_tensor", "element": "bf16", "quantized": "fp8e4m3"}
+DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available(), *(f"cuda:{one}" for one in range(torch.cuda.device_count()))]
 
 
-def whole_tensor(rows: int, device: torch.device) -> torch.Tensor:
+def whole_tensor(rows: int, device: str) -> torch.Tensor:
     """Its rows grow, so that the shards' own scales differ."""
     values = torch.randn(rows, 1024, generator=torch.Generator().manual_seed(0))
     return (values * torch.arange(1, rows + 1)[:, None]).to(device, torch.bfloat16)
@@ -36,7 +37,7 @@ def quantize_shard(shard: torch.Tensor) -> torch.Tensor:
     return codes
 
 
-def work(rank: int, meeting_place: Path, rows: int, device: torch.device) -> None:
+def work(rank: int, meeting_place: Path, rows: int, device: str) -> None:
     distributed.init_process_group("gloo", meeting_place.as_uri(), rank=rank, world_size=SHARDS)
     whole = whole_tensor(rows, device)
     codes = quantize_shard(whole.tensor_split(SHARDS)[rank])
@@ -52,8 +53,10 @@ def work(rank: int, meeting_place: Path, rows: int, device: torch.device) -> Non
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=4097)
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", type=torch.device)
+    parser.add_argument("--device", default="cuda" if "cuda" in DEVICES else "cpu", choices=DEVICES)
     options = parser.parse_args()
+    if options.rows < 0:
+        parser.error("--rows must be at least 0")
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(work, (Path(folder, "store"), options.rows, options.device), SHARDS)
 

@@ -1,12 +1,15 @@
 """The examples at a small size, and the code in the docs."""
 
+import json
 import re
 import runpy
 import sys
 
+import gguf
+import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from tests.support.harness import HAS_GPU, ROOT, python
 
@@ -28,6 +31,52 @@ def example(monkeypatch, capsys):
     return run
 
 
+@pytest.fixture
+def refusal(example, capsys):
+    """The line with which an example ends, after its usage."""
+
+    def run(number, *arguments):
+        with pytest.raises(SystemExit, match="2"):
+            example(number, *arguments)
+        return capsys.readouterr().err.splitlines()[-1].partition(": error: ")[2]
+
+    return run
+
+
+@pytest.mark.parametrize("number", [2, 3, 4, 5, 6])
+@pytest.mark.parametrize("name", ["gpu", "cuda:99", "sm_90"])
+def test_a_device_that_is_not_there(refusal, number, name):
+    assert refusal(number, *["model"] * (number < 5), "--device", name)
+
+
+def test_sizes_that_make_no_sense(refusal):
+    assert refusal(6, "--rows", -1) == "--rows must be at least 0"
+    assert refusal(2, "model", "--group-size", 0) == "--group-size must be at least 1"
+
+
+@pytest.mark.parametrize("indexed", [False, True])
+def test_a_missing_shard(refusal, tmp_path, indexed):
+    first, second = (f"{n}.safetensors" if indexed else f"model-0000{n}-of-00002.safetensors" for n in (1, 2))
+    save_file({"a": torch.ones(4, 4)}, tmp_path / first)
+    if indexed:
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": first, "b": second}}))
+    assert second in refusal(2, tmp_path)
+
+
+def test_a_split_gguf_file(example, refusal, tmp_path):
+    writer, kind = gguf.GGUFWriter(tmp_path / "tiny.gguf", "llama", split_max_tensors=1), gguf.GGMLQuantizationType.Q8_0
+    for name in "abc":
+        writer.add_tensor(name, gguf.quantize(np.ones((4, 32), np.float32), kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    _, second, third = sorted(tmp_path.glob("*.gguf"))
+    assert "3 tensors equal" in example(3, second, "--element", "f32", "--check")
+    third.unlink()
+    assert third.name in refusal(3, second)
+
+
 def test_the_first_plan_needs_no_torch():
     printed = python(f"import runpy, sys; sys.modules['torch'] = None; runpy.run_path({str(path_of(1))!r})")
     assert "The largest error is 0.500 of a step." in printed
@@ -46,7 +95,7 @@ def test_a_checkpoint(example, device, tmp_path, options, error):
         example(2, tmp_path / "missing.safetensors")
 
 
-def test_a_language_model(example, device, tmp_path):
+def test_a_language_model(example, refusal, device, tmp_path):
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
@@ -62,6 +111,10 @@ def test_a_language_model(example, device, tmp_path):
     assert nf4[0] < q8[0] < dense[0]
     assert nf4[1] == pytest.approx(theirs[1], rel=1e-3) != dense[1]
     assert q8[1] == pytest.approx(dense[1], rel=1e-2)
+
+    tensors = load_file(file := tmp_path / "model.safetensors")
+    save_file({name: one.clone() for name, one in tensors.items() if name != "model.norm.weight"}, file)
+    assert refusal(4, tmp_path).endswith("lacks 1 of its tensors, such as model.norm.weight")
 
 
 def test_training_follows_torchs_curve(example, device):
