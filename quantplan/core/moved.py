@@ -4,6 +4,7 @@ import sys
 from collections import namedtuple
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 _MOVED = {
     "catalogue": "core.catalogue",
@@ -25,3 +26,8 @@ def keep_old_names() -> None:
         module = sys.modules[f"quantplan.{old}"] = ModuleType(f"quantplan.{old}")
         public = {name: one for name, one in vars(import_module(f"quantplan.{new}")).items() if name[:2] != "__"}
         vars(module).update(public, **_RETIRED.get(old, {}))
+
+
+def keep_old_place(module: str, thing: Any) -> None:
+    """For a class or function that has left a module which is still there."""
+    setattr(sys.modules[module], thing.__name__, thing)

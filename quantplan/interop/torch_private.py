@@ -1,8 +1,8 @@
-"""The private helpers of torch that we use. Each saves only host time, and has a public way to fall back on."""
+"""The private helpers of torch that we use. Each saves host time or tells what torch is doing, and none is required."""
 
 import sys
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterable
+from functools import cache, partial
 from operator import attrgetter
 from typing import Any
 
@@ -16,6 +16,9 @@ def _helper(path: str) -> Any:
         return attrgetter(path)(sys.modules["torch"])
     except AttributeError:
         return None
+
+
+_known_helper = cache(_helper)  # for those that every call asks
 
 
 def same_forms(*tensors: Any) -> Callable[..., bool] | None:
@@ -39,3 +42,56 @@ def allocator(shape: tuple[int, ...], dtype: Any, device: str) -> Callable[[], A
     if torch.cuda.device_count() == 1:
         return here
     return lambda: here() if torch.cuda.current_device() == place.index else anywhere()
+
+
+def _dual_level() -> int | None:
+    return getattr(sys.modules["torch"].autograd.forward_ad, "_current_level", None)
+
+
+def run_while_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.assume_constant_result`, without the second that importing the compiler takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@run_while_compiling
+def is_transforming() -> bool:
+    """Whether `torch.func` may be taking a derivative, or forward-mode autograd may."""
+    stack = _known_helper("_C._functorch.get_interpreter_stack")
+    return not stack or _dual_level() != -1 or any(level.key().name == "Grad" for level in stack() or ())
+
+
+def follows_tangents() -> bool:
+    """Whether forward-mode autograd is known to expect a tangent of each op."""
+    enabled = _known_helper("_C._is_fwd_grad_enabled")
+    return bool(_dual_level() not in (-1, None) and enabled and enabled())
+
+
+def has_values(tensor: Any) -> bool:
+    """Whether a tensor can be read, with nothing that traces or transforms to take that amiss."""
+    torch, unusual = sys.modules["torch"], _known_helper("_C._dispatch_isTensorSubclassLike")
+    return not (
+        tensor.is_meta or torch.jit.is_tracing() or (unusual(tensor) if unusual else type(tensor) is not torch.Tensor)
+    )
+
+
+def stop_broadcasting(ddp: Any, names: Iterable[str]) -> None:
+    """Have a `DistributedDataParallel` leave those buffers alone from now on."""
+    ddp.parameters_to_ignore = {*getattr(ddp, "parameters_to_ignore", ()), *names}
+
+
+def forward_pre_hooks(module: Any) -> list[Any]:
+    return [*vars(module).get("_forward_pre_hooks", {}).values()]
+
+
+def share_hooks(source: Any, target: Any, wanted: Callable[[Any], bool]) -> None:
+    """Give a module another's forward and backward hooks. If it takes a whole table, handles still work."""
+    for name, hooks in vars(source).items():
+        if name.startswith(("_forward_", "_backward_")) and "hooks" in name and hooks:
+            kept = {key: hook for key, hook in hooks.items() if wanted(hook)}
+            if len(kept) == len(hooks) and not vars(target)[name]:
+                vars(target)[name] = hooks
+            else:
+                vars(target)[name].update(kept)
+    if vars(source).get("_backward_hooks"):
+        target._is_full_backward_hook = source._is_full_backward_hook

@@ -237,7 +237,7 @@ DEQUANTIZE = _define(
 FAKE_QUANTIZE = _define(
     FakeQuantizePlan,
     Formula("fake_quantize", ("input",), "output", None, True, 7),
-    _FORWARD._replace(gradient=Gradient(_straight_through, lambda fields: _FORWARD.inputs)),
+    _FORWARD._replace(gradient=Gradient(_straight_through, lambda fields: _FORWARD.inputs, diagonal=True)),
 )
 _define(QuantizeBackwardPlan, Formula("quantize_backward", ("input", "d_output"), "d_input", None, True, 6))
 _define(DequantizeBackwardPlan, Formula("dequantize_backward", ("d_output",), "d_input", None, False, 1))

@@ -180,7 +180,7 @@ def _gradient(backward: Backward) -> Fields:
 
 
 _SHARED = _operands, _make_problem, _candidates, _probes
-UNARY = Op("unary", UnaryPlan, *_SHARED, Function(("x",), ("y",), gradient=Gradient(_gradient, _saves)))
+UNARY = Op("unary", UnaryPlan, *_SHARED, Function(("x",), ("y",), gradient=Gradient(_gradient, _saves, diagonal=True)))
 UNARY_BACKWARD = Op(
     "unary_backward",
     UnaryBackwardPlan,

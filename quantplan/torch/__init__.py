@@ -1,6 +1,8 @@
 """quantplan in PyTorch: the functions of `quantplan.functional` with autograd and `torch.compile`, and modules."""
 
+from quantplan.core.moved import keep_old_place
 from quantplan.torch import compat
+from quantplan.torch.distributed import watch_for_ddp
 from quantplan.torch.functions import (
     compute_scale,
     dequantize,
@@ -18,8 +20,9 @@ from quantplan.torch.functions import (
     quantize,
     unary,
 )
-from quantplan.torch.linear import GgufLinear, Nf4Linear, swap_linears
+from quantplan.torch.linear import GgufLinear, Nf4Linear
 from quantplan.torch.modules import FakeQuantize
+from quantplan.torch.swapping import swap_linears
 
 __all__ = [
     "FakeQuantize",
@@ -43,3 +46,6 @@ __all__ = [
     "swap_linears",
     "unary",
 ]
+
+keep_old_place("quantplan.torch.linear", swap_linears)
+watch_for_ddp()

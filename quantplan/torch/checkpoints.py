@@ -5,8 +5,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
+from pydantic import ValidationError
 from torch import Tensor
 
+from quantplan.ops.gemm import Nf4GemmDescriptor
+from quantplan.planning.granularity import ceil_div
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
 from quantplan_kernels.formats.weights.nf4 import NF4
 
@@ -54,19 +57,49 @@ def from_bitsandbytes(state: Mapping[str, Tensor], prefix: str) -> dict[str, Ten
 
     if f"{prefix}{_QUANT_STATE}fp4" in state:
         raise UnsupportedError(f"{prefix}weight: expected NF4, got bitsandbytes' FP4")
-    name, absmax = f"{_QUANT_STATE}nf4", tensor("weight.absmax")
-    about = _from_json(prefix + name, tensor(name), "shape", "blocksize")
-    if not absmax.is_floating_point():  # itself quantized: codes, a scale for each block of them, and one offset
-        about = _from_json(prefix + name, tensor(name), "shape", "blocksize", "nested_blocksize", "nested_offset")
-        scales = tensor("weight.nested_absmax").float().repeat_interleave(about["nested_blocksize"])[: len(absmax)]
-        absmax = tensor("weight.nested_quant_map").float()[absmax.long()] * scales + about["nested_offset"]
-    rows, columns = about["shape"]
-    layout = Layout(NF4.name, rows, columns, about["blocksize"]).stored()
-    return {
-        "weight": tensor("weight").detach().reshape(-1).view(torch.uint8),
-        "absmax": absmax.float(),
-        "layout": layout,
-    }
+    name = f"{_QUANT_STATE}nf4"
+    absmax, about = tensor("weight.absmax"), _from_json(prefix + name, tensor(name), "shape", "blocksize")
+    layout = _bitsandbytes_layout(prefix + name, about)
+    weights = layout.out_features * layout.in_features
+    blocks = ceil_div(weights, layout.block_size)
+    codes = _sized(f"{prefix}weight", tensor("weight").detach().reshape(-1).view(torch.uint8), ceil_div(weights, 2))
+    absmax = _sized(f"{prefix}weight.absmax", absmax, blocks)
+    nested = "nested_blocksize" in about or f"{prefix}weight.nested_absmax" in state
+    if absmax.is_floating_point() == nested or (nested and not torch.equal(absmax.byte().long(), absmax.long())):
+        expected = "the u8 codes of a nested absmax" if nested else "floats, as it is not nested"
+        raise InvalidProblemError(f"{prefix}weight.absmax: expected {expected}, got {absmax.dtype}")
+    if nested:  # itself quantized: codes, a scale for each block of them, and one offset
+        size, offset = about.get("nested_blocksize"), about.get("nested_offset")
+        if not (_are_counts([size]) and size and isinstance(offset, int | float)):
+            raise InvalidProblemError(f"{prefix}{name}: expected numbers as nested_blocksize and nested_offset")
+        levels, scales = (
+            _sized(prefix + part, tensor(part), count, floats=True).float()
+            for part, count in (("weight.nested_quant_map", 256), ("weight.nested_absmax", ceil_div(blocks, size)))
+        )
+        absmax = levels[absmax.long()] * scales[torch.arange(blocks, device=scales.device) // size] + offset
+    return {"weight": codes, "absmax": absmax.float(), "layout": layout.stored(codes.device)}
+
+
+def _bitsandbytes_layout(name: str, about: dict[str, Any]) -> Layout:
+    shape, block_size = about["shape"], about["blocksize"]
+    if not (_are_counts(shape) and len(shape) == 2):
+        raise InvalidProblemError(f"{name}: expected the shape of a matrix, got {shape!r}")
+    try:
+        desc = Nf4GemmDescriptor(element="f32", m=1, n=shape[0], k=shape[1], block_size=block_size)
+    except ValidationError as error:
+        raise InvalidProblemError(f"{name}: shape {shape} in blocks of {block_size!r}: {error}") from None
+    return Layout(NF4.name, desc.n, desc.k, desc.block_size)
+
+
+def _are_counts(values: Any) -> bool:
+    return isinstance(values, list) and all(type(one) is int and 0 <= one < 2**63 for one in values)
+
+
+def _sized(name: str, tensor: Tensor, count: int, floats: bool = False) -> Tensor:
+    if tensor.numel() != count or (floats and not tensor.is_floating_point()):
+        expected = f"{count} {'floats' if floats else 'elements'}"
+        raise InvalidProblemError(f"{name}: expected {expected}, got {tensor.numel()} of {tensor.dtype}")
+    return tensor.reshape(-1)
 
 
 def _from_json(name: str, tensor: Tensor, *needed: str) -> dict[str, Any]:

@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantplan.runtime.errors import InvalidProblemError
-from quantplan.torch.functions import compute_scale, dynamic_quantize, fake_quantize, gated_quantize, quantize
-from quantplan.torch.library import call, ops
+from quantplan.ops.affine import FAKE_QUANTIZE, FAKE_QUANTIZE_BACKWARD
+from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
+from quantplan.torch.calls import call, warn_if_trained
+from quantplan.torch.functions import compute_scale, dynamic_quantize, gated_quantize, quantize
+from quantplan.torch.library import dispatch
 
 __all__ = [
     "fake_quantize_per_channel_affine",
@@ -33,23 +35,55 @@ _WIDEST_CODE = 2**24
 class _MaskedProduct(torch.autograd.Function):
     """torch's gradient is `dy` times the mask, which differs from choosing between `dy` and 0 in -0 and NaN."""
 
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, input: Tensor, scale: Any, zero_point: Any, fields: dict[str, Any]) -> Any:
-        given = {"input": input, "scale": scale, "zero_point": zero_point}
-        ctx.fields, ctx.numbers = fields, {name: one for name, one in given.items() if not isinstance(one, Tensor)}
+    def forward(input: Tensor, scale: Any, zero_point: Any, low: int, high: int, axis: int | None) -> Any:
+        operands = {"input": input, "scale": scale, "zero_point": zero_point}
+        return dispatch(FAKE_QUANTIZE, operands, _fields(low, high, axis))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        given = {"input": inputs[0], "scale": inputs[1], "zero_point": inputs[2]}
+        ctx.fields = _fields(*inputs[3:])
+        ctx.numbers = {name: one for name, one in given.items() if not isinstance(one, Tensor)}
         ctx.save_for_backward(*(one if isinstance(one, Tensor) else None for one in given.values()))
-        return fake_quantize(input, scale, zero_point, **fields)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         input, scale, zero_point = (None if one is None else one.detach() for one in ctx.saved_tensors)
         operands = {"input": input, "scale": scale, "zero_point": zero_point, "d_output": torch.ones_like(dy)}
-        return dy * call(ops.fake_quantize_backward, {**operands, **ctx.numbers}, ctx.fields), None, None, None
+        return dy * call(FAKE_QUANTIZE_BACKWARD, {**operands, **ctx.numbers}, ctx.fields), *[None] * 5
 
 
-def _as_torch_does(input: Tensor, scale: Any, zero_point: Any, low: int, high: int, **fields: Any) -> Any:
+def _fields(low: int, high: int, axis: int | None) -> dict[str, Any]:
     codes = {"quantized": "i32", "q_min": max(low, -_WIDEST_CODE), "q_max": min(high, _WIDEST_CODE)}
-    return _MaskedProduct.apply(input, scale, zero_point, {**codes, "division": "reciprocal", **fields})  # type: ignore[no-untyped-call]
+    return {**codes, "division": "reciprocal", "axis": axis}
+
+
+def _as_torch_does(input: Tensor, scale: Any, zero_point: Any, low: int, high: int, axis: int | None = None) -> Any:
+    """The result lies in memory as the input does, such as channels last."""
+    if axis is not None and not -input.ndim <= axis < input.ndim:
+        raise InvalidProblemError(f"input: expected an axis {axis}, got shape {(*input.shape,)}")
+    warn_if_trained("scale", scale)
+    apply: Any = _MaskedProduct.apply
+    if input.is_contiguous():
+        return apply(input, scale, zero_point, low, high, axis)
+    order = [*torch.empty_like(input, device="meta").dim_order()]
+    axis = None if axis is None else order.index(axis % input.ndim)
+    result = apply(input.permute(order), scale, zero_point, low, high, axis)
+    return result.permute([order.index(one) for one in range(input.ndim)])
+
+
+def _rows(input: Tensor) -> Tensor:
+    if not input.ndim:
+        raise InvalidProblemError("input: expected a tensor with at least one axis")
+    return input.reshape(input.shape[0], prod(input.shape[1:]))
+
+
+def _refuse_noise(stochastic_rounding: bool) -> None:
+    if stochastic_rounding:
+        raise UnsupportedError("stochastic_rounding: expected False, as codes are rounded to the nearest")
 
 
 def fake_quantize_per_tensor_affine(input: Tensor, scale: Any, zero_point: Any, quant_min: int, quant_max: int) -> Any:
@@ -59,7 +93,7 @@ def fake_quantize_per_tensor_affine(input: Tensor, scale: Any, zero_point: Any, 
 def fake_quantize_per_channel_affine(
     input: Tensor, scale: Tensor, zero_point: Tensor, axis: int, quant_min: int, quant_max: int
 ) -> Any:
-    return _as_torch_does(input, scale, zero_point, quant_min, quant_max, axis=axis)
+    return _as_torch_does(input, scale, zero_point, quant_min, quant_max, axis)
 
 
 def per_tensor_quantize_i8(X: Tensor, scale: float) -> Any:
@@ -79,25 +113,40 @@ def silu_mul_quantize_i8(X1: Tensor, X2: Tensor, scale: float) -> Any:
 
 def get_fp8_per_tensor_scale(input: Tensor, bs: Tensor | None = None, scale_ub: Tensor | None = None) -> Any:
     """Here `bs` counts along the first axis."""
-    rows = input.reshape(input.shape[0], prod(input.shape[1:]))
-    return compute_scale(rows, scale_ub, bs, quantized=_E4M3).scale.float().reshape(1)
+    return compute_scale(_rows(input), scale_ub, bs, quantized=_E4M3).scale.float().reshape(1)
 
 
-def quantize_fp8_per_tensor_fixed_scale(input: Tensor, scale: Tensor, bs: Tensor | None = None) -> Any:
-    """`bs` has no effect."""
+def quantize_fp8_per_tensor_fixed_scale(
+    input: Tensor,
+    scale: Tensor,
+    bs: Tensor | None = None,
+    stochastic_rounding: bool = False,
+    *,
+    stochatic_rounding: bool = False,
+) -> Any:
+    """`bs` has no effect. The last keyword is spelt as FBGEMM's schema has it."""
+    _refuse_noise(stochastic_rounding or stochatic_rounding)
     return quantize(input, scale, quantized=_E4M3)
 
 
-def quantize_fp8_per_tensor(input: Tensor, bs: Tensor | None = None, scale_ub: Tensor | None = None) -> list[Tensor]:
+def quantize_fp8_per_tensor(
+    input: Tensor, bs: Tensor | None = None, scale_ub: Tensor | None = None, stochastic_rounding: bool = False
+) -> list[Tensor]:
     """Here `bs` counts rows of the last axis."""
+    _refuse_noise(stochastic_rounding)
     codes, scale, _ = dynamic_quantize(input, scale_ub, bs, quantized=_E4M3)
     return [codes, scale.float().reshape(1)]
 
 
 def quantize_fp8_per_row(
-    input: Tensor, bs: Tensor | None = None, scale_ub: Tensor | None = None, output_dtype: torch.dtype | None = None
+    input: Tensor,
+    bs: Tensor | None = None,
+    scale_ub: Tensor | None = None,
+    output_dtype: torch.dtype | None = None,
+    stochastic_rounding: bool = False,
 ) -> list[Tensor]:
     """`bs` has no effect."""
+    _refuse_noise(stochastic_rounding)
     if output_dtype not in (None, _E4M3, torch.float8_e5m2):
         raise InvalidProblemError(f"output_dtype: expected float8_e4m3fn or float8_e5m2, got {output_dtype}")
     codes, scale, _ = dynamic_quantize(input, scale_ub, kind="per_token", quantized=output_dtype or _E4M3)
@@ -106,6 +155,5 @@ def quantize_fp8_per_row(
 
 def quantize_fp8_per_col(input: Tensor, bs: Tensor | None = None, scale_ub: Tensor | None = None) -> list[Tensor]:
     """The scales have the shape of all but the first axis. `bs` has no effect."""
-    rows = input.reshape(input.shape[0], prod(input.shape[1:]))
-    codes, scale, _ = dynamic_quantize(rows, scale_ub, axis=1, quantized=_E4M3)
+    codes, scale, _ = dynamic_quantize(_rows(input), scale_ub, axis=1, quantized=_E4M3)
     return [codes.view(input.shape), scale.float().view(input.shape[1:])]

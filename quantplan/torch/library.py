@@ -4,20 +4,26 @@ An op takes its tensors in order, and the descriptor's fields as keywords. An op
 as the keyword `<name>_value`. `Library.impl` costs a quarter of the host time of `custom_op`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import MISSING
 from enum import Enum
 from functools import partial
+from math import prod
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
-from quantplan.core.op import OPS, Backward, Fields, Function, Gradient, Like, Op
+from quantplan.core.op import OPS, Fields, Function, Like, Op
 from quantplan.core.schema import SIZE, field_parts
 from quantplan.functional import calls
+from quantplan.interop import torch_private
 from quantplan.interop.allocation import torch_type
 from quantplan.interop.elements import dtype_name
+from quantplan.runtime.errors import UnsupportedError
+from quantplan.torch import autograd
 
 ops: Any = torch.ops.quantplan
 _LIBRARY = torch.library.Library("quantplan", "DEF")
@@ -25,17 +31,33 @@ _NUMBERS: dict[str, str] = {}  # the keyword for each operand that may be a numb
 _NOT_TEXT: set[str] = set()  # the fields that are no string in a schema
 
 
-def call(op: Any, operands: Mapping[str, Any], fields: Fields) -> Any:
-    """Put a call's operands and fields as the torch op's schema has them."""
+def dispatch(op: Op, operands: Mapping[str, Any], fields: Fields) -> Any:
+    """Call the torch op, with the operands and fields put as its schema has them."""
+    assert op.function
     tensors, given = [], {}
-    for name, value in operands.items():
+    for name in op.function.inputs:
+        value = operands.get(name)
         if name in _NUMBERS and not (value is None or isinstance(value, Tensor)):
-            given[_NUMBERS[name]], value = value, None
+            given[_NUMBERS[name]], value = _number(value), None
         tensors.append(value)
     for name, value in fields.items():
         if value is not None:
-            given[name] = value if name in _NOT_TEXT else _text(value)
-    return op.default(*tensors, **given)
+            given[name] = _number(value) if name in _NOT_TEXT else _text(value)
+    return getattr(ops, op.name).default(*tensors, **given)
+
+
+def autocast(device: str, activation: Tensor) -> Tensor:
+    """A product's activation as `linear` would have it. The bias follows it, and the weight's scales do not."""
+    if torch.is_autocast_enabled(device) and activation.is_floating_point() and activation.dtype != torch.float64:
+        return activation.to(torch.get_autocast_dtype(device))
+    return activation
+
+
+def _number(value: Any) -> Any:
+    """A schema takes few of NumPy's numbers. The compiler sees them as arrays with no axes."""
+    if isinstance(value, (list, tuple)):
+        return [_number(one) for one in value]
+    return value.item() if isinstance(value, (np.generic, np.ndarray)) and not value.ndim else value
 
 
 def _text(value: Any) -> str:
@@ -71,7 +93,16 @@ def _operands(function: Function, tensors: tuple[Any, ...], keywords: dict[str, 
     return operands
 
 
+def _refuse_forward_mode(op: Op, function: Function) -> None:
+    """torch gives an op no way to carry a tangent, and would take the missing one for zero."""
+    if function.gradient and torch_private.follows_tangents():
+        raise UnsupportedError(f"{op.name}: forward-mode derivatives need the function of quantplan.torch")
+
+
 def _real(op: Op, function: Function, /, *tensors: Any, **fields: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling():  # it has given up on the caller, and would try each frame below
+        return torch.compiler.disable(_real)(op, function, *tensors, **fields)
+    _refuse_forward_mode(op, function)
     operands = _operands(function, tensors, fields)
     new = [name for name in function.results if operands.get(name) is None]
     with torch.no_grad():
@@ -80,54 +111,62 @@ def _real(op: Op, function: Function, /, *tensors: Any, **fields: Any) -> Any:
 
 
 def _fake(op: Op, function: Function, /, *tensors: Any, **fields: Any) -> Any:
+    _refuse_forward_mode(op, function)
     likes: Any = [*map(Like.of, _operands(function, tensors, fields).values())]
     shapes = op.results(op.symbolic_operands(function.infer(fields, *likes)), likes[0])
     results = [tensors[0].new_empty(one.shape, dtype=torch_type(one.element)) for one in shapes.values()]
     return results if len(function.results) > 1 else results[0]
 
 
+def _batched(op: Op, function: Function, info: Any, axes: Sequence[int | None], /, *tensors: Any, **fields: Any) -> Any:
+    """A product with one weight takes the batch as more rows. Any other call is made for each sample."""
+    run = partial(getattr(ops, op.name).default, **fields)
+    first, *others = tensors
+    if function.linear and all(axis is None for axis in axes[1:]) and first.dim() > 1 and fields.get("m") is None:
+        return run(first.movedim(axes[0], 0), *others), 0
+    samples = [
+        run(*(one if axis is None else one.select(axis, index) for one, axis in zip(tensors, axes, strict=True)))
+        for index in range(info.batch_size)
+    ]
+    if len(function.results) == 1:
+        return torch.stack(samples), 0
+    return [torch.stack(results) for results in zip(*samples, strict=True)], 0
+
+
 def _with_autocast(name: str, device: str, activation: Tensor, /, *others: Any, **fields: Any) -> Any:
-    """Like `linear`, but the weight's f32 scales stay as they are."""
-    if activation.is_floating_point() and activation.dtype != torch.float64:
-        activation = activation.to(torch.get_autocast_dtype(device))
+    activation = autocast(device, activation)
     with torch.autocast(device, enabled=False):
         return getattr(ops, name).default(activation, *others, **fields)
 
 
-def _call_by_definition(op: Op, operands: Mapping[str, Any], fields: Fields) -> Any:
-    assert op.function
-    return call(getattr(ops, op.name), {name: operands.get(name) for name in op.function.inputs}, fields)
+def _operations(activation: torch.Size, /, *others: Any, out_shape: torch.Size, **fields: Any) -> int:
+    return 2 * prod(out_shape) * activation[-1]
 
 
-def _differentiate(name: str, function: Function, gradient: Gradient) -> None:
+def _differentiate(op: Op, function: Function) -> None:
     def save(ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: dict[str, Any], output: Tensor) -> None:
         fields = {name: value for name, value in keyword_only_inputs.items() if value is not None}
-        operands = _operands(function, inputs, fields) | {function.results[0]: output}
-        tensors = {name: one for name, one in operands.items() if isinstance(one, Tensor)}
-        ctx.fields, ctx.shapes = fields, {name: one.shape for name, one in tensors.items()}
-        ctx.names = [name for name in gradient.saves(fields) if name in tensors]
-        ctx.numbers = {name: operands[name] for name in gradient.saves(fields) if name not in tensors}
-        ctx.save_for_backward(*map(tensors.get, ctx.names))
+        autograd.save(ctx, op, _operands(function, inputs, fields) | {function.results[0]: output}, fields)
 
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
-        saved = ctx.numbers | dict(zip(ctx.names, ctx.saved_tensors, strict=True))
-        wanted = [name for name, needs in zip(function.inputs, ctx.needs_input_grad, strict=False) if needs]
-        found = gradient.of(Backward(dy, saved, ctx.fields, ctx.shapes, wanted, _call_by_definition, torch.zeros_like))
-        return tuple(map(found.get, function.inputs))
+        return tuple(autograd.gradients(ctx, dy, ctx.needs_input_grad, dispatch))
 
-    torch.library.register_autograd(f"quantplan::{name}", backward, setup_context=save, lib=_LIBRARY)
+    torch.library.register_autograd(f"quantplan::{op.name}", backward, setup_context=save, lib=_LIBRARY)
 
 
 def _define(op: Op, function: Function) -> None:
     _LIBRARY.define(_schema(op, function), tags=torch.Tag.pt2_compliant_tag)
     _LIBRARY.impl(op.name, partial(_real, op, function), "CompositeExplicitAutograd")
     torch.library.register_fake(f"quantplan::{op.name}", partial(_fake, op, function), lib=_LIBRARY)
+    torch.library.register_vmap(f"quantplan::{op.name}", partial(_batched, op, function), lib=_LIBRARY)
     if function.gradient:
-        _differentiate(op.name, function, function.gradient)
+        _differentiate(op, function)
     else:
         _LIBRARY.impl(op.name, torch.library.fallthrough_kernel, "Autograd")
-    for device in ("cpu", "cuda") if function.linear else ():
-        _LIBRARY.impl(op.name, partial(_with_autocast, op.name, device), f"Autocast{device.upper()}")
+    if function.linear:
+        register_flop_formula(getattr(ops, op.name))(_operations)
+        for device in ("cpu", "cuda"):
+            _LIBRARY.impl(op.name, partial(_with_autocast, op.name, device), f"Autocast{device.upper()}")
 
 
 for _op in OPS.values():

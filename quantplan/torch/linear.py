@@ -1,83 +1,31 @@
-"""Linear layers whose weights stay packed, and putting them into a model."""
+"""The linear layers on NF4 and on GGUF weights."""
 
-from collections.abc import Callable, Iterable, Mapping
-from fnmatch import fnmatchcase
-from typing import Any, Self, TypeVar
+from collections.abc import Mapping
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from quantplan.core.names import GgufBlockFormat, GgufFormatLike
-from quantplan.core.op import Like
-from quantplan.interop.allocation import torch_type
-from quantplan.ops.gemm import GgufGemmDescriptor, Nf4GemmDescriptor
+from quantplan.core.op import Fields, Like
+from quantplan.ops.gemm import GGUF_GEMM, NF4_GEMM, GgufGemmDescriptor, Nf4GemmDescriptor
 from quantplan.ops.gguf import of_blocks
-from quantplan.planning.weights import weight_operands
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
 from quantplan.torch import checkpoints
 from quantplan.torch.checkpoints import Layout
-from quantplan.torch.functions import gguf_gemm, nf4_gemm, nf4_quantize
-from quantplan.torch.modules import KeepsBuffers
-from quantplan_kernels.formats.weights.format import WeightFormat
+from quantplan.torch.functions import gguf_dequantize, nf4_dequantize, nf4_quantize
+from quantplan.torch.hooks import current_weight
+from quantplan.torch.packed import PackedLinear
 from quantplan_kernels.formats.weights.nf4 import Nf4
 from quantplan_kernels.formats.weights.registry import WEIGHT_FORMATS
 
-M = TypeVar("M", bound=nn.Module)
 
-
-class _PackedLinear(KeepsBuffers):
-    """The weight is a buffer, and so is frozen. The bias is a parameter."""
-
-    format: Any
-    weight: Tensor
-    bias: nn.Parameter | None
-
-    def __init__(
-        self, format: WeightFormat, n: int, k: int, bias: bool, device: Any, dtype: torch.dtype | None
-    ) -> None:
-        super().__init__()
-        self.format, self.out_features, self.in_features, self.block_size = layout = Layout(
-            format.name, n, k, format.block_size
-        )
-        for name, operand in weight_operands(format, (n, k), "input").items():
-            self.register_buffer(name, torch.zeros(operand.shape, dtype=torch_type(operand.element), device=device))
-        self.register_buffer("layout", layout.stored(device))
-        zeros = torch.zeros(self.out_features, dtype=dtype, device=device)
-        self.register_parameter("bias", nn.Parameter(zeros) if bias else None)
-
-    @property
-    def _layout(self) -> Layout:
-        return Layout(self.format, self.out_features, self.in_features, self.block_size)
-
-    def _holding(self, bias: Tensor | None, **buffers: Tensor) -> Self:
-        """A layer that was made on the meta device, with these tensors as its own."""
-        state = {"layout": self._layout.stored(), **buffers}
-        self.load_state_dict({name: tensor.to(buffers["weight"].device) for name, tensor in state.items()}, assign=True)
-        if bias is not None:
-            if bias.shape != (self.out_features,):
-                raise InvalidProblemError(f"bias: expected shape ({self.out_features},), got {tuple(bias.shape)}")
-            trains = bias.requires_grad or not isinstance(bias, nn.Parameter)
-            self.bias = nn.Parameter(bias.detach().to(self.weight.device, copy=True), trains)
-        return self
-
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *others: Any) -> None:
-        """Refuse, before anything of this layer is written, bytes that would only seem to fit."""
-        name = f"{prefix}layout"
-        if name in state and (stored := Layout.read(name, state[name])) != self._layout:
-            raise InvalidProblemError(f"{prefix}weight: expected {self._layout}, got {stored}")
-        if (weight := state.get(f"{prefix}weight")) is not None and weight.dtype != torch.uint8:
-            raise InvalidProblemError(f"{prefix}weight: expected packed u8, got {weight.dtype}: load, and then swap")
-        super()._load_from_state_dict(state, prefix, *others)
-
-    def extra_repr(self) -> str:
-        return f"{self._layout}, bias={self.bias is not None}"
-
-
-class Nf4Linear(_PackedLinear):
+class Nf4Linear(PackedLinear):
     """`nn.Linear` on NF4 weights. `load_state_dict` also takes the tensors of a bitsandbytes `Linear4bit`."""
 
     absmax: Tensor
+    _op = NF4_GEMM
 
     def __init__(
         self,
@@ -94,9 +42,12 @@ class Nf4Linear(_PackedLinear):
 
     @classmethod
     def from_linear(cls, linear: nn.Linear, *, block_size: int = 64) -> Self:
-        """Encodes the weight on its own device."""
-        layer = cls(linear.in_features, linear.out_features, False, block_size=block_size, device="meta")
-        codes, absmax = nf4_quantize(linear.weight, block_size=block_size)
+        """Encodes the weight on its own device. A layer on the meta device gives an empty one there."""
+        dense = current_weight(linear)
+        layer = cls(
+            linear.in_features, linear.out_features, False, block_size=block_size, device="meta", dtype=dense.dtype
+        )
+        codes, absmax = nf4_quantize(dense, block_size=block_size)
         return layer._holding(linear.bias, weight=codes, absmax=absmax).train(linear.training)
 
     @classmethod
@@ -108,9 +59,11 @@ class Nf4Linear(_PackedLinear):
             state.get(f"{prefix}bias"), **tensors
         )
 
-    def forward(self, input: Tensor) -> Any:
-        n, k = self.out_features, self.in_features
-        return nf4_gemm(input, self.weight, self.absmax, self.bias, n=n, k=k, block_size=self.block_size)
+    def _format_fields(self) -> Fields:
+        return {"block_size": self.block_size}
+
+    def _decoded(self, **fields: Any) -> Any:
+        return nf4_dequantize(self.weight, self.absmax, **fields)
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *others: Any) -> None:
         if checkpoints.is_from_bitsandbytes(state, prefix):
@@ -119,8 +72,10 @@ class Nf4Linear(_PackedLinear):
         super()._load_from_state_dict(state, prefix, *others)
 
 
-class GgufLinear(_PackedLinear):
+class GgufLinear(PackedLinear):
     """`nn.Linear` on GGUF blocks. `weight` has a row of bytes for each output feature."""
+
+    _op = GGUF_GEMM
 
     def __init__(
         self,
@@ -137,7 +92,7 @@ class GgufLinear(_PackedLinear):
 
     @classmethod
     def from_blocks(cls, blocks: Any, bias: Tensor | None = None, *, format: GgufFormatLike) -> Self:
-        """`blocks` is a matrix of u8: a tensor, which is not copied, or the `data` of a `gguf.GGUFReader`'s tensor."""
+        """`blocks` is a matrix of u8: the `data` of a `gguf.GGUFReader`'s tensor, or a tensor, which is shared."""
         weight = blocks if isinstance(blocks, Tensor) else torch.from_numpy(np.array(blocks))
         if weight.dim() != 2:
             raise InvalidProblemError(
@@ -148,50 +103,32 @@ class GgufLinear(_PackedLinear):
 
     @classmethod
     def from_linear(cls, linear: nn.Linear, *, format: GgufFormatLike = "Q8_0") -> Self:
-        """Encodes the weight with the `gguf` package, which has no encoder for the K and IQ formats."""
-        import gguf
+        """Encodes the weight with the `gguf` package, which has no encoder for the K and IQ formats.
 
-        layer = cls(linear.in_features, linear.out_features, False, format=format, device="meta")
-        try:
-            kind = gguf.GGMLQuantizationType[GgufBlockFormat(format)]
-            blocks = gguf.quantize(linear.weight.detach().float().cpu().numpy(), kind)
-        except NotImplementedError:
-            raise UnsupportedError(f"format: gguf cannot encode {layer.format}: use from_blocks on a file's") from None
-        weight = torch.from_numpy(blocks).to(linear.weight.device)
+        A layer on the meta device gives an empty one there, in any format.
+        """
+        dense = current_weight(linear)
+        layer = cls(linear.in_features, linear.out_features, False, format=format, device="meta", dtype=dense.dtype)
+        weight = layer.weight if dense.is_meta else _blocks(dense, GgufBlockFormat(format))
         return layer._holding(linear.bias, weight=weight).train(linear.training)
 
-    def forward(self, input: Tensor) -> Any:
-        return gguf_gemm(input, self.weight, self.bias, format=self.format, n=self.out_features, k=self.in_features)
+    def _format_fields(self) -> Fields:
+        return {"format": self.format}
+
+    def _decoded(self, **fields: Any) -> Any:
+        return gguf_dequantize(self.weight, **fields)
 
 
 def _sizes(in_features: int, out_features: int) -> dict[str, Any]:
     return {"element": "f32", "m": 1, "n": out_features, "k": in_features}
 
 
-def swap_linears(
-    model: M, convert: Callable[[nn.Linear], nn.Module] = Nf4Linear.from_linear, *, skip: str | Iterable[str] = ()
-) -> M:
-    """Replace each `nn.Linear` within `model` by `convert` of it, and return `model`. If one fails, none is replaced.
+def _blocks(weight: Tensor, format: GgufBlockFormat) -> Tensor:
+    import gguf
 
-    `skip` has names such as `"lm_head"`, or patterns such as `"*.gate"`. Subclasses of `nn.Linear` are left alone,
-    since their owners may read their weights, as `nn.MultiheadAttention` does.
-    """
-    if isinstance(model, nn.Linear):
-        raise InvalidProblemError("model: expected a module that holds linear layers, got one of them: convert it")
-    found = {name: one for name, one in model.named_modules(remove_duplicate=False) if type(one) is nn.Linear}
-    chosen = dict(found)
-    for pattern in [skip] if isinstance(skip, str) else skip:
-        if not (matches := [name for name in found if fnmatchcase(name, pattern)]):
-            raise InvalidProblemError(f"skip: expected names of linear layers, and none matches {pattern!r}")
-        chosen = {name: one for name, one in chosen.items() if name not in matches}
-    converted: dict[nn.Module, nn.Module] = {}
-    for name, linear in chosen.items():
-        try:
-            if linear not in converted:
-                converted[linear] = convert(linear)
-        except Exception as error:
-            error.add_note(f"while converting {name}")
-            raise
-    for name, linear in chosen.items():
-        model.set_submodule(name, converted[linear])
-    return model
+    values = weight.detach().float().contiguous().cpu().numpy()
+    try:
+        blocks = gguf.quantize(values, gguf.GGMLQuantizationType[format])
+    except NotImplementedError:
+        raise UnsupportedError(f"format: gguf cannot encode {format}: use from_blocks on a file's") from None
+    return torch.from_numpy(blocks).to(weight.device)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+import quantplan as qp
 from quantplan.torch import compat
 from quantplan.verification.samples import floats
 from tests.support.frameworks import to_numpy, to_torch
@@ -70,3 +71,40 @@ def test_fp8(x):
     for dtype in (E4M3, torch.float8_e5m2):
         rows = compat.quantize_fp8_per_row(x, None, 3 * cap, dtype)
         assert_quantized(rows, size.amax(2).minimum(3 * cap), lambda scale: scale[..., None], dtype)
+
+
+@pytest.mark.parametrize("axis", [None, 1, -1])
+@pytest.mark.parametrize("view", [lambda x: x.permute(0, 3, 1, 2), lambda x: x.permute(0, 3, 1, 2)[:, :, ::2]])
+def test_fake_quantize_keeps_torchs_layout(device, view, axis):
+    x = view(torch.randn(2, 4, 3, 3, device=device)).requires_grad_()
+    name, scales = "fake_quantize_per_tensor_affine", (0.3, 1)
+    if axis:
+        name = "fake_quantize_per_channel_affine"
+        scales = torch.tensor([0.1, 0.2, 0.3], device=device), torch.arange(3, device=device).int(), axis % 4
+    ours, theirs = (getattr(module, name) for module in (compat, torch))
+    outputs = [ours(x, *scales[:2], *[axis] * bool(axis), -8, 7), theirs(x, *scales, -8, 7)]
+    torch.testing.assert_close(*outputs, rtol=0, atol=0, check_stride=True)
+    assert torch.equal(*(torch.autograd.grad(y.relu_(), x, x)[0] for y in outputs))
+    if not axis:
+        torch.compiler.reset()
+        compiled = torch.compile(ours, backend="eager", fullgraph=True, dynamic=True)
+        assert compiled(x, *scales, -8, 7).stride() == outputs[1].stride()
+
+
+def test_fbgemms_last_argument(x):
+    for function, arguments in (
+        (compat.quantize_fp8_per_tensor, (x, None, None)),
+        (compat.quantize_fp8_per_row, (x, None, None, None)),
+        (compat.quantize_fp8_per_tensor_fixed_scale, (x, torch.ones(1, device=x.device), None)),
+    ):
+        for result in (function(*arguments, False), function(*arguments, stochastic_rounding=False)):
+            assert_same_bits(to_numpy(result[0]), to_numpy(function(*arguments)[0]))
+        with pytest.raises(qp.UnsupportedError, match="stochastic_rounding: expected False"):
+            function(*arguments, True)
+
+
+def test_an_axis_that_the_input_lacks():
+    with pytest.raises(qp.InvalidProblemError, match="input: expected a tensor with at least one axis"):
+        compat.quantize_fp8_per_col(torch.tensor(1.0))
+    with pytest.raises(qp.InvalidProblemError, match="input: expected an axis 1"):
+        compat.fake_quantize_per_channel_affine(torch.ones(2), torch.ones(2), torch.zeros(2).int(), 1, -8, 7)

@@ -18,11 +18,6 @@ import quantplan.torch as qt
 LAYERS = {"nf4": (qt.Nf4Linear, {"block_size": 32}), "gguf": (qt.GgufLinear, {"format": "Q4_0"})}
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
-
-
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_layer_survives_safetensors_and_casts(device, name):
     (kind, fields), linear, x = LAYERS[name], nn.Linear(96, 33, device=device), torch.randn(2, 5, 96, device=device)
@@ -154,3 +149,18 @@ def test_fake_quantize_with_a_running_range(device):
 def test_bad_settings_say_why(fields, message):
     with pytest.raises(ValueError, match=message):
         qt.FakeQuantize(**fields)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layer_turns_back_into_a_dense_one(device, name, bias):
+    (kind, fields), x = LAYERS[name], torch.randn(5, 96, device=device)
+    layer = kind.from_linear(nn.Linear(96, 33, bias, device).eval(), **fields)
+    dense = layer.to_linear()
+    assert (type(dense), dense.training, dense.weight.requires_grad) == (nn.Linear, False, True)
+    assert torch.equal(dense.weight, layer.dequantize())
+    torch.testing.assert_close(dense(x), layer(x))
+    assert not bias or dense.bias.data_ptr() != layer.bias.data_ptr()
+    for narrow in (layer.to_linear(torch.bfloat16), layer.bfloat16().to_linear()):
+        torch.testing.assert_close(narrow.state_dict(), copy.deepcopy(dense).bfloat16().state_dict(), rtol=0, atol=0)
+    assert kind.from_linear(narrow, **fields).dequantize().dtype == torch.bfloat16

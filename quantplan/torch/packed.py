@@ -1,0 +1,152 @@
+"""What every linear layer on a packed weight does, whatever the format."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+from quantplan.core.op import Fields, Op
+from quantplan.interop import torch_private
+from quantplan.interop.allocation import torch_type
+from quantplan.planning.weights import weight_operands
+from quantplan.runtime.errors import InvalidProblemError
+from quantplan.torch.base import KeepsBuffers, making_state, refuse_rounded
+from quantplan.torch.calls import call
+from quantplan.torch.checkpoints import Layout
+from quantplan_kernels.formats.weights.format import WeightFormat
+
+
+class PackedLinear(KeepsBuffers):
+    """The weight's planes are buffers, and so are frozen. The bias is a parameter."""
+
+    format: Any
+    weight: Tensor
+    layout: Tensor
+    bias: nn.Parameter | None
+
+    _op: ClassVar[Op]  # the GEMM, whose inputs are the activation and then the layer's tensors of the same names
+    _checked: Tensor | None = None  # the `layout` that a call has found right
+    _dtype = torch.float32  # what a dense layer in its place would have, for when there is no bias to tell
+    _transient = ("_checked",)
+
+    def __init__(
+        self, format: WeightFormat, n: int, k: int, bias: bool, device: Any, dtype: torch.dtype | None
+    ) -> None:
+        super().__init__()
+        self.format, self.out_features, self.in_features, self.block_size = format.name, n, k, format.block_size
+        self._dtype = dtype or torch.get_default_dtype()
+        with making_state():
+            for name, plane in weight_operands(format, (n, k), "input").items():
+                self.register_buffer(name, torch.zeros(plane.shape, dtype=torch_type(plane.element), device=device))
+            self.register_buffer("layout", self._layout.stored(device))
+            self.register_parameter("bias", nn.Parameter(torch.zeros(n, dtype=dtype, device=device)) if bias else None)
+
+    def _format_fields(self) -> Fields:
+        """The descriptors' fields that name the format."""
+        raise NotImplementedError
+
+    def _decoded(self, **fields: Any) -> Any:
+        raise NotImplementedError
+
+    def forward(self, input: Tensor) -> Any:
+        self._check()
+        return call(self._op, {"activation": input, **self._tensors()}, self._fields())
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The weight's `(out, in)` values. `dtype` defaults to the one that the layer was made for or cast to."""
+        self._check()
+        element = dtype or (self._dtype if self.bias is None else self.bias.dtype)
+        values: Tensor = self._decoded(element=element, shape=self._layout[1:3], **self._format_fields())
+        return values
+
+    def to_linear(self, dtype: torch.dtype | None = None) -> nn.Linear:
+        """A dense layer with `dequantize(dtype)` as its weight, which trains, and a copy of the bias."""
+        with making_state():
+            linear = nn.Linear(self.in_features, self.out_features, False, "meta")
+            linear.weight = nn.Parameter(self.dequantize(dtype))
+            if self.bias is not None:
+                linear.bias = nn.Parameter(self.bias.to(linear.weight.dtype, copy=True), self.bias.requires_grad)
+        return linear.train(self.training)
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Make it as a new layer is: all zeros."""
+        for tensor in self._tensors().values():
+            if tensor is not None:
+                tensor.zero_()
+        self.layout.copy_(self._layout.stored(self.layout.device))
+
+    def extra_repr(self) -> str:
+        return f"{self._layout}, bias={self.bias is not None}"
+
+    @property
+    def _layout(self) -> Layout:
+        return Layout(self.format, self.out_features, self.in_features, self.block_size)
+
+    def _fields(self) -> Fields:
+        return {"n": self.out_features, "k": self.in_features, **self._format_fields()}
+
+    def _tensors(self) -> dict[str, Any]:
+        assert self._op.function
+        return {name: getattr(self, name) for name in self._op.function.inputs[1:]}
+
+    def _notes(self) -> dict[str, Tensor]:
+        return {"layout": self._layout.stored("cpu")}
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._dtype = fn(torch.empty(0, dtype=self._dtype, device=self.weight.device)).dtype
+        return super()._apply(fn, recurse)
+
+    def _holding(self, bias: Tensor | None, **planes: Tensor) -> Self:
+        """A layer that was made on the meta device, with these tensors as its own."""
+        if bias is not None and bias.shape != (self.out_features,):
+            raise InvalidProblemError(f"bias: expected shape ({self.out_features},), got {tuple(bias.shape)}")
+        device = planes["weight"].device
+        with making_state():
+            state = {name: tensor.to(device) for name, tensor in (self._notes() | planes).items()}
+            self.load_state_dict(state, assign=True)
+            if bias is not None:
+                trains = bias.requires_grad or not isinstance(bias, nn.Parameter)
+                self.bias = nn.Parameter(bias.to(device, copy=True), trains)
+        return self
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *others: Any) -> None:
+        """Refuse, before anything of this layer is written, bytes that would only seem to fit."""
+        if (layout := state.get(f"{prefix}layout")) is not None and not layout.is_meta:
+            _refuse_another(f"{prefix}weight", self._layout, Layout.read(f"{prefix}layout", layout))
+        if (weight := state.get(f"{prefix}weight")) is not None and weight.dtype != torch.uint8:
+            raise InvalidProblemError(f"{prefix}weight: expected packed u8, got {weight.dtype}: load, and then swap")
+        super()._load_from_state_dict(state, prefix, *others)
+
+    def _check(self) -> None:
+        """What loading a state dict refuses, for loaders that set the tensors themselves."""
+        if self.weight.dtype != torch.uint8:
+            raise InvalidProblemError(
+                f"weight: expected {self._layout} as u8, got {self.weight.dtype}: leave a tied layer dense"
+            )
+        for name, plane in self._tensors().items():
+            if name not in ("weight", "bias"):
+                refuse_rounded(name, plane)
+        if torch.compiler.is_dynamo_compiling():
+            _check_layout(self.layout, *self._layout)
+        elif self.layout is not self._checked and _check_layout(self.layout, *self._layout):
+            self._checked = self.layout
+
+
+def _refuse_another(name: str, expected: Layout, stored: Layout) -> None:
+    if stored != expected:
+        raise InvalidProblemError(f"{name}: expected {expected}, got {stored}")
+
+
+@torch_private.run_while_compiling
+def _check_layout(tensor: Tensor, *expected: Any) -> bool:
+    """Whether it could be read just now. One that a loader left empty speaks of no other layer, and so passes."""
+    if not torch_private.has_values(tensor) or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return False
+    try:
+        stored = Layout.read("layout", tensor)
+    except InvalidProblemError:
+        return True
+    _refuse_another("weight", Layout(*expected), stored)
+    return True

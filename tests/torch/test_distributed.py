@@ -1,0 +1,49 @@
+"""Packed layers under `DistributedDataParallel`, in two processes that share one device."""
+
+import copy
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+from torch import distributed, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+
+import quantplan.torch as qt
+
+
+def network(seed, device):
+    """Its packed layers are placed by hand, and below the top."""
+    torch.manual_seed(seed)
+    packed = qt.Nf4Linear.from_linear(nn.Linear(64, 64)), qt.GgufLinear.from_linear(nn.Linear(64, 64, False))
+    model = nn.Sequential(nn.Linear(64, 64), nn.Sequential(*packed))
+    model.register_buffer("ordinary", torch.zeros(1))
+    return model.to(device)
+
+
+def train(rank, meeting_place, device):
+    distributed.init_process_group("gloo", meeting_place, timedelta(seconds=120), world_size=2, rank=rank)
+    model, alone = network(rank, device), network(0, device)
+    xs = torch.randn(2, 2, 4, 64).to(device)  # for each rank, two batches
+    ddp = DistributedDataParallel(model)
+    assert_close(model.state_dict(), alone.state_dict(), rtol=0, atol=0)
+
+    versions = [buffer._version for buffer in model[1].buffers()]
+    model.ordinary.fill_(rank + 1)
+    sum(ddp(x).square().mean() for x in xs[rank]).backward()
+    (sum(alone(x).square().mean() for x in xs.flatten(0, 1)) / 2).backward()
+    assert_close(*([one.grad for one in each.parameters()] for each in (model, alone)))
+    assert model.ordinary.item() == 1
+    assert [buffer._version for buffer in model[1].buffers()] == versions
+
+    model[1][0].absmax.fill_(rank)  # a broadcast would undo this
+    copied = copy.deepcopy(ddp)
+    for one in (ddp, copied):
+        one(xs[0, 0]).sum().backward()
+        assert one.module[1][0].absmax.unique().tolist() == [rank]
+    distributed.destroy_process_group()
+
+
+def test_packed_weights_are_broadcast_at_the_start_and_never_again(device, tmp_path):
+    network(0, device)(torch.ones(4, 64, device=device)).sum().backward()  # so that the processes find the kernels
+    torch.multiprocessing.spawn(train, (Path(tmp_path, "store").as_uri(), device), 2)
