@@ -18,6 +18,9 @@ from quantplan_kernels.dsl.memory import load
 from quantplan_kernels.dsl.target import Target, compiling_for
 from quantplan_kernels.dsl.tracing import traced
 
+# LLVM calls libm for what a CPU has no instruction for, such as FMA. Through a PLT, that aborts llvmlite's loader.
+_NO_PLT = '!llvm.module.flags = !{!0}\n!0 = !{i32 7, !"RtLibUseGOT", i32 1}'
+
 
 def compile_object(recipe: Recipe, names: ArgumentNames) -> bytes:
     """An object file whose `ENTRY(arguments, start, stop)` does that range of the kernel's work."""
@@ -26,6 +29,7 @@ def compile_object(recipe: Recipe, names: ArgumentNames) -> bytes:
         module = binding.parse_assembly(function.inspect_llvm())
         module.get_function(function.native_name).name = ENTRY
         _drop_error_handling(module)
+        module.link_in(binding.parse_assembly(_NO_PLT))
         return bytes(target_machine().emit_object(module))
 
 

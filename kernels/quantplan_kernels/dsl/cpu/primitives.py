@@ -4,11 +4,12 @@ from llvmlite import ir
 from numba.core.cgutils import alloca_once_value
 
 from quantplan_kernels.dsl.cpu.machine import host_cpu
-from quantplan_kernels.dsl.lanes import Lanes, builder, constant, llvm_type, u8, u32
+from quantplan_kernels.dsl.lanes import Lanes, builder, constant, i64, llvm_type, u8, u32
 from quantplan_kernels.dsl.primitives import call
 
 _CACHE_LINE = 64
 _DEFAULT_MXCSR = 0x1F80  # round to nearest, keep subnormals, mask every exception
+_DEFAULT_FPCR = 0  # the same, on Arm
 
 
 def _is_x86() -> bool:
@@ -30,7 +31,11 @@ def finish_streaming() -> None:
 
 
 def swap_float_mode(mode: Lanes | None = None) -> Lanes:
-    """Set x86's float mode, by default to IEEE's, and return the old one. Other libraries leave flush-to-zero on."""
+    """Set the float mode, by default to IEEE's, and return the old one. Other libraries leave flush-to-zero on."""
+    if host_cpu().triple.startswith(("aarch64", "arm64")):
+        old = call("llvm.aarch64.get.fpcr", llvm_type(i64))
+        call("llvm.aarch64.set.fpcr", ir.VoidType(), (constant(_DEFAULT_FPCR, i64) if mode is None else mode).ir)
+        return Lanes(old, i64)
     new = constant(_DEFAULT_MXCSR, u32) if mode is None else mode
     if not _is_x86():
         return new
