@@ -1,6 +1,6 @@
 """The one validation path: from a call's arguments to the words that kernels take, or to an error."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields
 from functools import cache, lru_cache, partial
 from math import prod
@@ -8,12 +8,14 @@ from typing import Any
 
 from quantplan.core.operands import Operand, check, span
 from quantplan.core.scalars import is_number
-from quantplan.core.shortcut import BoundCall, Distances, Shortcut, keep, learn
-from quantplan.interop.arrays import HOST, Form, View, framework_of, stream_handle
+from quantplan.core.shortcut import WORKSPACE_ALIGNMENT as WORKSPACE_ALIGNMENT
+from quantplan.core.shortcut import WORKSPACE_WORD, Allocators, BoundCall, Distances, Shortcut, SoundCall, keep, learn
+from quantplan.interop.arrays import HOST, Form, View, framework_of, is_torch_tensor, refusal
 from quantplan.interop.elements import TRAITS, ElementKind
-from quantplan.runtime.errors import InvalidProblemError, QuantPlanError, UnsupportedError, WorkspaceTooSmallError
+from quantplan.interop.streams import stream_handle
+from quantplan.runtime.errors import InvalidProblemError, WorkspaceTooSmallError
 
-WORKSPACE_ALIGNMENT = 256  # a workspace may start anywhere, so `workspace_size` leaves room to round its address up
+_UNASKED = object()
 
 
 @cache
@@ -36,43 +38,63 @@ class Binder:
         self._args_type, self._gpu, self._workspace_size = args_type, gpu, workspace_size
         self._place = HOST if gpu is None else gpu
         self._names, self._operands = list(operands), list(operands.values())
+        self._word_of = {name: word for word, name in enumerate(operands)}
+        self._written = [name for name, operand in operands.items() if operand.role == "output"]
+        self._written += ["workspace"] * bool(workspace_size)
         self._unused = [field.name for field in fields(args_type) if field.name not in (*operands, *spare)]
-        self._readers = [partial(_number, name, operand) for name, operand in operands.items()]
+        self._readers = {name: partial(_number, name, operand) for name, operand in operands.items()}
         self._usual_forms = [(o.shape, TRAITS[o.element].dtype.name, self._place, None, True) for o in self._operands]
         self._address_masks = [TRAITS[operand.element].dtype.itemsize - 1 for operand in self._operands]
         self._gap_words = [len(operands) + i for i, operand in enumerate(self._operands) if operand._rules.row_gaps]
-        self._with_gaps = lru_cache(maxsize=8)(self._sizes_and_distances)
+        self._with_gaps = lru_cache(maxsize=8)(self._spans_and_distances)
         self._shortcuts: list[Shortcut] = []
-        self.latest: Shortcut = lambda args: None
+        self.latest: Shortcut = lambda args, workspace=None: None
 
-    def bind(self, args: Any, stream: Any) -> BoundCall:
+    def bind(self, args: Any, stream: Any, workspace: Any = _UNASKED) -> BoundCall:
         if not isinstance(args, self._args_type):
             raise InvalidProblemError(f"args: expected {self._args_type.__name__}, got {type(args).__name__}")
+        shortcut: Shortcut | None
         for shortcut in self._shortcuts:
-            if bound := shortcut(args):
-                self.latest = shortcut
-                return bound if stream is None else (bound[0], self._stream((), stream), bound[2])
-        bound, learnt = self.check({name: getattr(args, name) for name in (*self._names, *self._unused)}, stream, {})
-        if learnt:
-            keep(self._shortcuts, learnt)
-            self.latest = learnt
-        return bound
+            if bound := shortcut(args, workspace):
+                words, handle, owners = bound
+                handle = handle if stream is None else self._stream((), stream)
+                break
+        else:
+            arguments = {name: getattr(args, name) for name in (*self._names, *self._unused)}
+            arguments["workspace"] = workspace if self._workspace_size and is_torch_tensor(workspace) else None
+            (words, handle, owners), shortcut = self.check(arguments, stream)
+            if shortcut:
+                keep(self._shortcuts, shortcut)
+        if self._workspace_size and not words[WORKSPACE_WORD]:
+            if workspace is not _UNASKED:
+                owners = owners, self._bind_workspace(workspace, words, handle)
+        elif shortcut:
+            self.latest = shortcut
+        return words, handle, owners
 
     def check(
-        self, arguments: Mapping[str, Any], stream: Any, allocators: Mapping[str, Callable[[], Any]]
+        self, arguments: Mapping[str, Any], stream: Any, allocators: Allocators | None = None
     ) -> tuple[BoundCall, Shortcut | None]:
-        """The full check, and a shortcut for calls like this one if there can be any."""
+        """The full check, and a shortcut for calls like this one if there can be any. A workspace may be among them."""
         named = {name: arguments.get(name) for name in (*self._names, *self._unused)}
         values = [*named.values()]
         handle = self._stream(values, stream)
         words, owners = self._check_each(values, handle)
-        too_close = self._reach(words)[1]
+        spans, too_close = self._reach(words)
+        word_of = self._word_of
         for a, b, least, most in too_close:
-            if least < words[a] - words[b] < most:
+            if a != "workspace" and least < words[word_of[a]] - words[word_of[b]] < most:
                 self._check_overlap(a, b, words)
-        return (words, handle, owners), learn(named, words, self._readers, too_close, self._gpu, allocators)
+        if self._workspace_size:
+            named["workspace"] = workspace = arguments.get("workspace")
+            if workspace is not None:
+                owners += (self._bind_workspace(workspace, words, handle),)
+        if not any(map(is_torch_tensor, owners)):
+            return (words, handle, owners), None
+        call = SoundCall(named, words, self._readers, spans, self._written, too_close, self._gpu)
+        return (words, handle, owners), learn(call, allocators)
 
-    def bind_workspace(self, workspace: Any, words: list[int], stream: int) -> object:
+    def _bind_workspace(self, workspace: Any, words: list[int], stream: int) -> object:
         """Add the workspace to a call's words, and return what keeps it alive."""
         needed = self._workspace_size
         if workspace is None:
@@ -84,10 +106,10 @@ class Binder:
             check("workspace", Operand(form[0], ElementKind.U8, "output"), self._place, address, Form(*form), owner)
         if prod(form[0]) < needed:
             raise WorkspaceTooSmallError("workspace", needed, prod(form[0]))
-        for name, size, start in zip(self._names, self._reach(words)[0], words, strict=False):
+        for name, size, start in zip(self._names, self._reach(words)[0].values(), words, strict=False):
             if -needed < address - start < size and start and size:
                 raise InvalidProblemError(f"workspace: expected to lie apart from {name}, got an overlap")
-        words[-2] = address + -address % WORKSPACE_ALIGNMENT
+        words[WORKSPACE_WORD] = address + -address % WORKSPACE_ALIGNMENT
         return owner
 
     def _check_each(self, values: Sequence[Any], stream: int) -> tuple[list[int], tuple[object, ...]]:
@@ -103,7 +125,7 @@ class Binder:
                 words[position] = address
                 owners.append(owner)
             elif value is not None or not self._operands[position].optional:
-                words[count + position] = self._readers[position](value)
+                words[count + position] = self._readers[name](value)
         for name, value in zip(self._unused, values[count:], strict=True):
             if value is not None:
                 raise InvalidProblemError(f"{name}: expected None, as this plan has no such operand")
@@ -122,23 +144,28 @@ class Binder:
                 return framework.current_stream(value)
         return 0
 
-    def _reach(self, words: list[int]) -> tuple[list[int], list[Distances]]:
-        """The bytes that each operand of a call spans, and the distances at which two of them overlap."""
+    def _reach(self, words: list[int]) -> tuple[dict[str, int], list[Distances]]:
+        """The bytes that each array of a call spans, and the distances at which two of them overlap."""
         return self._with_gaps(*[words[word] for word in self._gap_words])
 
-    def _sizes_and_distances(self, *gaps: int) -> tuple[list[int], list[Distances]]:
-        gap_of = dict(zip(self._gap_words, gaps, strict=True))
-        sizes = [span(operand, gap_of.get(word, 0)) for word, operand in enumerate(self._operands, len(self._operands))]
-        outputs = [position for position, operand in enumerate(self._operands) if operand.role == "output"]
-        pairs = [(a, b) for a in outputs for b in range(len(sizes)) if b not in outputs or b < a]
-        return sizes, [(a, b, -sizes[a], sizes[b]) for a, b in pairs if sizes[a] and sizes[b]]
+    def _spans_and_distances(self, *gaps: int) -> tuple[dict[str, int], list[Distances]]:
+        gap_of, operands = (
+            dict(zip(self._gap_words, gaps, strict=True)),
+            dict(zip(self._names, self._operands, strict=True)),
+        )
+        spans = {name: span(operands[name], gap_of.get(word, 0)) for word, name in enumerate(operands, len(operands))}
+        if self._workspace_size:
+            spans["workspace"] = self._workspace_size
+        pairs = [(a, b) for at, a in enumerate(self._written) for b in spans if b not in self._written[at:]]
+        return spans, [(a, b, -spans[a], spans[b]) for a, b in pairs if spans[a] and spans[b]]
 
-    def _check_overlap(self, a: int, b: int, words: list[int]) -> None:
-        output, other = self._operands[a], self._operands[b]
+    def _check_overlap(self, a: str, b: str, words: list[int]) -> None:
+        first, second = self._word_of[a], self._word_of[b]
+        output, other, at, other_at = self._operands[first], self._operands[second], words[first], words[second]
         allowed = other.role == "input" and output._rules.in_place and other._rules.in_place
-        if words[a] and words[b] and not (allowed and words[a] == words[b] and output.nbytes == other.nbytes):
-            place = self._names[b] + " or exactly in its place" * allowed
-            raise InvalidProblemError(f"{self._names[a]}: expected to lie apart from {place}, got an overlap")
+        if at and other_at and not (allowed and at == other_at and output.nbytes == other.nbytes):
+            place = b + " or exactly in its place" * allowed
+            raise InvalidProblemError(f"{a}: expected to lie apart from {place}, got an overlap")
 
 
 def _view(name: str, value: object, stream: int) -> View | None:
@@ -146,10 +173,8 @@ def _view(name: str, value: object, stream: int) -> View | None:
     framework = framework_of(type(value))
     try:
         return framework.view(value, stream) if framework else None
-    except QuantPlanError as error:
-        raise type(error)(f"{name}: {error}") from None
-    except (RuntimeError, BufferError, TypeError, ValueError) as error:
-        raise UnsupportedError(f"{name}: this {type(value).__name__} cannot be read in place: {error}") from error
+    except Exception as error:
+        raise refusal(name, value, error) from error
 
 
 def _number(name: str, operand: Operand, value: object) -> int:

@@ -96,8 +96,12 @@ def check(name: str, operand: Operand, place: int, address: int, form: Form, own
 
 
 def has_dense_rows(array: Any) -> bool:
+    """False, too, for an array that cannot be read as it is."""
     framework = framework_of(type(array))
-    return framework is not None and _row_gap(Form(*framework.view(array, 0)[1])) is not None
+    try:
+        return framework is not None and _row_gap(Form(*framework.view(array, 0)[1])) is not None
+    except UnsupportedError:
+        return False
 
 
 def _place_name(place: int | str) -> str:

@@ -103,10 +103,8 @@ class Plan(Generic[D, A]):
         `stream` defaults to the current stream of the first torch or CuPy operand, or else to the default stream.
         """
         binder = self._binder
-        bound = stream is None and type(args) is self._op.args and binder.latest(args)
-        words, handle, owners = bound or binder.bind(args, stream)
-        if self.workspace_size:
-            owners = owners, binder.bind_workspace(workspace, words, handle)
+        bound = stream is None and type(args) is self._op.args and binder.latest(args, workspace)
+        words, handle, owners = bound or binder.bind(args, stream, workspace)
         self._execute(words, handle, owners)
 
     def explain(self) -> str:

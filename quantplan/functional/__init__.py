@@ -3,10 +3,14 @@
 Operands come first, and the descriptor's fields are keywords. `element` and `shape` are the first operand's where it
 holds floats; a decoder gives f32 unless told an `element`. Without a `kind`, an `axis` means `per_channel`, a
 `group_size` `per_group`, a `block_shape` `per_block`, and none of them `per_tensor`.
+
+`out` takes the results in place of new arrays, and is a tuple where they are. `preference` limits the choice of kernel;
+unless it says otherwise, a call has at most 256 MiB of workspace.
 """
 
 from typing import Any, NamedTuple, Unpack
 
+from quantplan.core.sku import PlanPreference
 from quantplan.functional import fields as keywords
 from quantplan.functional.calls import call
 from quantplan.ops import affine, dynamic, gated, gemm, gguf, microscaling, nf4
@@ -64,93 +68,186 @@ class Nf4Codes(NamedTuple):
     absmax: Any
 
 
-def quantize(input: Any, scale: Any, zero_point: Any = None, **fields: Unpack[keywords.AffineFields]) -> Any:
+def quantize(
+    input: Any,
+    scale: Any,
+    zero_point: Any = None,
+    *,
+    out: Any = None,
+    preference: PlanPreference | None = None,
+    **fields: Unpack[keywords.AffineFields],
+) -> Any:
     """The codes: s8 unless `quantized` says otherwise, and two to a u8 for s4 and u4."""
-    return call(affine.QUANTIZE, {"input": input, "scale": scale, "zero_point": zero_point}, fields)["output"]
+    operands = {"input": input, "scale": scale, "zero_point": zero_point}
+    return call(affine.QUANTIZE, operands, fields, out, preference)["output"]
 
 
-def dequantize(input: Any, scale: Any, zero_point: Any = None, **fields: Unpack[keywords.AffineFields]) -> Any:
+def dequantize(
+    input: Any,
+    scale: Any,
+    zero_point: Any = None,
+    *,
+    out: Any = None,
+    preference: PlanPreference | None = None,
+    **fields: Unpack[keywords.AffineFields],
+) -> Any:
     """The values of codes. `quantized` is their own type, so it need only be given for s4 and u4."""
-    return call(affine.DEQUANTIZE, {"input": input, "scale": scale, "zero_point": zero_point}, fields)["output"]
+    operands = {"input": input, "scale": scale, "zero_point": zero_point}
+    return call(affine.DEQUANTIZE, operands, fields, out, preference)["output"]
 
 
-def fake_quantize(input: Any, scale: Any, zero_point: Any = None, **fields: Unpack[keywords.AffineFields]) -> Any:
+def fake_quantize(
+    input: Any,
+    scale: Any,
+    zero_point: Any = None,
+    *,
+    out: Any = None,
+    preference: PlanPreference | None = None,
+    **fields: Unpack[keywords.AffineFields],
+) -> Any:
     """The values that the codes of `input` stand for."""
-    return call(affine.FAKE_QUANTIZE, {"input": input, "scale": scale, "zero_point": zero_point}, fields)["output"]
+    operands = {"input": input, "scale": scale, "zero_point": zero_point}
+    return call(affine.FAKE_QUANTIZE, operands, fields, out, preference)["output"]
 
 
 def compute_scale(
-    input: Any, scale_ub: Any = None, valid_rows: Any = None, **fields: Unpack[keywords.ScaleFields]
+    input: Any,
+    scale_ub: Any = None,
+    valid_rows: Any = None,
+    *,
+    out: Any = None,
+    preference: PlanPreference | None = None,
+    **fields: Unpack[keywords.ScaleFields],
 ) -> Scales:
     """The scale of each block, and its zero point if `mode` is asymmetric."""
-    done = call(dynamic.COMPUTE_SCALE, {"input": input, "scale_ub": scale_ub, "valid_rows": valid_rows}, fields)
+    operands = {"input": input, "scale_ub": scale_ub, "valid_rows": valid_rows}
+    done = call(dynamic.COMPUTE_SCALE, operands, fields, out, preference)
     return Scales(done["scale"], done.get("zero_point"))
 
 
 def dynamic_quantize(
-    input: Any, scale_ub: Any = None, valid_rows: Any = None, **fields: Unpack[keywords.ScaleFields]
+    input: Any,
+    scale_ub: Any = None,
+    valid_rows: Any = None,
+    *,
+    out: Any = None,
+    preference: PlanPreference | None = None,
+    **fields: Unpack[keywords.ScaleFields],
 ) -> Quantized:
     """What `compute_scale` and then `quantize` give."""
-    done = call(dynamic.DYNAMIC_QUANTIZE, {"input": input, "scale_ub": scale_ub, "valid_rows": valid_rows}, fields)
+    operands = {"input": input, "scale_ub": scale_ub, "valid_rows": valid_rows}
+    done = call(dynamic.DYNAMIC_QUANTIZE, operands, fields, out, preference)
     return Quantized(done["output"], done["scale"], done.get("zero_point"))
 
 
 def gated_quantize(
-    gate: Any, up: Any, scale: Any = None, scale_ub: Any = None, **fields: Unpack[keywords.GatedQuantizeFields]
+    gate: Any,
+    up: Any,
+    scale: Any = None,
+    scale_ub: Any = None,
+    *,
+    out: Any = None,
+    preference: PlanPreference | None = None,
+    **fields: Unpack[keywords.GatedQuantizeFields],
 ) -> Quantized:
     """The codes of `activation(gate) * up`, and their scale, which is computed if none is given."""
-    done = call(dynamic.GATED_QUANTIZE, {"gate": gate, "up": up, "scale": scale, "scale_ub": scale_ub}, fields)
+    operands = {"gate": gate, "up": up, "scale": scale, "scale_ub": scale_ub}
+    done = call(dynamic.GATED_QUANTIZE, operands, fields, out, preference)
     return Quantized(done["output"], done["scale"])
 
 
-def mx_quantize(input: Any, global_scale: Any = None, **fields: Unpack[keywords.MxFields]) -> MxCodes:
+def mx_quantize(
+    input: Any,
+    global_scale: Any = None,
+    *,
+    out: Any = None,
+    preference: PlanPreference | None = None,
+    **fields: Unpack[keywords.MxFields],
+) -> MxCodes:
     """The codes and scales of MXFP8, MXFP4 or NVFP4."""
-    done = call(microscaling.MX_QUANTIZE, {"input": input, "global_scale": global_scale}, fields)
+    done = call(microscaling.MX_QUANTIZE, {"input": input, "global_scale": global_scale}, fields, out, preference)
     return MxCodes(done["output"], done["scale"])
 
 
-def mx_dequantize(input: Any, scale: Any, global_scale: Any = None, **fields: Unpack[keywords.MxFields]) -> Any:
+def mx_dequantize(
+    input: Any,
+    scale: Any,
+    global_scale: Any = None,
+    *,
+    out: Any = None,
+    preference: PlanPreference | None = None,
+    **fields: Unpack[keywords.MxFields],
+) -> Any:
     """The values of what `mx_quantize` gave."""
-    return call(microscaling.MX_DEQUANTIZE, {"input": input, "scale": scale, "global_scale": global_scale}, fields)[
-        "output"
-    ]
+    operands = {"input": input, "scale": scale, "global_scale": global_scale}
+    return call(microscaling.MX_DEQUANTIZE, operands, fields, out, preference)["output"]
 
 
-def unary(x: Any, **fields: Unpack[keywords.UnaryFields]) -> Any:
+def unary(
+    x: Any, *, out: Any = None, preference: PlanPreference | None = None, **fields: Unpack[keywords.UnaryFields]
+) -> Any:
     """The function `kind` of each element."""
-    return call(UNARY, {"x": x}, fields)["y"]
+    return call(UNARY, {"x": x}, fields, out, preference)["y"]
 
 
-def gated_activation(x: Any, **fields: Unpack[keywords.GatedFields]) -> Any:
+def gated_activation(
+    x: Any, *, out: Any = None, preference: PlanPreference | None = None, **fields: Unpack[keywords.GatedFields]
+) -> Any:
     """`a * g(b)`, for the halves `a` and `b` of `x` along `axis`."""
-    return call(gated.GATED_ACTIVATION, {"x": x}, fields)["y"]
+    return call(gated.GATED_ACTIVATION, {"x": x}, fields, out, preference)["y"]
 
 
-def nf4_quantize(input: Any, **fields: Unpack[keywords.Nf4Fields]) -> Nf4Codes:
+def nf4_quantize(
+    input: Any, *, out: Any = None, preference: PlanPreference | None = None, **fields: Unpack[keywords.Nf4Fields]
+) -> Nf4Codes:
     """Flat NF4 codes and their `absmax`, as bitsandbytes stores them."""
-    done = call(nf4.NF4_QUANTIZE, {"input": input}, fields)
+    done = call(nf4.NF4_QUANTIZE, {"input": input}, fields, out, preference)
     return Nf4Codes(done["output"], done["absmax"])
 
 
-def nf4_dequantize(input: Any, absmax: Any, **fields: Unpack[keywords.Nf4Fields]) -> Any:
+def nf4_dequantize(
+    input: Any,
+    absmax: Any,
+    *,
+    out: Any = None,
+    preference: PlanPreference | None = None,
+    **fields: Unpack[keywords.Nf4Fields],
+) -> Any:
     """The weights in `shape`, or else flat and two for each byte."""
-    return call(nf4.NF4_DEQUANTIZE, {"input": input, "absmax": absmax}, fields)["output"]
+    return call(nf4.NF4_DEQUANTIZE, {"input": input, "absmax": absmax}, fields, out, preference)["output"]
 
 
 def nf4_gemm(
-    activation: Any, weight: Any, absmax: Any, bias: Any = None, **fields: Unpack[keywords.Nf4GemmFields]
+    activation: Any,
+    weight: Any,
+    absmax: Any,
+    bias: Any = None,
+    *,
+    out: Any = None,
+    preference: PlanPreference | None = None,
+    **fields: Unpack[keywords.Nf4GemmFields],
 ) -> Any:
     """`activation @ weight.T + bias`, with any leading axes. `n` follows from the size of `weight`."""
-    return call(gemm.NF4_GEMM, {"activation": activation, "weight": weight, "absmax": absmax, "bias": bias}, fields)[
-        "output"
-    ]
+    operands = {"activation": activation, "weight": weight, "absmax": absmax, "bias": bias}
+    return call(gemm.NF4_GEMM, operands, fields, out, preference)["output"]
 
 
-def gguf_dequantize(input: Any, **fields: Unpack[keywords.GgufFields]) -> Any:
+def gguf_dequantize(
+    input: Any, *, out: Any = None, preference: PlanPreference | None = None, **fields: Unpack[keywords.GgufFields]
+) -> Any:
     """The weights in `shape`, or else a row of them for each row of bytes, as `gguf.GGUFReader` gives those."""
-    return call(gguf.GGUF_DEQUANTIZE, {"input": input}, fields)["output"]
+    return call(gguf.GGUF_DEQUANTIZE, {"input": input}, fields, out, preference)["output"]
 
 
-def gguf_gemm(activation: Any, weight: Any, bias: Any = None, **fields: Unpack[keywords.GgufGemmFields]) -> Any:
+def gguf_gemm(
+    activation: Any,
+    weight: Any,
+    bias: Any = None,
+    *,
+    out: Any = None,
+    preference: PlanPreference | None = None,
+    **fields: Unpack[keywords.GgufGemmFields],
+) -> Any:
     """`activation @ weight.T + bias`, with any leading axes. `n` follows from the size of `weight`."""
-    return call(gemm.GGUF_GEMM, {"activation": activation, "weight": weight, "bias": bias}, fields)["output"]
+    operands = {"activation": activation, "weight": weight, "bias": bias}
+    return call(gemm.GGUF_GEMM, operands, fields, out, preference)["output"]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from quantplan.interop import torch_private
-from quantplan.interop.arrays import framework_of
+from quantplan.interop.arrays import framework_of, is_torch_tensor
 from quantplan.interop.elements import TRAITS, ElementKind
 from quantplan.runtime.errors import UnsupportedError
 
@@ -70,3 +70,9 @@ _BY_NAME = {
 def arrays_of(kind: type) -> Arrays | None:
     framework = framework_of(kind)
     return _BY_NAME.get(framework.name) if framework else None
+
+
+def mark_written(arrays: list[Any]) -> None:
+    """As after torch's own `out=`, autograd then refuses a backward pass that needed the old values."""
+    if tensors := [*filter(is_torch_tensor, arrays)]:
+        sys.modules["torch"].autograd.graph.increment_version(tensors)

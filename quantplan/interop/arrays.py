@@ -1,9 +1,8 @@
-"""Each framework's arrays and streams, read in place. No framework is imported: its objects bring it along."""
+"""Each framework's arrays, read in place. No framework is imported: its objects bring it along."""
 
 import sys
 from collections.abc import Callable, Hashable
 from functools import cache
-from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -11,11 +10,12 @@ import numpy as np
 from quantplan.interop import torch_private
 from quantplan.interop.elements import TRAITS, dtype_name
 from quantplan.interop.tensor_ref import TensorRef
+from quantplan.interop.torch_tensors import vet_memory
 from quantplan.runtime import driver
-from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
+from quantplan.runtime.errors import InvalidProblemError, QuantPlanError, UnsupportedError
 
 HOST = -1
-_DLPACK_HOST, _DLPACK_CUDA, _DLPACK_MANAGED = 1, 2, 13
+_DLPACK_HOST, _DLPACK_CUDA, _DLPACK_PINNED, _DLPACK_MANAGED = 1, 2, 3, 13
 _DLPACK_DEFAULT_STREAM = 1  # DLPack has no stream 0
 
 
@@ -57,7 +57,14 @@ def _view_numpy(array: Any, stream: int) -> View:
     return array.ctypes.data, (array.shape, _names[array.dtype], HOST, strides, flags.writeable), array
 
 
+def _view_masked(array: Any, stream: int) -> View:
+    if np.ma.is_masked(array):
+        raise UnsupportedError("a mask would be ignored: call filled(), or pass the array's data")
+    return _view_numpy(array, stream)
+
+
 def _view_torch(tensor: Any, stream: int) -> View:
+    vet_memory(tensor)
     if tensor.is_neg():
         raise UnsupportedError("a lazily negated tensor has other values than its memory: call resolve_neg()")
     place = tensor.get_device() if tensor.is_cuda else HOST if tensor.is_cpu else str(tensor.device)
@@ -81,16 +88,29 @@ def _cupy_stream(array: Any) -> int:
 def _view_cuda_array(array: Any, stream: int) -> View:
     interface = array.__cuda_array_interface__
     address, read_only = interface["data"]
+    if interface.get("mask") is not None:
+        raise UnsupportedError("a mask would be ignored: pass an array that has none")
     dtype = np.dtype(getattr(array, "dtype", interface["typestr"]))
     place = driver.index_of(address) if address else driver.current_index()
+    if address and interface.get("stream") is not None:
+        driver.wait_for(interface["stream"], stream, place)
     form = interface["shape"], _names[dtype], place, _in_elements(interface.get("strides"), dtype), not read_only
     return address or 0, form, array
 
 
+def _as_numpy(array: Any) -> Any:
+    try:
+        return np.from_dlpack(array)
+    except (BufferError, RuntimeError):  # NumPy's DLPack has no bf16 or FP8, but `__array__` may give ml_dtypes'
+        if not hasattr(array, "__array__"):
+            raise
+        return np.asarray(array, copy=False)
+
+
 def _view_dlpack(array: Any, stream: int) -> View:
     kind, index = array.__dlpack_device__()
-    if kind == _DLPACK_HOST:
-        return _view_numpy(np.from_dlpack(array), stream)
+    if kind in (_DLPACK_HOST, _DLPACK_PINNED):
+        return _view_numpy(_as_numpy(array), stream)
     if kind not in (_DLPACK_CUDA, _DLPACK_MANAGED):
         raise InvalidProblemError(f"expected an array on the CPU or a CUDA GPU, got one of DLPack device type {kind}")
     from cuda.core.utils import StridedMemoryView
@@ -113,7 +133,7 @@ def _find_framework(kind: type) -> Framework | None:
     if issubclass(kind, TensorRef):
         return Framework("TensorRef", _view_ref)
     if issubclass(kind, np.ndarray):
-        return Framework("NumPy", _view_numpy)
+        return Framework("NumPy", _view_masked if hasattr(kind, "mask") else _view_numpy)
     if "torch.Tensor" in ancestry:
         return Framework("torch", _view_torch, _torch_stream)
     if "cupy.ndarray" in ancestry:
@@ -131,17 +151,8 @@ def is_torch_tensor(value: object) -> bool:
     return framework is not None and framework.name == "torch"
 
 
-def stream_handle(stream: Any) -> int:
-    """The driver's handle for a torch, CuPy, numba or cuda-core stream, or for a handle."""
-    if type(stream) is int and 0 <= stream < 2**64:
-        return stream
-    if hasattr(stream, "cuda_stream"):
-        return int(stream.cuda_stream)
-    if hasattr(stream, "__cuda_stream__"):
-        return int(stream.__cuda_stream__()[1])
-    if type(stream).__module__.startswith("cupy") and hasattr(stream, "ptr"):
-        return int(stream.ptr)
-    is_handle = isinstance(stream, Integral) or type(stream).__name__ in ("CUstream", "cudaStream_t")
-    if not is_handle or isinstance(stream, bool) or not 0 <= int(stream) < 2**64:
-        raise InvalidProblemError(f"stream: expected a CUDA stream or its handle, got {stream!r}")
-    return int(stream)
+def refusal(name: str, array: object, error: Exception) -> QuantPlanError:
+    """What to raise if reading the argument `name` failed."""
+    if isinstance(error, QuantPlanError):
+        return type(error)(f"{name}: {error}")
+    return UnsupportedError(f"{name}: this {type(array).__name__} cannot be read in place: {error}")

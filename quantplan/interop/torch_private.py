@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import Any
 
 GUARDS = "_C._dynamo.guards.TensorGuards"
+MODES = "_C._len_torch_dispatch_stack"
 EMPTY = "_C._dynamo.guards._empty_strided_cuda"
 STREAM = "_C._cuda_getCurrentRawStream"
 
@@ -23,8 +24,15 @@ _known_helper = cache(_helper)  # for those that every call asks
 
 def same_forms(*tensors: Any) -> Callable[..., bool] | None:
     """A test that as many other tensors have these ones' types, shapes, dtypes, devices and strides."""
-    guards = _helper(GUARDS)
-    return guards and guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
+    try:
+        return _helper(GUARDS)(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
+    except (AttributeError, TypeError):  # it is gone, or has changed
+        return None
+
+
+def mode_counter() -> Callable[[], int] | None:
+    """How many dispatch modes, such as `make_fx`'s, are on. `same_forms` overlooks some."""
+    return _helper(MODES)  # type: ignore[no-any-return]
 
 
 def stream_getter() -> Callable[[int], int]:

@@ -35,7 +35,7 @@ def prepare(launches: Sequence[Step], word_names: tuple[str, ...], effort: int) 
         for step in steps:
             step(words, stream, owners)
 
-    return execute
+    return steps[0] if len(steps) == 1 else execute
 
 
 def _step(launch: Launch, word_names: tuple[str, ...], effort: int) -> Execute:

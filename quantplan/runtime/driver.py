@@ -10,6 +10,7 @@ from quantplan.runtime.errors import DriverError, UnsupportedError
 
 INSTALL = 'install quantplan with its "cu13" extra, or with "cu12" for a driver older than 580'
 _API_VERSION = 12000
+_LEGACY_STREAM = 1  # the default stream, by the handle that means it whatever a program was compiled with
 
 
 class Gpu(NamedTuple):
@@ -93,3 +94,23 @@ def on_gpu(index: int) -> Iterator[None]:
         yield
     finally:
         call("cuCtxPopCurrent")
+
+
+def wait_for(producer: int, stream: int, index: int) -> None:
+    """Have a stream of GPU `index` wait for what is now queued on the stream `producer`. The host does not wait."""
+    producer, stream = producer or _LEGACY_STREAM, stream or _LEGACY_STREAM
+    if producer == stream:
+        return
+    with on_gpu(index):
+        if _is_capturing(stream) and not _is_capturing(producer):  # a graph cannot depend on work outside it
+            return
+        event = call("cuEventCreate", int(api().CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        try:
+            call("cuEventRecord", event, api().CUstream(producer))
+            call("cuStreamWaitEvent", api().CUstream(stream), event, 0)
+        finally:
+            call("cuEventDestroy", event)
+
+
+def _is_capturing(stream: int) -> bool:
+    return stream != _LEGACY_STREAM and int(call("cuStreamIsCapturing", api().CUstream(stream))) != 0
