@@ -50,7 +50,7 @@ class Backward(NamedTuple):
     dy: Any
     saved: Mapping[str, Any]
     fields: Fields  # as they were given to the forward function
-    shapes: Mapping[str, tuple[int, ...]]  # of the forward function's arrays
+    shapes: Mapping[str, tuple[int, ...]]  # of the forward function's first input, by its name
     wanted: Collection[str]  # the inputs that need a gradient
     call: Callable[["Op", Mapping[str, Any], Fields], Any]  # another op's function
     zeros_like: Callable[[Any], Any]

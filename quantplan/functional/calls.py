@@ -47,6 +47,11 @@ def call(
     return operands
 
 
+def shortcuts_for(op: Op, operands: dict[str, Any], fields: Fields) -> list[tuple[Shortcut, Execute]]:
+    """Those that `call` has learnt so far from torch tensors of this shape, for a caller that holds on to one."""
+    return _shortcuts(op, next(iter(operands.values())).shape, None, (), **fields)
+
+
 def frugal(preference: PlanPreference | None) -> PlanPreference:
     """The caller's preference, with the functions' own limit on workspace if it sets none."""
     if preference is None:

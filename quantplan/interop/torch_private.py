@@ -69,6 +69,35 @@ def is_transforming() -> bool:
     return not stack or _dual_level() != -1 or any(level.key().name == "Grad" for level in stack() or ())
 
 
+def watch_test() -> Callable[..., bool]:
+    """A test that a mode, a tracer, a transform or the type of some tensors may need to see each op as it is called."""
+    torch = sys.modules["torch"]
+    overridden, forward_ad = torch.overrides.has_torch_function, torch.autograd.forward_ad
+    modes, tracing, transforms = helpers = [
+        *map(_helper, (MODES, "_C._is_tracing", "_C._are_functorch_transforms_active"))
+    ]
+    if not all(helpers) or _dual_level() is None:
+        return lambda *tensors: True
+    return lambda *tensors: (
+        overridden(tensors) or modes() or tracing() or transforms() or forward_ad._current_level >= 0
+    )
+
+
+def autocast_test() -> Callable[[], bool]:
+    """A test that autocast may be on, for any device."""
+    return _helper("_C._is_any_autocast_enabled") or (lambda: True)
+
+
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """An `autograd.Function`'s `apply`, less what it does in Python for `torch.func`."""
+    return getattr(super(sys.modules["torch"].autograd.Function, function), "apply", function.apply)  # type: ignore[no-any-return]
+
+
+def own_tensors(module: Any) -> dict[str, Any]:
+    """A module's buffers and parameters, in the time that `getattr` takes to find one of them."""
+    return {**module._buffers, **module._parameters}
+
+
 def follows_tangents() -> bool:
     """Whether forward-mode autograd is known to expect a tangent of each op."""
     enabled = _known_helper("_C._is_fwd_grad_enabled")

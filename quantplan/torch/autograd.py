@@ -1,6 +1,7 @@
 """An op's `Gradient` in torch's terms: what a call leaves on autograd's context, and what is made of that later."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
 from typing import Any, TypeAlias
 
 import torch
@@ -12,26 +13,31 @@ from quantplan.runtime.errors import UnsupportedError
 Call: TypeAlias = Callable[[Op, Mapping[str, Any], Fields], Any]
 
 
-def save(ctx: Any, op: Op, operands: Mapping[str, Any], fields: Fields) -> list[Tensor]:
+def save(ctx: Any, op: Any, operands: Mapping[str, Any], fields: Fields) -> list[Tensor]:
     """`operands` are a call's inputs and its result. Returns the tensors among them that were saved."""
-    assert op.function
-    assert op.function.gradient
-    shapes = {name: one.shape for name, one in operands.items() if isinstance(one, Tensor)}
-    needed = {name: operands[name] for name in op.function.gradient.saves(fields)}
-    tensors = {name: needed.pop(name) for name in [*needed] if name in shapes}
-    ctx.call = op, fields, shapes, needed, [*tensors]
-    ctx.save_for_backward(*tensors.values())
-    return [*tensors.values()]
+    function, names, tensors, numbers = op.function, [], [], {}
+    for name in function.gradient.saves(fields):
+        if isinstance(value := operands[name], Tensor):
+            names.append(name)
+            tensors.append(value)
+        else:
+            numbers[name] = value
+    first = function.inputs[0]
+    ctx.call = op, fields, {first: operands[first].shape}, numbers, names
+    ctx.save_for_backward(*tensors)
+    return tensors
 
 
-def gradients(ctx: Any, dy: Tensor, needed: Sequence[bool], call: Call) -> list[Tensor | None]:
-    """One for each of the op's inputs."""
+def gradients(ctx: Any, dy: Tensor, inputs: Sequence[str | None], call: Call) -> list[Tensor | None]:
+    """One for each of the arguments that autograd was shown, whose names are `inputs`."""
+    wanted = [*compress(inputs, ctx.needs_input_grad)]
+    return [*map(_derive(ctx, dy, wanted, call).get, inputs)]
+
+
+def _derive(ctx: Any, dy: Tensor, wanted: Any, call: Call) -> Any:
     op, fields, shapes, numbers, names = ctx.call
-    saved = numbers | dict(zip(names, ctx.saved_tensors, strict=True))
-    inputs = op.function.inputs
-    wanted = [name for name, needs in zip(inputs, needed, strict=False) if needs]
-    found = op.function.gradient.of(Backward(dy, saved, fields, shapes, wanted, call, torch.zeros_like))
-    return [*map(found.get, inputs)]
+    saved = dict(zip(names, ctx.saved_tensors, strict=True), **numbers)
+    return op.function.gradient.of(Backward(dy, saved, fields, shapes, wanted, call, torch.zeros_like))
 
 
 def tangent(ctx: Any, tangents: Sequence[Tensor | None], call: Call) -> Any:
@@ -40,7 +46,7 @@ def tangent(ctx: Any, tangents: Sequence[Tensor | None], call: Call) -> Any:
     function, first = op.function, tangents[0]
     given = dict(zip(function.inputs, tangents, strict=True))
     if function.gradient.diagonal and first is not None:
-        return gradients(ctx, first, [True], call)[0]
+        return _derive(ctx, first, function.inputs[:1], call)[function.inputs[0]]
     if not function.linear:
         raise UnsupportedError(f"{op.name} has no forward-mode derivative: use grad, vjp or jacrev")
     constants = dict(zip(names, ctx.saved_tensors, strict=True))

@@ -33,7 +33,7 @@ class KeepsBuffers(nn.Module):
         return {}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        names = {id(buffer): name for name, buffer in self._buffers.items()}
+        names = {id(buffer): name for name, buffer in self.named_buffers(recurse=False)}
 
         def apply(tensor: Tensor) -> Tensor:
             if id(tensor) not in names:

@@ -44,11 +44,12 @@ class _Transformable(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         op, whole, *values = inputs
         operands = dict(zip((*op.function.inputs, *op.function.results), (*values, output), strict=True))
+        ctx.inputs = op.function.inputs
         ctx.save_for_forward(*autograd.save(ctx, op, operands, whole.fields))
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        return None, None, *autograd.gradients(ctx, dy, ctx.needs_input_grad[2:], call)
+        return tuple(autograd.gradients(ctx, dy, (None, None, *ctx.inputs), call))
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:

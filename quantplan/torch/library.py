@@ -149,7 +149,7 @@ def _differentiate(op: Op, function: Function) -> None:
         autograd.save(ctx, op, _operands(function, inputs, fields) | {function.results[0]: output}, fields)
 
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
-        return tuple(autograd.gradients(ctx, dy, ctx.needs_input_grad, dispatch))
+        return tuple(autograd.gradients(ctx, dy, function.inputs, dispatch))
 
     torch.library.register_autograd(f"quantplan::{op.name}", backward, setup_context=save, lib=_LIBRARY)
 

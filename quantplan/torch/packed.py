@@ -1,19 +1,23 @@
 """What every linear layer on a packed weight does, whatever the format."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from quantplan.core.op import Fields, Op
 from quantplan.interop import torch_private
 from quantplan.interop.allocation import torch_type
+from quantplan.interop.torch_private import own_tensors
 from quantplan.planning.weights import weight_operands
 from quantplan.runtime.errors import InvalidProblemError
 from quantplan.torch.base import KeepsBuffers, making_state, refuse_rounded
 from quantplan.torch.calls import call
 from quantplan.torch.checkpoints import Layout
+from quantplan.torch.eager import Route, is_watched
 from quantplan_kernels.formats.weights.format import WeightFormat
 
 
@@ -28,7 +32,7 @@ class PackedLinear(KeepsBuffers):
     _op: ClassVar[Op]  # the GEMM, whose inputs are the activation and then the layer's tensors of the same names
     _checked: Tensor | None = None  # the `layout` that a call has found right
     _dtype = torch.float32  # what a dense layer in its place would have, for when there is no bias to tell
-    _transient = ("_checked",)
+    _transient = "_checked", "_eager"
 
     def __init__(
         self, format: WeightFormat, n: int, k: int, bias: bool, device: Any, dtype: torch.dtype | None
@@ -50,6 +54,13 @@ class PackedLinear(KeepsBuffers):
         raise NotImplementedError
 
     def forward(self, input: Tensor) -> Any:
+        if not is_dynamo_compiling() and type(input) is Tensor and not is_watched(input):
+            operands, (route, names) = own_tensors(self), self._eager
+            if operands.keys() >= names:  # a pruned or parametrized tensor is not among them
+                if operands["layout"] is not self._checked:
+                    self._check()
+                operands["activation"] = input
+                return route.call(operands)
         self._check()
         return call(self._op, {"activation": input, **self._tensors()}, self._fields())
 
@@ -83,6 +94,13 @@ class PackedLinear(KeepsBuffers):
     @property
     def _layout(self) -> Layout:
         return Layout(self.format, self.out_features, self.in_features, self.block_size)
+
+    @cached_property
+    def _eager(self) -> tuple[Route, frozenset[str]]:
+        """The way for plain calls, and the tensors that it needs."""
+        assert self._op.function
+        route = Route(self._op, self._fields(), partial(_check_types, self._layout))
+        return route, frozenset(["layout", *self._op.function.inputs[1:]])
 
     def _fields(self) -> Fields:
         return {"n": self.out_features, "k": self.in_features, **self._format_fields()}
@@ -121,17 +139,20 @@ class PackedLinear(KeepsBuffers):
 
     def _check(self) -> None:
         """What loading a state dict refuses, for loaders that set the tensors themselves."""
-        if self.weight.dtype != torch.uint8:
-            raise InvalidProblemError(
-                f"weight: expected {self._layout} as u8, got {self.weight.dtype}: leave a tied layer dense"
-            )
-        for name, plane in self._tensors().items():
-            if name not in ("weight", "bias"):
-                refuse_rounded(name, plane)
-        if torch.compiler.is_dynamo_compiling():
+        _check_types(self._layout, self._tensors())
+        if is_dynamo_compiling():
             _check_layout(self.layout, *self._layout)
         elif self.layout is not self._checked and _check_layout(self.layout, *self._layout):
             self._checked = self.layout
+
+
+def _check_types(layout: Layout, tensors: Mapping[str, Any]) -> None:
+    """A function would convert a scale that has been rounded, and be none the wiser."""
+    if (dtype := tensors["weight"].dtype) != torch.uint8:
+        raise InvalidProblemError(f"weight: expected {layout} as u8, got {dtype}: leave a tied layer dense")
+    for name, plane in tensors.items():
+        if name not in ("activation", "weight", "bias"):
+            refuse_rounded(name, plane)
 
 
 def _refuse_another(name: str, expected: Layout, stored: Layout) -> None:

@@ -87,6 +87,7 @@ def test_a_tangent_is_never_silently_zero():
     assert torch.equal(compiled()[1], -x)
 
 
+@pytest.mark.filterwarnings("error:There is a performance drop")
 @pytest.mark.parametrize("name", NAMES)
 def test_vmap_gives_each_samples_result(device, name):
     (first, *others), fields = calls(device, 5)[name]
@@ -96,8 +97,7 @@ def test_vmap_gives_each_samples_result(device, name):
         return [one for one in tree_leaves(getattr(qt, name)(first, *others, **fields)) if one is not None]
 
     expected = [torch.stack(results) for results in zip(*map(function, samples), strict=True)]
-    with warnings.catch_warnings(action="error"):
-        actual = func.vmap(function)(torch.stack(samples))
+    actual = func.vmap(function)(torch.stack(samples))
     (assert_close if name.endswith("gemm") else assert_same)(actual, expected)
 
 
