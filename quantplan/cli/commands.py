@@ -21,14 +21,16 @@ from quantplan import __version__
 from quantplan.core.catalogue import Entry, entries
 from quantplan.core.plan import Descriptor, Plan, read_descriptor, select
 from quantplan.core.saved import MOST_BYTES
-from quantplan.core.sku import PlanPreference, PrecisionGuarantee
+from quantplan.core.sku import KernelSku, PlanPreference, PrecisionGuarantee
 from quantplan.interop.devices import device_name, open_device
+from quantplan.ops.unary import UnaryDescriptor
 from quantplan.runtime import cache, cublas, cuda, driver
 from quantplan.runtime.errors import InvalidProblemError, QuantPlanError, UnsupportedError
 from quantplan.runtime.threads import thread_count
 from quantplan_kernels.dsl.cpu.machine import host_cpu
 
 _MOST_JOBS_ON_A_GPU = 12  # each has a context of half a gigabyte
+_SM_WITH_NO_GPU = 90
 
 
 class Report(NamedTuple):
@@ -38,26 +40,34 @@ class Report(NamedTuple):
 
 
 def info(options: Namespace) -> Report:
-    """Versions, devices and the cache, and what to install if CUDA is unusable."""
+    """Versions, devices and the cache, and what to install if CUDA is unusable. It tries each compiler."""
     packages = "numpy", "pydantic", "gguf", *cuda.TOOLS, "cuda-bindings", "nvmath-python", "torch"
     versions = {"quantplan": __version__, "python": platform.python_version(), **cache.versions(packages)}
     devices = {"cpu": f"{host_cpu().name}, {thread_count()} threads"}
+    sm = _SM_WITH_NO_GPU
     try:
         devices |= {f"cuda:{index}": driver.describe(index) for index in range(driver.call("cuDeviceGetCount"))}
-        cuda.compiler()
-        state = cublas.absence() or "usable"
+        sm, lack = open_device(device_name("cuda")).sm, None
     except QuantPlanError as error:
-        state = f"unusable: {error}"
+        lack = str(error)
+    compilers = {"cpu": _compiler_fault("cpu"), "cuda": _compiler_fault(f"sm_{sm}")}
+    lack = lack or compilers["cuda"]
+    state = f"unusable: {lack}" if lack else cublas.absence() or "usable"
+    verdicts = {name: f"unusable: {fault}" if fault else "usable" for name, fault in compilers.items()}
     sizes = [entry.stat().st_size for entry in cache.directory().glob("*") if entry.is_file()]
     stored = {"directory": str(cache.directory()), "kernels": len(sizes), "bytes": sum(sizes)}
-    rows = [*versions.items(), *devices.items(), ("CUDA", state)]
-    rows.append(("cache", "{directory}: {kernels} kernels, {bytes:,} bytes".format(**stored)))
-    return Report({"versions": versions, "devices": devices, "cuda": state, "cache": stored}, partial(_table, rows))
+    rows = [*versions.items(), *devices.items(), ("CPU compiler", verdicts["cpu"]), ("CUDA compiler", verdicts["cuda"])]
+    rows += [("CUDA", state), ("cache", "{directory}: {kernels} kernels, {bytes:,} bytes".format(**stored))]
+    data = {"versions": versions, "devices": devices, "compilers": verdicts, "cuda": state, "cache": stored}
+    return Report(data, partial(_table, rows))
 
 
 def skus(options: Namespace) -> Report:
-    """Every kernel and its guarantee. For an architecture such as sm_90, no GPU is needed."""
-    found = [entry.sku for entry in _entries(options, _device(options))]
+    """Every kernel and its guarantee, or with no filter a summary. For the like of sm_90, no GPU is needed."""
+    device = _device(options)
+    found = [entry.sku for entry in _entries(options, device)]
+    if not (options.json or options.op or options.element or options.category or options.match):
+        return Report(None, partial(_summary, found, device))
     rows = ([s.id, s.backend, s.precision_guarantee.math_precision, _in_words(s.precision_guarantee)] for s in found)
     text = partial(_table, rows, "SKU", "Back end", "Arithmetic", "Guarantee")
     return Report([sku.model_dump(mode="json") for sku in found] if options.json else None, text)
@@ -119,14 +129,47 @@ def warm(options: Namespace) -> Report:
     """Fill the disk cache for saved descriptors, so that a server never compiles. sm_90 and the like need no GPU."""
     descs, device = [_read(file) for file in options.files], _device(options)
     cache.directory().mkdir(mode=0o700, parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=cache.directory()).close()  # `select` would put up with a folder that it cannot write
+    tempfile.TemporaryFile(dir=cache.directory()).close()  # to fail before the first compile
     data = []
     for file, desc in zip(tqdm(options.files, "Compiling", unit="file"), descs, strict=True):
-        plan: Plan[Any, Any] = select(desc, _preference(options), device=device)
-        if device.startswith("sm_"):
-            plan._compile_for_the_cache()
+        with cache.filling(cache.directory()):
+            plan = _compile(desc, _preference(options), device)
         data.append({"file": str(file), "id": plan.sku.id})
     return Report(data, lambda: f"{_table([[*row.values()] for row in data], 'File', 'SKU')}\n\nIn {cache.directory()}")
+
+
+def _compile(desc: Descriptor[Any], preference: PlanPreference | None, device: str) -> Plan[Any, Any]:
+    plan: Plan[Any, Any] = select(desc, preference, device=device)
+    if device.startswith("sm_"):
+        plan._compile_for_the_cache()
+    return plan
+
+
+def _compiler_fault(device: str) -> str | None:
+    """What goes wrong in compiling a small kernel, which an empty cache makes sure of."""
+    try:
+        with tempfile.TemporaryDirectory() as folder, cache.filling(Path(folder)):
+            _compile(UnaryDescriptor(kind="neg", element="f32", shape=(1,)), None, device)
+    except QuantPlanError as error:
+        return str(error)
+    return None
+
+
+def _summary(every: list[KernelSku], device: str) -> str:
+    by_op = defaultdict(list)
+    for sku in every:
+        by_op[sku.category, sku.op].append(sku)
+    rows = (
+        [op, category, f"{len(found):,}", _distinct(s.element for s in found), _distinct(s.variant for s in found)]
+        for (category, op), found in sorted(by_op.items())
+    )
+    total = f"{len(every):,} SKUs of {len(by_op)} ops on {device}."
+    hint = "To list them, give --op, --element, --category, --match or --json."
+    return f"{_table(rows, 'Op', 'Category', 'SKUs', 'Elements', 'Variants')}\n\n{total} {hint}"
+
+
+def _distinct(names: Iterable[str]) -> str:
+    return " ".join(sorted(set(names)))
 
 
 def _device(options: Namespace) -> str:

@@ -1,9 +1,11 @@
 """The names that follow from the kernels' tables. `make api` writes them out for editors, in `names.pyi`."""
 
+import re
 from enum import Enum
 from typing import Literal, Self
 
 from quantplan.core.vocabulary import Term
+from quantplan.runtime.errors import InvalidProblemError
 from quantplan_kernels.formats.weights.registry import WEIGHT_FORMATS
 from quantplan_kernels.formulas.unary import KINDS
 
@@ -37,9 +39,15 @@ class GgufBlockFormat(Term):
     @classmethod
     def _missing_(cls, value: object) -> Self:
         name = value.name if isinstance(value, Enum) else value
-        if (found := super()._missing_(name)) is None:
-            raise ValueError(f"{name!r} is not a block format that has a decoder: expected one of {', '.join(cls)}")
-        return found
+        if (found := super()._missing_(name)) is not None:
+            return found
+        expected = f"expected one of {', '.join(cls)}"
+        if re.fullmatch(r"I?Q\d(_K)?_(XX?S|S|M|X?L)", str(name).upper()):
+            raise InvalidProblemError(
+                f"{name!r} names a file's mixture of block formats, of which each tensor has one, its tensor_type: "
+                + expected
+            )
+        raise InvalidProblemError(f"{name!r} is not a block format that has a decoder: {expected}")
 
 
 UnaryKindLike = UnaryKind | Literal[tuple(map(str, UnaryKind))]

@@ -1,7 +1,7 @@
 """`Plan`, the base of every op, and `select`, which makes one."""
 
 from collections.abc import Iterator, Mapping
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from types import MappingProxyType
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
@@ -23,6 +23,7 @@ from quantplan.core.sku import KernelSku, PlanPreference, PrecisionGuarantee
 from quantplan.interop.devices import Device, device_name, open_device
 from quantplan.runtime import cpu, cuda
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
+from quantplan.runtime.forking import lazy
 from quantplan.runtime.launch import Execute, Launch, packing
 
 D = TypeVar("D", bound=Model)
@@ -87,7 +88,7 @@ class Plan(Generic[D, A]):
         """The tested claims about its results."""
         return self.sku.precision_guarantee
 
-    @cached_property
+    @property
     def cost(self) -> Cost:
         """Bytes and operations, for a roofline."""
         stored = sum(operand.nbytes for operand in self.operands.values() if not operand.optional)
@@ -128,7 +129,7 @@ class Plan(Generic[D, A]):
             if isinstance(step, Launch):
                 cuda.cubin(step.recipe, packing(step, words)[0].layout, instructions, self._context.device.sm)
 
-    @cached_property
+    @lazy
     def _binder(self) -> Binder:
         gpu = self._context.device.gpu
         if gpu is None and self.device != "cpu":

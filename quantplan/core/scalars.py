@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from quantplan.interop.elements import TRAITS, ElementKind
+from quantplan.runtime.float_mode import in_default_mode
 
 
 def is_number(value: object) -> bool:
@@ -19,6 +20,7 @@ def is_number(value: object) -> bool:
 
 
 @lru_cache(maxsize=1024)
+@in_default_mode
 def bits(value: float, element: ElementKind) -> int:
     """The stored bits of the `element` nearest to `value`, which is not -0."""
     dtype = TRAITS[element].dtype
@@ -30,6 +32,7 @@ def bits(value: float, element: ElementKind) -> int:
 def positive_float(element: ElementKind) -> Callable[[Any], int]:
     infinity = bits(inf, element)
 
+    @in_default_mode
     def read(value: Any) -> int:
         stored = bits(float(value), element) if value > 0 else 0
         if not 0 < stored < infinity:

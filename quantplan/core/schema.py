@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from quantplan.core.accepts import Accepts
 from quantplan.interop.elements import FLOATS, ElementKind, ElementLike, FloatLike
+from quantplan.runtime.forking import lock_that_forks_wait_for
 
 MAX_ELEMENTS = 2**40
 MAX_RANK = 8
@@ -16,12 +17,19 @@ MAX_RANK = 8
 SIZE = "size"  # marks the fields that a tracing compiler may know only as symbols
 
 T = TypeVar("T")
+_building = lock_that_forks_wait_for()
 
 
 class Model(BaseModel):
     """Frozen, hashable, and strict about unknown fields."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    @classmethod
+    def model_rebuild(cls, **options: Any) -> bool | None:
+        """pydantic builds a model at its first use, under a lock that it does not free in a forked child."""
+        with _building:
+            return super().model_rebuild(**options)
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
         """A copy with `update` applied. Unlike pydantic's own it is validated, and defaults are worked out anew."""

@@ -2,9 +2,9 @@
 
 import os
 import tempfile
-import threading
-from collections.abc import Callable, Hashable
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache
 from hashlib import sha256
 from importlib.metadata import PackageNotFoundError, version
@@ -14,18 +14,32 @@ from typing import Any, TypeVar
 from platformdirs import user_cache_path
 
 import quantplan_kernels
+from quantplan.runtime.errors import QuantPlanError, UnsupportedError
+from quantplan.runtime.float_mode import in_default_mode
+from quantplan.runtime.forking import lock_that_forks_wait_for
 
 T = TypeVar("T")
 _DIGEST_SIZE = sha256().digest_size
+_CODE_SETTINGS = "OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "ENABLE_AVX", "BOUNDSCHECK", "DEBUGINFO", "CUDA_DEBUGINFO"
+_NO_CODE_SETTINGS = "NUMBA_DISABLE_JIT", "NUMBA_ENABLE_CUDASIM"
 
 _loaded: dict[Hashable, Any] = {}
-_loading = threading.RLock()
-if hasattr(os, "register_at_fork"):  # a child must not inherit a compiler that another thread is halfway through
-    os.register_at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
+_loading = lock_that_forks_wait_for()  # a child must not inherit a compiler that another thread is halfway through
+_filling: ContextVar[Path | None] = ContextVar("filling", default=None)
 
 
 def directory() -> Path:
-    return Path(os.environ.get("QUANTPLAN_CACHE_DIR") or user_cache_path("quantplan")).expanduser()
+    return _filling.get() or Path(os.environ.get("QUANTPLAN_CACHE_DIR") or user_cache_path("quantplan")).expanduser()
+
+
+@contextmanager
+def filling(folder: Path) -> Iterator[None]:
+    """Use that folder, and raise if an entry cannot be written to it."""
+    token = _filling.set(folder)
+    try:
+        yield
+    finally:
+        _filling.reset(token)
 
 
 def once(key: Hashable, load: Callable[[], T]) -> T:
@@ -42,16 +56,36 @@ def binary(key: object, tools: tuple[str, ...], compile_: Callable[[], bytes]) -
 
     An entry starts with a digest of its name and content. One that is damaged or cannot be written costs a compile.
     """
-    name = sha256(repr((key, sources_digest(), versions(tools))).encode()).hexdigest()
+    settings = [os.environ.get(f"NUMBA_{name}") for name in _CODE_SETTINGS]
+    name = sha256(repr((key, sources_digest(), versions(tools), settings)).encode()).hexdigest()
     path = directory() / name
     with suppress(OSError):
         entry = path.read_bytes()
         if entry == _sealed(name, entry[_DIGEST_SIZE:]):
             return entry[_DIGEST_SIZE:]
-    content = compile_()
-    with suppress(OSError):
+    content = _compiled(compile_, tools)
+    try:
         _write_atomically(path, _sealed(name, content))
+    except OSError as error:
+        if _filling.get():
+            raise UnsupportedError(f"the cache in {path.parent} cannot be written: {error}") from error
     return content
+
+
+@in_default_mode
+def _compiled(compile_: Callable[[], bytes], tools: tuple[str, ...]) -> bytes:
+    try:
+        return compile_()
+    except QuantPlanError:
+        raise
+    except Exception as error:
+        if settings := [name for name in _NO_CODE_SETTINGS if os.environ.get(name, "0") not in ("", "0")]:
+            raise UnsupportedError(f"numba compiles no kernel while {settings[0]} is set: unset it") from error
+        installed = ", ".join(f"{name} {version}" for name, version in versions(tools).items())
+        raise UnsupportedError(
+            f"a kernel failed to compile with {installed}. If these do not belong together, install quantplan again "
+            f"with its extras, after torch. The compiler said:\n{type(error).__name__}: {error}"
+        ) from error
 
 
 @cache

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from llvmlite import binding
 
 from quantplan.runtime import cache
+from quantplan.runtime.float_mode import in_default_mode
 from quantplan.runtime.launch import Call, Execute, Launch, Step, Words, packing
 from quantplan.runtime.threads import share_out
 from quantplan_kernels.compile.recipe import ArgumentNames, Recipe
@@ -25,7 +26,7 @@ class _Kernel(NamedTuple):
 def prepare(launches: Sequence[Step], word_names: tuple[str, ...], effort: int) -> Execute:
     """A function that runs the launches in order. `effort` is the bytes that they move plus their operations."""
     steps = [
-        launch.prepare(word_names, 0)
+        in_default_mode(launch.prepare(word_names, 0))
         if isinstance(launch, Call)
         else _step(launch, word_names, effort // len(launches))
         for launch in launches

@@ -1,14 +1,19 @@
 """The `quantplan` command."""
 
+import errno
 import json
 import os
+import re
+from collections import Counter
 
 import numpy as np
 import pytest
 
 import quantplan as qp
-from quantplan.cli import main
+from quantplan.cli import commands, main
+from quantplan.core.catalogue import entries
 from quantplan.reference import evaluate
+from quantplan.runtime import cache, cuda
 from quantplan.verification import findings
 from tests.support.harness import HAS_GPU, python
 
@@ -116,3 +121,39 @@ def test_verify_in_several_processes(command, device):
     text = command("verify", "--device", device, "--op", "tanh", "--match", "f16", "--jobs", 2)
     assert text.count("% of the bound") == 2
     assert "2 of 2 SKUs kept their guarantee" in text
+
+
+def test_skus_with_no_filter_is_a_summary(command, monkeypatch):
+    every = entries("cpu", element="f32")
+    monkeypatch.setattr(commands, "entries", lambda *filters: every)
+    lines = command("skus", "--device", "cpu").splitlines()
+    assert len(lines) < 200
+    counts = {row[0]: int(row[2].replace(",", "")) for row in map(str.split, lines[2:-2])}
+    assert counts == Counter(entry.sku.op for entry in every)
+    assert len(command("skus", "--device", "cpu", "--element", "f32").splitlines()) == len(every) + 2
+    assert len(command("skus", "--device", "cpu", "--json")) == len(every)
+
+
+def test_warm_refuses_a_disk_that_fills_up(command, tmp_path, monkeypatch):
+    def no_room(path, content):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    (file := tmp_path / "neg.json").write_text('{"type": "unary", "kind": "neg", "element": "f32", "shape": [8]}')
+    monkeypatch.setenv("QUANTPLAN_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(cache, "_write_atomically", no_room)
+    assert "cannot be written: [Errno 28] No space" in command("warm", file, "--device", "sm_80", status=2)
+
+
+def test_info_finds_an_assembler_that_is_too_old_whatever_the_cache_holds(command, monkeypatch):
+    assert command("info", "--json")["compilers"] == {"cpu": "usable", "cuda": "usable"}
+    monkeypatch.setattr(cuda.compiler(), "compile_ptx", lambda *given, **more: ".version 99.0\n.target sm_80\n")
+    found = command("info", "--json")
+    assert re.search(r"(?s)^unusable: .*install quantplan again.*Unsupported .version 99.0", found["compilers"]["cuda"])
+    assert found["cuda"].startswith("unusable")
+
+
+def test_numba_with_its_compiler_off_gets_one_line(saved, tmp_path):
+    env = os.environ | {"QUANTPLAN_CACHE_DIR": str(tmp_path / "cache"), "NUMBA_DISABLE_JIT": "1"}
+    script = "import sys; from quantplan.cli import main; sys.stderr = sys.stdout; print(main())"
+    printed = python(script, "warm", saved, "--device", "cpu", env=env)
+    assert printed.endswith("quantplan: numba compiles no kernel while NUMBA_DISABLE_JIT is set: unset it\n2\n")

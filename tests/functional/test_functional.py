@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import torch
 from pydantic import ValidationError
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import quantplan as qp
+import quantplan.torch as qt
 from quantplan import functional as F
 from quantplan.functional import calls
 from quantplan.reference import evaluate
@@ -218,3 +220,54 @@ def test_frameworks_with_streams_of_their_own_do_not_mix():
     cupy = pytest.importorskip("cupy")
     with pytest.raises(qp.InvalidProblemError, match="scale: expected an array of the first operand's framework"):
         F.quantize(torch.ones(4, device="cuda"), cupy.ones((), "f4"))
+
+
+@pytest.mark.parametrize("holder", [tuple, list])
+@pytest.mark.parametrize("slope", [torch.tensor(0.5), np.array(0.5)], ids=["tensor", "array"])
+def test_a_field_that_changes_in_place_is_read_again(place, holder, slope):
+    x, params = place(np.full(4, -8, "f4")), holder([slope])
+    for value in (0.5, 0.5, 0.25):
+        slope[()] = value
+        assert F.unary(x, kind="leaky_relu", params=params).tolist() == [-8 * value] * 4
+
+
+@pytest.mark.parametrize("axis", [torch.tensor(0), np.array(0)], ids=["tensor", "array"])
+def test_so_is_one_that_is_not_in_a_tuple(axis):
+    for value in (0, 0, 1):
+        axis[()] = value
+        assert F.compute_scale(torch.ones(3, 5), axis=axis).scale.shape == ((3, 5)[value],)
+
+
+@pytest.mark.parametrize("width", [128, 512])
+def test_gguf_rows_must_be_as_long_as_the_activations(width):
+    blocks, x = plausible_blocks(RNG, qp.GgufBlockFormat.Q8_0, 4 * 8).reshape(4, 272), np.ones((1, width), "f4")
+    with pytest.raises(qp.InvalidProblemError, match=f"weight: expected rows of {width} weights.* got rows of 256"):
+        F.gguf_gemm(x, blocks, format="Q8_0")
+    n = 1024 // width
+    expected = F.gguf_gemm(x, blocks, format="Q8_0", n=n)
+    for shape in ((-1,), (1, -1), (-1, 1), (-1, 34), (n, -1), (n, 2, -1)):
+        assert_same_bits(F.gguf_gemm(x, blocks.reshape(shape), format="Q8_0"), expected)
+
+
+@pytest.mark.parametrize("name", ["Q4_K_M", "q3_k_l", "IQ3_XS", "IQ2_M"])
+def test_a_mixture_is_no_format(name):
+    for call in (F.gguf_dequantize, lambda blocks, format: F.gguf_gemm(X, blocks, format=format)):
+        with pytest.raises(qp.InvalidProblemError, match="names a file's mixture"):
+            call(np.zeros(144, "u1"), format=name)
+
+
+TRACERS = {
+    "make_fx": lambda function, x: make_fx(function)(x),
+    "make_fx before dispatch": lambda function, x: make_fx(function, pre_dispatch=True)(x),
+    "jit.trace": lambda function, x: torch.jit.trace(function, x),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.* is deprecated")
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_a_tracer_is_sent_to_the_ops_that_it_can_see(tracer):
+    x = torch.ones(8)
+    assert F.unary(x, kind="neg").sum() == -8
+    with pytest.raises(qp.UnsupportedError, match=r"x: a tracer would not see this call.* use quantplan\.torch"):
+        TRACERS[tracer](lambda x: F.unary(x, kind="neg"), x)
+    assert TRACERS[tracer](lambda x: qt.unary(x, kind="neg"), x)(2 * x).sum() == -16

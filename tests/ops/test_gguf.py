@@ -117,7 +117,7 @@ print({"numba", "gguf"} & set(sys.modules))
         ("Q4_K", (8, 576), "a row of 576 weights is not whole Q4_K blocks of 256"),
         ("Q4_0", (32, 16), "a row of 16 weights is not whole Q4_0 blocks of 32"),
         ("Q4_0", (), "a row of 1 weights"),
-        ("Q4_K_M", (256,), "'Q4_K_M' is not a block format that has a decoder: expected one of .*Q4_K, "),
+        ("Q4_K_M", (256,), "'Q4_K_M' names a file's mixture of block formats.*: expected one of .*Q4_K, "),
         (gguf.GGMLQuantizationType.F16, (256,), "'F16' is not a block format"),
         (2, (256,), "2 is not a block format"),
     ],

@@ -74,3 +74,11 @@ def test_the_key_holds_the_tools_and_the_sources(compiles, monkeypatch, tmp_path
     for text in ("a = 1", "a = 2"):
         source.write_text(text)
         assert [compiles(), compiles()] == [True, False]
+
+
+def test_a_setting_that_changes_numbas_code_has_entries_of_its_own(compiles, monkeypatch):
+    assert compiles()
+    monkeypatch.setenv("NUMBA_NUM_THREADS", "1")
+    assert not compiles()
+    monkeypatch.setenv("NUMBA_OPT", "0")
+    assert compiles()

@@ -1,4 +1,5 @@
 import os
+import platform
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -31,8 +32,9 @@ def test_a_bad_number_of_threads(monkeypatch, threads):
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
-def test_threads_follow_the_affinity(monkeypatch):
+def test_threads_follow_the_affinity(monkeypatch, tmp_path):
     monkeypatch.delenv("QUANTPLAN_NUM_THREADS", raising=False)
+    monkeypatch.setattr("quantplan.runtime.threads._CGROUP", tmp_path, raising=False)
     cores = os.sched_getaffinity(0)
     try:
         os.sched_setaffinity(0, {min(cores)})
@@ -54,7 +56,7 @@ def test_a_forked_child_runs_and_compiles_while_the_parent_is_busy():
 import os, sys, threading, numpy as np, quantplan as qp
 
 def work(element="f32"):
-    x, codes = np.full(1 << 22, 3, qp.elements.TRAITS[element].dtype), np.zeros(1 << 22, np.int8)
+    x, codes = np.full(1 << 22, 3, qp.interop.elements.TRAITS[element].dtype), np.zeros(1 << 22, np.int8)
     plan = qp.select(qp.QuantizeDescriptor(kind="per_tensor", element=element, shape=x.shape), device="cpu")
     plan.run(qp.QuantizeArgs(input=x, scale=0.5, output=codes))
     return (codes == 6).all()
@@ -103,3 +105,93 @@ for hole in range(wall + 2**32, wall + 2**38, 2**32):
 print(qp.functional.fake_quantize(x, 2.0).sum())
 """
     assert qp.functional.fake_quantize(np.arange(40, dtype="f4"), 2.0).sum() == float(python(script)) == 780
+
+
+@pytest.mark.parametrize(
+    ("files", "threads"),
+    [
+        ({"cpu.max": "200000 100000\n"}, 2),
+        ({"cpu.max": "250000 100000\n"}, 3),
+        ({"cpu.max": "max 100000\n"}, 64),
+        ({"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 64),
+        ({}, 64),
+    ],
+)
+def test_threads_follow_a_containers_quota(files, threads, tmp_path, monkeypatch):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.delenv("QUANTPLAN_NUM_THREADS", raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(64), raising=False)
+    monkeypatch.setattr("quantplan.runtime.threads._CGROUP", tmp_path, raising=False)
+    assert thread_count() == threads
+
+
+def test_nothing_is_written_after_an_interrupted_run_has_raised():
+    """In the later rounds the alarm rings every 2 ms for as long as the run lasts, like an impatient user."""
+    script = """
+import signal, time, numpy as np, quantplan as qp
+x, y = np.ones(1 << 25, "f4"), np.zeros(1 << 25, "f4")
+plan = qp.select(qp.UnaryDescriptor(kind="gelu", element="f32", shape=x.shape), device="cpu")
+args = qp.UnaryArgs(x=x, y=y)
+plan.run(args)
+def interrupt(number, frame):
+    if frame.f_code.co_filename.endswith(("threads.py", "cpu.py")):
+        raise KeyboardInterrupt
+signal.signal(signal.SIGALRM, interrupt)
+for again in (0, 0, 0.002, 0.002):
+    y[:] = 0
+    signal.setitimer(signal.ITIMER_REAL, 0.003, again)
+    try:
+        plan.run(args)
+    except KeyboardInterrupt:
+        written = np.count_nonzero(y[::4096])
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        time.sleep(0.1)
+        print(np.count_nonzero(y[::4096]) - written)
+signal.setitimer(signal.ITIMER_REAL, 0)
+plan.run(args)
+print(np.count_nonzero(y == 0))
+"""
+    *written_late, left_out = python(script, env=os.environ | {"QUANTPLAN_NUM_THREADS": "3"}).split()
+    assert set(written_late) == {left_out} == {"0"}
+
+
+@pytest.mark.parametrize("busy", ["select", "build_a_descriptor"])
+def test_a_child_forked_while_another_thread_is_halfway_does_not_hang(busy):
+    script = """
+import os, signal, sys, threading, time, typing, pydantic, quantplan as qp
+halfway = threading.Event()
+def dawdle():
+    if threading.current_thread() is other and not halfway.is_set():
+        halfway.set()
+        time.sleep(0.3)
+def select(size=1):
+    return qp.select(qp.UnaryDescriptor(kind="neg", element="f32", shape=(size,)), device="cpu")
+def build_a_descriptor():
+    class Slow(qp.PlanPreference):
+        field: typing.Annotated[int, pydantic.GetPydanticSchema(lambda kind, make: dawdle() or make(kind))] = 0
+    Slow()
+qp.Operand.nbytes = property(lambda operand, size=qp.Operand.nbytes.fget: dawdle() or size(operand))
+other = threading.Thread(target=globals()[sys.argv[1]])
+other.start()
+assert halfway.wait(60)
+if not os.fork():
+    signal.alarm(30)
+    os._exit(select(2).cost.bytes_moved)
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert python(script, busy).strip() == "16"
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 CPUs")
+@pytest.mark.parametrize("cpu", ["sandybridge", "x86-64"])
+def test_a_cpu_that_leaves_fma_or_rounding_to_libm(cpu):
+    script = """
+import numpy as np, quantplan as qp
+print(*qp.functional.unary(np.linspace(-4, 4, 41, dtype="f4"), kind="gelu").view("u4"))
+"""
+    expected = qp.functional.unary(np.linspace(-4, 4, 41, dtype="f4"), kind="gelu")
+    found = np.array(python(script, env=os.environ | {"NUMBA_CPU_NAME": cpu}).split(), "u4")
+    assert_same_bits(found.view("f4"), expected)

@@ -9,6 +9,7 @@ import torch
 
 import quantplan as qp
 from quantplan.runtime import driver
+from tests.support.frameworks import OnlyDlpack
 from tests.support.harness import needs_gpu, python
 
 pytestmark = needs_gpu
@@ -32,7 +33,7 @@ def args():
     return args
 
 
-@pytest.mark.parametrize("named", ["current", "torch", "handle"])
+@pytest.mark.parametrize("named", ["current", "torch", "handle", "accelerator"])
 def test_a_side_stream_keeps_its_order_with_no_host_wait(plan, args, named):
     side = torch.cuda.Stream()
     with torch.cuda.stream(side):
@@ -40,11 +41,53 @@ def test_a_side_stream_keeps_its_order_with_no_host_wait(plan, args, named):
         args.input.fill_(5)
         if named == "current":
             plan.run(args)
+        streams = {"torch": side, "handle": side.cuda_stream, "accelerator": torch.accelerator.current_stream()}
     if named != "current":
-        plan.run(args, stream=side if named == "torch" else side.cuda_stream)
+        plan.run(args, stream=streams[named])
     assert not side.query()
     side.synchronize()
     assert (args.output == 10).all()
+
+
+class Exported:
+    """A tensor as another library's array, whose writes are queued on `stream`."""
+
+    def __init__(self, tensor, stream):
+        self.tensor, self.stream = tensor, stream
+
+    @property
+    def __cuda_array_interface__(self):
+        return {**self.tensor.__cuda_array_interface__, "version": 3, "stream": self.stream.cuda_stream or 1}
+
+
+@pytest.mark.parametrize(("writes", "reads"), [("side", "side"), ("side", "default"), ("default", "side")])
+def test_our_stream_waits_for_the_one_that_an_array_names_and_the_host_does_not(plan, args, writes, reads):
+    producer, ours = (torch.cuda.Stream() if one == "side" else torch.cuda.default_stream() for one in (writes, reads))
+    exported = qp.QuantizeArgs(input=Exported(args.input, producer), scale=args.scale, output=args.output)
+    plan.run(exported, stream=ours)  # a kernel's first launch may wait for the whole GPU
+    torch.cuda.synchronize()
+    with torch.cuda.stream(producer):
+        torch.cuda._sleep(LONG_JOB_CYCLES)
+        args.input.fill_(5)
+    plan.run(exported, stream=ours)
+    assert not producer.query()
+    ours.synchronize()
+    assert (args.output == 10).all()
+
+
+def test_an_array_that_names_a_stream_can_still_be_captured(plan, args):
+    exported = qp.QuantizeArgs(input=Exported(args.input, torch.cuda.Stream()), scale=args.scale, output=args.output)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        plan.run(exported)
+    args.input.fill_(7)
+    graph.replay()
+    assert (args.output == 14).all()
+
+
+def test_pinned_memory_through_dlpack_serves_a_plan_for_the_cpu():
+    x, codes = torch.full(DESC.shape, 3.0).pin_memory(), np.zeros(DESC.shape, "i1")
+    qp.select(DESC, device="cpu").run(qp.QuantizeArgs(input=OnlyDlpack(x), scale=0.5, output=codes))
+    assert (codes == 6).all()
 
 
 def test_a_graph_sees_new_values_and_select_works_during_capture(args):

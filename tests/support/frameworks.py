@@ -21,6 +21,19 @@ def to_numpy(array):
     return array.detach().cpu().view(getattr(torch, f"int{8 * dtype.itemsize}")).numpy().view(dtype)
 
 
+class OnlyDlpack:
+    """An array of a library that is known only by DLPack."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+
 FRAMEWORKS = {"numpy": lambda: np.asarray, "torch-cpu": lambda: to_torch}
 if HAS_GPU:
     FRAMEWORKS["torch-cuda"] = lambda: partial(to_torch, device="cuda")

@@ -13,7 +13,7 @@ from quantplan.ops.gemm import cpu, dequant_blas, fused
 from quantplan.ops.gemm.problem import GemmProblem
 from quantplan.planning.weights import weight_operands
 from quantplan.runtime.errors import InvalidProblemError
-from quantplan_kernels.formats.weights.format import WeightFormat
+from quantplan_kernels.formats.weights.format import Plane, WeightFormat
 
 _CANDIDATES = (*fused.CANDIDATES, *dequant_blas.CANDIDATES, *cpu.CANDIDATES)
 _ROWS, _BIAS = OperandRules(any_rows=True), OperandRules("bias")
@@ -67,4 +67,16 @@ def _rows(format: WeightFormat, weight: Like, k: int) -> int:
     codes = format.planes[0]
     if k == 0 or (codes.flat and k < codes.weights):
         raise InvalidProblemError(f"n: expected a number, as the weight's size does not tell it where k is {k}")
+    if not codes.flat and (row := _other_row(weight.shape, codes, k)):
+        raise InvalidProblemError(f"weight: expected rows of {k} weights, as the activation has, got rows of {row}")
     return prod(weight.shape) * codes.weights // (k * codes.items)
+
+
+def _other_row(shape: tuple[int, ...], codes: Plane, k: int) -> int | None:
+    """The weights in a row, if the shape shows rows that are not `k` long. Flat bytes and single blocks show none."""
+    blocks, rest = shape[-1] // codes.items, shape[-1] % codes.items
+    if rest or blocks < 2 or prod(shape[:-1]) == 1:
+        return None
+    if any(prod(shape[axis:]) * codes.weights == k * codes.items for axis in range(len(shape))):
+        return None
+    return blocks * codes.weights

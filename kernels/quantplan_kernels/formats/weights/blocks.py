@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from math import gcd
 
 from quantplan_kernels.dsl import memory
@@ -74,7 +73,7 @@ class BlockFormat(WeightFormat):
 
     family = "gguf"
 
-    @cached_property
+    @property
     def planes(self) -> tuple[Plane, ...]:
         return (Plane("weight", "u8", self.block_size, self.block_bytes),)
 
