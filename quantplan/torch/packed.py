@@ -1,7 +1,7 @@
 """What every linear layer on a packed weight does, whatever the format."""
 
 from collections.abc import Callable, Mapping
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import torch
@@ -14,6 +14,7 @@ from quantplan.interop.allocation import torch_type
 from quantplan.interop.torch_private import own_tensors
 from quantplan.planning.weights import weight_operands
 from quantplan.runtime.errors import InvalidProblemError
+from quantplan.runtime.forking import lazy
 from quantplan.torch.base import KeepsBuffers, making_state, refuse_rounded
 from quantplan.torch.calls import call
 from quantplan.torch.checkpoints import Layout
@@ -95,7 +96,7 @@ class PackedLinear(KeepsBuffers):
     def _layout(self) -> Layout:
         return Layout(self.format, self.out_features, self.in_features, self.block_size)
 
-    @cached_property
+    @lazy
     def _eager(self) -> tuple[Route, frozenset[str]]:
         """The way for plain calls, and the tensors that it needs."""
         assert self._op.function
