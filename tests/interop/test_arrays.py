@@ -2,19 +2,21 @@
 
 import json
 import os
+import tomllib
 from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from packaging.requirements import Requirement
 
 import quantplan as qp
 from quantplan import functional as F
 from quantplan.interop.arrays import framework_of
 from quantplan.runtime import driver
 from tests.support.frameworks import OnlyDlpack
-from tests.support.harness import python
+from tests.support.harness import ROOT, python
 
 NEG = qp.UnaryDescriptor(kind="neg", element="f32", shape=(4, 4))
 
@@ -106,6 +108,13 @@ def test_dlpack_memory_that_is_pinned_is_the_hosts():
     y = np.zeros((4, 4), "f4")
     qp.select(NEG, device="cpu").run(qp.UnaryArgs(x=Pinned(np.ones_like(y)), y=y))
     assert (y == -1).all()
+
+
+@pytest.mark.parametrize("extra", ["cu12", "cu13"])
+def test_no_extra_admits_a_cuda_core_that_ignores_dlpacks_byte_offset(extra):
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"][extra]
+    (core,) = (one for one in map(Requirement, listed) if one.name == "cuda-core")
+    assert [*core.specifier.filter(["1.0.0", "1.1.1", "1.2.0"])] == ["1.2.0"]
 
 
 class LikeJax(OnlyDlpack):
