@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from llvmlite import binding
@@ -15,11 +16,12 @@ from quantplan_kernels.dsl.cpu.machine import ENTRY, host_cpu, target_machine
 
 TOOLS = ("numba", "llvmlite")
 _TASK_EFFORT = 2**20  # bytes and operations that are worth waking a thread for: some tens of microseconds
-_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
+_SIGNATURE = ctypes.CFUNCTYPE(None)  # of bytes and two `_int64`. Given their types, ctypes converts them at each call
+_int64 = ctypes.c_int64.from_param
 
 
 class _Kernel(NamedTuple):
-    function: Callable[[bytes, int, int], None]
+    function: Callable[..., None]
     engine: Any  # owns the function's code
 
 
@@ -44,14 +46,18 @@ def _step(launch: Launch, word_names: tuple[str, ...], effort: int) -> Execute:
     layout, struct, pick = signature.layout, signature.struct, signature.pick
     function = cache.once(("cpu", launch.recipe, layout), lambda: _load(launch.recipe, layout)).function
     work = launch.work
-    most_tasks = min(work, effort // _TASK_EFFORT)
+    most_tasks, first, end = min(work, effort // _TASK_EFFORT), _int64(0), _int64(work)
 
     def step(words: Words, stream: int, owners: object) -> None:
         arguments = struct.pack(*pick(words), constants)
         if most_tasks < 2:
-            function(arguments, 0, work)
-        else:  # tasks hold the operands, which must outlive them even if the caller is interrupted
-            share_out(lambda start, stop, owners=owners: function(arguments, start, stop), work, most_tasks)  # type: ignore[misc]
+            function(arguments, first, end)
+        else:
+            share_out(partial(task, arguments, owners), work, most_tasks)
+
+    def task(arguments: bytes, owners: object, start: int, stop: int) -> None:
+        """It holds the operands, so that they outlive it whatever befalls the caller."""
+        function(arguments, _int64(start), _int64(stop))
 
     return step
 
