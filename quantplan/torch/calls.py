@@ -7,21 +7,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantplan.core.op import Fields, Op
+from quantplan.core.op import Fields, Function, Op
 from quantplan.interop import torch_private
 from quantplan.torch import autograd
-from quantplan.torch.library import dispatch
+from quantplan.torch.library import compute, dispatch
+
+is_watched = torch_private.watch_test()
+may_autocast = torch_private.autocast_test()
+_PLAIN_VALUES = frozenset([int, float, str, torch.dtype])  # which a schema would pass on as they are
 
 
 def call(op: Op, operands: Mapping[str, Any], fields: Fields) -> Any:
     """The op's result, or a list of them if it may have several."""
     assert op.function
+    if not torch.compiler.is_dynamo_compiling() and _is_plain(op.function, operands, fields):
+        return compute(op, op.function, {name: operands.get(name) for name in op.function.inputs}, fields)
     if op.function.gradient and torch_private.is_transforming():
         apply: Any = _Transformable.apply
         if torch.compiler.is_dynamo_compiling():  # it would trace `forward` alone
             apply = torch.compiler.disable(apply)
         return apply(op, _Whole(fields), *map(operands.get, op.function.inputs))
     return dispatch(op, operands, fields)
+
+
+def _is_plain(function: Function, operands: Mapping[str, Any], fields: Fields) -> bool:
+    """Whether the dispatcher would have nothing to do but take time."""
+    tracking = function.gradient and torch.is_grad_enabled()
+    for name, value in operands.items():
+        if isinstance(value, Tensor):
+            if (tracking and value.requires_grad) or not torch_private.has_values(value):
+                return False
+        elif not (value is None or (type(value) in (int, float) and name in function.numbers)):
+            return False
+    simple = _PLAIN_VALUES.issuperset(map(type, fields.values()))
+    return simple and not is_watched(*operands.values()) and not (function.linear and may_autocast())
 
 
 class _Whole:

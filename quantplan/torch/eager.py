@@ -12,11 +12,8 @@ from quantplan.functional import calls
 from quantplan.interop import torch_private
 from quantplan.runtime.launch import Execute
 from quantplan.torch import autograd
-from quantplan.torch.calls import call
+from quantplan.torch.calls import call, is_watched, may_autocast
 from quantplan.torch.library import autocast, dispatch
-
-is_watched = torch_private.watch_test()
-_may_autocast = torch_private.autocast_test()
 
 
 class Route:
@@ -35,7 +32,7 @@ class Route:
 
     def call(self, operands: dict[str, Any]) -> Any:
         """For when nothing `is_watched`. It takes over `operands`, and ignores those that the op does not have."""
-        if _may_autocast() and self.function.linear:
+        if may_autocast() and self.function.linear:
             self._cast(operands)
         if torch.is_grad_enabled():
             first, bias = operands[self.first], operands.get("bias")

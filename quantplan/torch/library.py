@@ -46,6 +46,14 @@ def dispatch(op: Op, operands: Mapping[str, Any], fields: Fields) -> Any:
     return getattr(ops, op.name).default(*tensors, **given)
 
 
+def compute(op: Op, function: Function, operands: dict[str, Any], fields: Fields) -> Any:
+    """What the torch op returns, unseen by torch."""
+    new = [name for name in function.results if operands.get(name) is None]
+    with torch.no_grad():
+        done = calls.call(op, operands, fields)
+    return [done[name] for name in new if done.get(name) is not None] if len(function.results) > 1 else done[new[0]]
+
+
 def autocast(device: str, activation: Tensor) -> Tensor:
     """A product's activation as `linear` would have it. The bias follows it, and the weight's scales do not."""
     if torch.is_autocast_enabled(device) and activation.is_floating_point() and activation.dtype != torch.float64:
@@ -103,11 +111,7 @@ def _real(op: Op, function: Function, /, *tensors: Any, **fields: Any) -> Any:
     if torch.compiler.is_dynamo_compiling():  # it has given up on the caller, and would try each frame below
         return torch.compiler.disable(_real)(op, function, *tensors, **fields)
     _refuse_forward_mode(op, function)
-    operands = _operands(function, tensors, fields)
-    new = [name for name in function.results if operands.get(name) is None]
-    with torch.no_grad():
-        done = calls.call(op, operands, fields)
-    return [done[name] for name in new if done.get(name) is not None] if len(function.results) > 1 else done[new[0]]
+    return compute(op, function, _operands(function, tensors, fields), fields)
 
 
 def _fake(op: Op, function: Function, /, *tensors: Any, **fields: Any) -> Any:

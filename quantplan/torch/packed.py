@@ -16,9 +16,9 @@ from quantplan.planning.weights import weight_operands
 from quantplan.runtime.errors import InvalidProblemError
 from quantplan.runtime.forking import lazy
 from quantplan.torch.base import KeepsBuffers, making_state, refuse_rounded
-from quantplan.torch.calls import call
+from quantplan.torch.calls import call, is_watched
 from quantplan.torch.checkpoints import Layout
-from quantplan.torch.eager import Route, is_watched
+from quantplan.torch.eager import Route
 from quantplan_kernels.formats.weights.format import WeightFormat
 
 

@@ -36,8 +36,8 @@ def new_layer(device, kind=qt.Nf4Linear, bias=True):
 
 def by_op(layer, x):
     if isinstance(layer, qt.Nf4Linear):
-        return qt.nf4_gemm(x, layer.weight, layer.absmax, layer.bias)
-    return qt.gguf_gemm(x, layer.weight, layer.bias, format=layer.format)
+        return torch.ops.quantplan.nf4_gemm(x, layer.weight, layer.absmax, layer.bias)
+    return torch.ops.quantplan.gguf_gemm(x, layer.weight, layer.bias, format=layer.format)
 
 
 def results(function, x, *others):
@@ -182,7 +182,8 @@ def test_whatever_watches_a_warm_layer_sees_its_op():
 def test_a_torch_without_the_private_helpers_is_only_slower(monkeypatch):
     monkeypatch.setattr(torch_private, "_helper", lambda path: None)
     monkeypatch.setattr(torch_private, "_known_helper", lambda path: None)
-    monkeypatch.setattr(packed, "is_watched", torch_private.watch_test())
+    for module in (packed, qt.calls):
+        monkeypatch.setattr(module, "is_watched", torch_private.watch_test())
     layer, x = new_layer("cpu"), torch.randn(3, 1, 1, 64, requires_grad=True)
     torch.testing.assert_close(results(layer, x, layer.bias), results(dense := layer.to_linear(), x, dense.bias))
 

@@ -68,6 +68,7 @@ def test_each_op_is_the_function_and_passes_opcheck(device, name):
     expected = getattr(qp.functional, name)(*operands, **fields)
     assert type(result) is type(expected)
     assert_same(result, expected)
+    assert_same(getattr(qt, name)(*operands, **fields), expected)  # which, unwatched, may skip the dispatcher
 
     op, keywords = recorder.last
     tensors = [
