@@ -28,7 +28,9 @@ def _entries_of(op: Op, setting: Fields, problems: Sequence[Fields], device: Dev
         try:
             desc = op.descriptor(**setting, **problem)
         except ValidationError:  # such as a symmetric scale for unsigned codes
-            return
+            if problem is problems[0]:
+                return
+            continue
         skus = skus_for(desc, _ANY_INSTRUCTIONS, device)
         yield from (Entry(sku, desc, _ANY_INSTRUCTIONS) for sku in skus)
         if any(sku.arch not in (ArchSku.CPU, ArchSku.SM80) for sku in skus):

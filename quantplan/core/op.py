@@ -94,6 +94,7 @@ class Op:
     probes: Callable[[ElementKind, Device], Iterable[Probes]]  # all fields but `element`
     function: Function | None = None
     spare: tuple[str, ...] = ()  # arguments that are ignored, not refused, where there is no use for them
+    row_counts: Callable[[Any], Iterable[int] | None] = lambda desc: None  # if `m` varies: enough to meet every kernel
     descriptor: type[Any] = field(init=False)
     args: type[Any] = field(init=False)
 

@@ -1,9 +1,12 @@
 """`Plan`, the base of every op, and `select`, which makes one."""
 
-from collections.abc import Iterator, Mapping
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache, partial
+from itertools import product
+from math import prod
 from types import MappingProxyType
 from typing import Any, Generic, NoReturn, Self, TypeVar
+from warnings import warn
 
 from quantplan.core import saved
 from quantplan.core.binding import Binder, word_names
@@ -19,10 +22,11 @@ from quantplan.core.selection import (
     verdicts,
     workspace_size,
 )
-from quantplan.core.sku import KernelSku, PlanPreference, PrecisionGuarantee
+from quantplan.core.sku import KernelSku, PlanPreference, PrecisionGuarantee, loosest
+from quantplan.interop.arrays import shape_of
 from quantplan.interop.devices import Device, device_name, open_device
 from quantplan.runtime import cpu, cuda
-from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
+from quantplan.runtime.errors import InvalidProblemError, UnsupportedError, WorkspaceTooSmallError
 from quantplan.runtime.forking import lazy
 from quantplan.runtime.launch import Execute, Launch, packing
 
@@ -31,6 +35,8 @@ A = TypeVar("A")
 P = TypeVar("P", bound="Plan[Any, Any]", covariant=True)
 
 _NO_PREFERENCE = PlanPreference()
+_SM_COUNTS = range(2, 194, 2)
+_MOST_ROW_COUNTS = 512  # whose launches a `variable_m` plan keeps ready
 
 
 class Plan(Generic[D, A]):
@@ -43,7 +49,7 @@ class Plan(Generic[D, A]):
     device: str
     """Such as `"cpu"`, `"cuda:0"` or `"sm_90"`."""
     sku: KernelSku
-    """The kernel that was chosen."""
+    """The kernel that was chosen. With `variable_m`, the one for the most rows."""
     operands: Mapping[str, Operand]
     """What each argument must be, by name: enough to allocate from."""
     workspace_size: int
@@ -53,6 +59,8 @@ class Plan(Generic[D, A]):
     _program: Program
     _context: SelectContext
     _execute: Execute
+    _fixed: Callable[[int], Self]
+    _ranges: tuple[Self, ...] = ()  # with `variable_m`, plans for enough values of `m` to have loaded every kernel
 
     @classmethod
     def select(cls, desc: D, preference: PlanPreference | None = None, *, device: Any) -> Self:
@@ -78,15 +86,24 @@ class Plan(Generic[D, A]):
             "_program": program,
         }
         words, gpu = word_names(tuple(operands)), context.device.gpu
-        if gpu is not None:
+        if (row_counts := op.row_counts(desc)) is not None:
+            state["_fixed"] = fixed = lru_cache(_MOST_ROW_COUNTS)(partial(_with_rows, desc, preference, device))
+            state["_ranges"] = tuple(map(fixed, row_counts))
+            state["workspace_size"] = max(plan.workspace_size for plan in self._ranges)
+        elif gpu is not None:
             state["_execute"] = cuda.prepare(program.launches, words, gpu, sm_number(program.sku.arch))
         elif device == "cpu":
             state["_execute"] = cpu.prepare(program.launches, words, self.cost.bytes_moved + self.cost.operations)
 
     @property
     def precision_guarantee(self) -> PrecisionGuarantee:
-        """The tested claims about its results."""
-        return self.sku.precision_guarantee
+        """The tested claims about its results, whichever of its kernels gives them."""
+        return loosest([sku.precision_guarantee for sku in self.skus])
+
+    @property
+    def skus(self) -> tuple[KernelSku, ...]:
+        """Every kernel that it may run, from the fewest rows to the most."""
+        return tuple(dict.fromkeys(plan.sku for plan in self._ranges if plan._program.launches)) or (self.sku,)
 
     @property
     def cost(self) -> Cost:
@@ -96,22 +113,39 @@ class Plan(Generic[D, A]):
 
     def can_implement(self, args: A) -> None:
         """Return if `run` would accept `args`, and raise what it would raise if not."""
-        self._binder.bind(args, None)
+        (self._for_rows_of(args) if self._ranges else self)._binder.bind(args, None)
 
     def run(self, args: A, *, stream: Any = None, workspace: Any = None) -> None:
         """Check `args`, then launch. It never compiles or waits for the GPU, so a CUDA graph can capture it.
 
         `stream` defaults to the current stream of the first torch or CuPy operand, or else to the default stream.
         """
+        if self._ranges:
+            return self._for_rows_of(args).run(args, stream=stream, workspace=workspace)
         binder = self._binder
         bound = stream is None and type(args) is self._op.args and binder.latest(args, workspace)
-        words, handle, owners = bound or binder.bind(args, stream, workspace)
+        try:
+            words, handle, owners = bound or binder.bind(args, stream, workspace)
+        except WorkspaceTooSmallError:
+            if workspace is not None or not self._without_workspace:
+                raise
+            warn("run: with no workspace this plan takes a slower kernel: give it `workspace_size` bytes", stacklevel=2)
+            self._without_workspace.run(args, stream=stream)
+            return None
         self._execute(words, handle, owners)
 
     def explain(self) -> str:
         """The kernel that was chosen, and why each other candidate was not."""
         lines = (f"  {variant} ({method}): {outcome}" for variant, method, outcome in self._outcomes())
         return "\n".join([f"{self.sku.id} on {self.device}", *lines])
+
+    def _for_rows_of(self, args: Any) -> Self:
+        """Whatever else is wrong with `args` is left to the plan that this returns."""
+        name, operand = next(iter(self.operands.items()))
+        shape, most = shape_of(getattr(args, name, None)), operand.shape[0]
+        if (rows := prod(shape[:-1]) if shape else most) > most:
+            raise InvalidProblemError(f"{name}: expected at most {most} rows, got {rows}")
+        return self._fixed(rows)
 
     def _outcomes(self) -> Iterator[tuple[str, str, str]]:
         problem = self._op.make_problem(self.descriptor, self._context)
@@ -123,11 +157,24 @@ class Plan(Generic[D, A]):
             yield candidate.variant, candidate.method, outcome
 
     def _compile_for_the_cache(self) -> None:
-        """What `select` would compile if this plan's architecture were a GPU."""
-        words, instructions = word_names(tuple(self.operands)), sm_number(self.sku.arch)
-        for step in self._program.launches:
-            if isinstance(step, Launch):
-                cuda.cubin(step.recipe, packing(step, words)[0].layout, instructions, self._context.device.sm)
+        """What `select` would compile on any card of this plan's architecture."""
+        op, words, (device, preference) = self._op, word_names(tuple(self.operands)), self._context
+        kernels, descs = set(), [plan.descriptor for plan in self._ranges] or [self.descriptor]
+        for desc, sm_count in product(descs, _SM_COUNTS):
+            context = SelectContext(device._replace(sm_count=sm_count), preference)
+            program = choose(op.candidates(desc), op.make_problem(desc, context), context)
+            launches = (step for step in program.launches if isinstance(step, Launch))
+            kernels |= {(one.recipe, packing(one, words)[0].layout, sm_number(program.sku.arch)) for one in launches}
+        for kernel in kernels:
+            cuda.cubin(*kernel, device.sm)
+
+    @lazy
+    def _without_workspace(self) -> "Plan[D, A] | None":
+        if not self._program.can_do_without or self.preference.variant:
+            return None
+        plan = type(self)(self.descriptor, self.preference.model_copy(update={"max_workspace_bytes": 0}), self.device)
+        ours, theirs = (one.precision_guarantee.max_relative_error or 0 for one in (self, plan))
+        return plan if theirs <= ours else None
 
     @lazy
     def _binder(self) -> Binder:
@@ -176,6 +223,10 @@ def skus_for(desc: Descriptor[Any], preference: PlanPreference, device: Device) 
     op, context = op_of(desc), SelectContext(device, preference)
     outcomes = verdicts(op.candidates(desc), op.make_problem(desc, context), context)
     return [outcome.sku for _, outcome in outcomes if not isinstance(outcome, str)]
+
+
+def _with_rows(desc: Model, preference: PlanPreference | None, device: str, m: int) -> Any:
+    return op_of(desc).plan(desc.model_copy(update={"m": m, "variable_m": False}), preference, device)
 
 
 @lru_cache(maxsize=1024)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from math import prod
-from typing import Annotated, Any, Self, TypeAlias, TypeVar, get_args, get_origin
+from typing import Annotated, Any, NamedTuple, Self, TypeAlias, TypeVar, get_args, get_origin
 
 import numpy as np
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
@@ -18,6 +18,12 @@ SIZE = "size"  # marks the fields that a tracing compiler may know only as symbo
 
 T = TypeVar("T")
 _building = lock_that_forks_wait_for()
+
+
+class Since(NamedTuple):
+    """Marks a field that a later release added. A torch op's schema may only grow at its end."""
+
+    version: str
 
 
 class Model(BaseModel):
@@ -50,12 +56,13 @@ class Model(BaseModel):
 
 
 def field_parts(model: type[Model]) -> dict[str, list[Any]]:
-    """The types and the marks that each field's annotation is made of."""
+    """The types and the marks that each field's annotation is made of, the oldest field first."""
 
     def parts(annotation: Any) -> list[Any]:
         return [get_origin(annotation) or annotation, *(part for one in get_args(annotation) for part in parts(one))]
 
-    return {name: [*parts(one.annotation), *one.metadata] for name, one in model.model_fields.items()}
+    found = {name: [*parts(one.annotation), *one.metadata] for name, one in model.model_fields.items()}
+    return dict(sorted(found.items(), key=lambda item: [mark for mark in item[1] if isinstance(mark, Since)]))
 
 
 def _not_a_truth_value(value: Any) -> Any:

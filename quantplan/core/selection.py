@@ -57,6 +57,7 @@ class Program(NamedTuple):
     operations: int
     scratch_bytes: int = 0
     bytes_read_again: int = 0
+    can_do_without: bool = False  # given no workspace, `run` warns and turns to a kernel that needs none
 
 
 class Candidate(NamedTuple, Generic[Problem]):
@@ -74,7 +75,7 @@ class Candidate(NamedTuple, Generic[Problem]):
 
 @cache
 def sm_number(arch: ArchSku) -> int:
-    return int(arch.removeprefix("sm_"))
+    return int(arch.removeprefix("sm_").removesuffix("a"))
 
 
 def verdicts(
@@ -82,7 +83,7 @@ def verdicts(
 ) -> Iterator[tuple[Candidate[Problem], Program | str]]:
     """Each candidate for the setting's device, with its program or why it has none."""
     for candidate in _on_device(table, context):
-        yield candidate, _judge(candidate, problem, context.preference)
+        yield candidate, judge(candidate, problem, context.preference)
 
 
 def choose(table: Sequence[Candidate[Problem]], problem: Problem, context: SelectContext) -> Program:
@@ -90,10 +91,10 @@ def choose(table: Sequence[Candidate[Problem]], problem: Problem, context: Selec
     for candidate in _on_device(table, context):
         if candidate.drawback(problem):
             slow.append(candidate)
-        elif isinstance(outcome := _judge(candidate, problem, context.preference), Program):
+        elif isinstance(outcome := judge(candidate, problem, context.preference), Program):
             return outcome
     for candidate in slow:
-        if isinstance(outcome := _judge(candidate, problem, context.preference), Program):
+        if isinstance(outcome := judge(candidate, problem, context.preference), Program):
             return outcome
     reasons = "".join(f"\n  {row.variant}: {outcome}" for row, outcome in verdicts(table, problem, context))
     raise UnsupportedError(f"no kernel serves this problem on {context.device.name}:{reasons}")
@@ -108,7 +109,8 @@ def _on_device(table: Sequence[Candidate[Problem]], context: SelectContext) -> l
     return [candidate for candidate in table if (candidate.backend is cpu) is on_cpu]
 
 
-def _judge(candidate: Candidate[Problem], problem: Problem, preference: PlanPreference) -> Program | str:
+def judge(candidate: Candidate[Problem], problem: Problem, preference: PlanPreference) -> Program | str:
+    """Its program, or why it has none."""
     if preference.variant is not None and preference.variant != candidate.variant:
         return f"the preference pins the variant {preference.variant!r}"
     if preference.prefer_backend and preference.prefer_backend is not candidate.backend:

@@ -1,5 +1,6 @@
 """What a kernel is and what it promises, and what a caller may ask of the choice."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 from pydantic import Field
@@ -18,7 +19,7 @@ class PrecisionGuarantee(Model):
     accumulator: Element
     """The type of its sums."""
     bit_stable_on_same_hardware: bool
-    """The same operands give the same bits again on the same kind of device."""
+    """The same operands give the same bits again on the same kind of device, if they are aligned alike."""
     deterministic: bool
     """No result depends on the timing of threads."""
     bit_exact_across_backends: bool
@@ -29,6 +30,8 @@ class PrecisionGuarantee(Model):
     """A result may instead be within this distance of the true value."""
     max_relative_error: float | None
     """For a GEMM: the error as a share of the sum of the terms' magnitudes."""
+    bit_stable_at_any_address: bool | None = None
+    """For a GEMM: the bits are the same whatever the operands' alignment and row strides."""
 
 
 class KernelSku(Model):
@@ -84,6 +87,13 @@ def exact_guarantee(element: ElementKind) -> PrecisionGuarantee:
         max_abs_error=0.0,
         max_relative_error=None,
     )
+
+
+def loosest(guarantees: Sequence[PrecisionGuarantee]) -> PrecisionGuarantee:
+    """What all of a GEMM's kernels keep."""
+    widest = max(guarantees, key=lambda one: one.max_relative_error or 0)
+    unsteady = any(one.bit_stable_at_any_address is False for one in guarantees)
+    return widest.model_copy(update={"bit_stable_at_any_address": False}) if unsteady else widest
 
 
 def name_kernel(

@@ -22,12 +22,13 @@ class OpCategory(Term):
 
 
 class ArchSku(Term):
-    """The instructions that a kernel needs. It also runs on any later GPU."""
+    """The instructions that a kernel needs. It also runs on any later GPU, unless that is `sm_90a`."""
 
     CPU = "cpu"
     SM80 = "sm_80"
     SM89 = "sm_89"
     SM90 = "sm_90"
+    SM90A = "sm_90a"
 
 
 class BackendKind(Term):

@@ -66,6 +66,7 @@ class _Gemm(TypedDict, total=False):
     m: int
     n: int
     k: int
+    transposed: bool
 
 
 class Nf4GemmFields(_Gemm, total=False):

@@ -146,6 +146,13 @@ def _find_framework(kind: type) -> Framework | None:
 framework_of: Callable[[type], Framework | None] = cache(_find_framework)
 
 
+def shape_of(value: Any) -> tuple[int, ...]:
+    """Empty for what is no array."""
+    if (shape := getattr(value, "shape", None)) is None and (framework := framework_of(type(value))):
+        shape = framework.view(value, 0)[1][0]
+    return shape or ()
+
+
 def is_torch_tensor(value: object) -> bool:
     framework = framework_of(type(value))
     return framework is not None and framework.name == "torch"

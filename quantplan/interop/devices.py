@@ -8,12 +8,16 @@ from quantplan.runtime import driver
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
 
 OLDEST_SM = 80
+# A typical card's SMs, and the KiB of shared memory that every card of the architecture has.
 _TYPICAL_CARDS = {
     80: (108, 163),
+    87: (16, 163),
     89: (128, 99),
     90: (132, 227),
     100: (148, 227),
-}  # SMs, and KiB of shared memory
+    103: (160, 227),
+    110: (20, 227),
+}
 
 
 class Device(NamedTuple):

@@ -15,7 +15,7 @@ from quantplan.interop.elements import TRAITS, ElementKind
 from quantplan.planning import flat
 from quantplan.planning.granularity import ceil_div
 from quantplan.runtime.cache import versions
-from quantplan.runtime.launch import Launch
+from quantplan.runtime.launch import Launch, divisor
 from quantplan_kernels.compile.recipe import Recipe
 from quantplan_kernels.formats.weights.format import Plane, WeightFormat
 
@@ -45,9 +45,11 @@ def job_options(format: WeightFormat, element: ElementKind) -> dict[str, Any]:
 
 
 @cache
-def _decoder(format: WeightFormat, element: ElementKind, arch: ArchSku) -> tuple[Recipe, flat.Tiling]:
+def _decoder(
+    format: WeightFormat, element: ElementKind, arch: ArchSku, job: str = "dequantize"
+) -> tuple[Recipe, flat.Tiling]:
     tiling = flat.Tiling(64) if arch is ArchSku.CPU else flat.Tiling(128 // TRAITS[element].bits, 128, 8)
-    return Recipe.of("weights.dequantize", job_options(format, element), "flat", tiling.options()), tiling
+    return Recipe.of(f"weights.{job}", job_options(format, element), "flat", tiling.options()), tiling
 
 
 def decode(
@@ -57,6 +59,21 @@ def decode(
     recipe, tiling = _decoder(format, element, arch)
     work, constants = tiling.walk(len(weights))
     return Launch(recipe, work, operands, constants | format.arguments(weights.start))
+
+
+def decode_columns(
+    format: WeightFormat,
+    element: ElementKind,
+    arch: ArchSku,
+    shape: tuple[int, int],
+    columns: range,
+    operands: Mapping[str, str],
+) -> Launch:
+    """The same for some columns, which start a block, of every row."""
+    recipe, tiling = _decoder(format, element, arch, "dequantize_columns")
+    work, constants = tiling.walk(shape[0] * len(columns))
+    constants |= {"width": divisor(len(columns)), "weight_gap": shape[1] - len(columns)}
+    return Launch(recipe, work, operands, constants | format.arguments(columns.start))
 
 
 class Decoding(NamedTuple):

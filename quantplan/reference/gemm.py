@@ -57,7 +57,8 @@ def _(desc: GgufGemmDescriptor, rng: np.random.Generator) -> dict[str, Array]:
 def truth(desc: Gemm, activation: Array, bias: Any = None, **planes: Array) -> Truth:
     decoded = decoded_weight(desc, **planes)
     x, w = activation.astype(np.float64), decoded.reshape(desc.n, desc.k).astype(np.float64)
-    b = np.zeros(desc.n) if bias is None else bias.astype(np.float64)
+    w = w.T if desc.transposed else w
+    b = np.zeros(len(w)) if bias is None else bias.astype(np.float64)
     return Truth(x @ w.T + b, np.abs(x) @ np.abs(w).T + np.abs(b))
 
 

@@ -1,7 +1,6 @@
 """A panel's product by NumPy's BLAS, which has only f32."""
 
 from functools import partial
-from math import prod
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,20 +16,30 @@ def multiply(panel: Panel, tokens: int) -> Call:
     return Call(partial(_prepare, panel, tokens))
 
 
-def _array(address: int, dtype: np.dtype[Any], *shape: int) -> np.ndarray[Any, Any]:
-    interface = {"version": 3, "typestr": "|u1", "shape": (prod(shape) * dtype.itemsize,), "data": (address, False)}
-    return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype).reshape(shape)
+def _array(address: int, dtype: np.dtype[Any], rows: int, columns: int, gap: int = 0) -> np.ndarray[Any, Any]:
+    size, strides = dtype.itemsize, ((columns + gap) * dtype.itemsize, 1)
+    interface = {
+        "version": 3,
+        "typestr": "|u1",
+        "shape": (rows, columns * size),
+        "strides": strides,
+        "data": (address, False),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype)
 
 
 def _prepare(panel: Panel, tokens: int, word_names: tuple[str, ...], index: int) -> Execute:
-    dtype, m, n, k, first, last = panel
+    dtype, m, n, k, first, last, transposed = panel
     pick, rows = panel.addresses(word_names), last - first
 
     @np.errstate(all="ignore")
     def execute(words: Words, stream: int, owners: object) -> None:
-        activation, bias, output, workspace = pick(words)
-        weights = _array(workspace, _F32, rows, k)
-        inputs, outputs = _array(activation, dtype, m, k), _array(output, dtype, m, n)[:, first:last]
+        activation, bias, output, workspace, activation_gap, output_gap = pick(words)
+        weights = _array(workspace, _F32, k, rows).T if transposed else _array(workspace, _F32, rows, k)
+        inputs, outputs = (
+            _array(activation, dtype, m, k, activation_gap),
+            _array(output, dtype, m, n, output_gap)[:, first:last],
+        )
         for start in range(0, m, tokens or m):
             x, y = inputs[start : start + (tokens or m)], outputs[start : start + (tokens or m)]
             wide_x, wide_y = x, y
@@ -40,7 +49,7 @@ def _prepare(panel: Panel, tokens: int, word_names: tuple[str, ...], index: int)
                 wide_x[...] = x
             np.matmul(wide_x, weights.T, out=wide_y)
             if bias:
-                wide_y += _array(bias, dtype, n)[first:last]
+                wide_y += _array(bias, dtype, 1, n)[0, first:last]
             if tokens:
                 y[...] = wide_y
 

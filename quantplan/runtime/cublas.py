@@ -56,23 +56,27 @@ def _open(index: int) -> _Handle:
 
 def _prepare(panel: Panel, scratch_start: int, scratch_bytes: int, word_names: tuple[str, ...], index: int) -> Execute:
     api, (handle, lock), pick = _api(), once(("cublas", index), partial(_open, index)), panel.addresses(word_names)
-    dtype, m, n, k, first, last = panel
+    dtype, m, n, k, first, last, transposed = panel
     kind, size, is_f32 = _TYPES[dtype.name], dtype.itemsize, dtype == np.float32
     compute = api.ComputeType.COMPUTE_32F_PEDANTIC if is_f32 else api.ComputeType.COMPUTE_32F  # never tf32
     turned, as_is, algorithm = api.Operation.T, api.Operation.N, api.GemmAlgo.DEFAULT
+    order, pitch, step = (as_is, last - first, last - first) if transposed else (turned, k, 1)  # of the panel
     longest = _LONGEST_F32_SUM if is_f32 else k
 
     def execute(words: Words, stream: int, owners: object) -> None:
-        activation, bias, output, workspace = pick(words)
+        activation, bias, output, workspace, activation_gap, output_gap = pick(words)
         try:
             with lock:
                 api.set_stream(handle, stream)
                 api.set_workspace(handle, workspace + scratch_start, scratch_bytes)
                 for column in range(0, k, longest):  # column-major, so this is the transposed product
                     shape = last - first, m, min(longest, k - column)
-                    a, b = ((start + column * size, kind, k) for start in (workspace, activation))
-                    c = _ONE if bias or column else _ZERO, output + first * size, kind, n
-                    api.gemm_ex(handle, turned, as_is, *shape, _ONE, *a, *b, *c, compute, algorithm)
+                    a, b = (
+                        (workspace + column * step * size, kind, pitch),
+                        (activation + column * size, kind, k + activation_gap),
+                    )
+                    c = _ONE if bias or column else _ZERO, output + first * size, kind, n + output_gap
+                    api.gemm_ex_64(handle, order, as_is, *shape, _ONE, *a, *b, *c, compute, algorithm)
         except api.cuBLASError as error:
             raise DriverError(f"cublasGemmEx failed with {error}") from error
 

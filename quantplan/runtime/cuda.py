@@ -8,12 +8,13 @@ from importlib import import_module
 from struct import Struct, pack
 from typing import Any, NamedTuple
 
-from quantplan.runtime import driver
+from quantplan.runtime import driver, tensor_maps
 from quantplan.runtime.cache import binary, once
 from quantplan.runtime.errors import UnsupportedError
 from quantplan.runtime.launch import Call, Execute, Launch, Signature, Step, Words, packing
 from quantplan_kernels.compile.recipe import ArgumentNames, Recipe
 from quantplan_kernels.compile.toolchain import fingerprint
+from quantplan_kernels.dsl.cuda.tma import MAP_BYTES, MOST_MAPS
 
 TOOLS = ("numba", "llvmlite", "numba-cuda", "nvidia-nvvm", "nvidia-cuda-nvcc", "nvidia-cuda-nvcc-cu12")
 _MOST_WORDS = 128
@@ -65,11 +66,12 @@ def _launcher(launches: Sequence[Launch], word_names: tuple[str, ...], index: in
     steps = []
     for launch in launches:
         signature, constants = packing(launch, word_names)
-        function, threads, pack_into = _kernel(launch.recipe, signature, index, instructions, launch.shared_bytes > 0)
-        geometry = _GEOMETRY.pack(launch.work, 1, 1, launch.threads or threads, 1, 1, launch.shared_bytes)
-        steps.append(
-            (function, pack_into, geometry, _attributes(launch.cluster, launch.pdl)[0], signature.pick, constants)
+        function, threads, pack_into = _kernel(
+            launch.recipe, signature, index, instructions, launch.shared_bytes > 0, bool(launch.tensor_maps)
         )
+        geometry = _GEOMETRY.pack(launch.work, 1, 1, launch.threads or threads, 1, 1, launch.shared_bytes)
+        attributes, maps = _attributes(launch.cluster, launch.pdl)[0], tensor_maps.getter(launch, word_names)
+        steps.append((function, pack_into, geometry, attributes, signature.pick, constants, maps))
     context, read_context, launch_kernel = _entry_points(index)
 
     def execute(words: Words, stream: int, owners: object) -> None:
@@ -77,8 +79,8 @@ def _launcher(launches: Sequence[Launch], word_names: tuple[str, ...], index: in
         if read_context(to_current) or current.value != context:
             with driver.on_gpu(index):
                 return execute(words, stream, owners)
-        for function, pack_into, geometry, attributes, pick, constants in steps:
-            pack_into(room, 0, geometry, stream, attributes, *pick(words), constants)
+        for function, pack_into, geometry, attributes, pick, constants, maps in steps:
+            pack_into(room, 0, geometry, stream, attributes, *pick(words), constants, maps(words) if maps else b"")
             if status := launch_kernel(config, function, table, None):
                 raise driver.failure("cuLaunchKernelEx", status)
         return None
@@ -118,14 +120,21 @@ class _Kernel(NamedTuple):
 
 
 @cache
-def _kernel(recipe: Recipe, signature: Signature, index: int, instructions: int, asks_for_shared: bool) -> _Kernel:
+def _kernel(
+    recipe: Recipe, signature: Signature, index: int, instructions: int, asks_for_shared: bool, has_maps: bool
+) -> _Kernel:
     layout = signature.layout
     function = once((index, instructions, recipe, layout), lambda: _load(recipe, layout, index, instructions))
     if asks_for_shared:
         with driver.on_gpu(index):
-            limit = driver.api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            names = driver.api().CUfunction_attribute
+            limit = names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            if recipe.registers:  # an SM must fall idle to change its split between L1 and shared memory
+                driver.call(
+                    "cuFuncSetAttribute", function, names.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100
+                )
             driver.call("cuFuncSetAttribute", function, limit, driver.gpu(index).shared_bytes)
-    struct = Struct(_CONFIG.format + signature.struct.format)
+    struct = Struct(f"{_CONFIG.format}{signature.struct.format}{MOST_MAPS * MAP_BYTES * has_maps}s")
     return _Kernel(ctypes.c_void_p.from_param(function), recipe.threads, struct.pack_into)
 
 

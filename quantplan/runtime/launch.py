@@ -32,6 +32,17 @@ def divisor(value: int) -> Divisor:
 Constants: TypeAlias = Mapping[str, int | Divisor]  # none is negative
 
 
+class TensorMap(NamedTuple):
+    """How TMA reads a matrix of 32-bit words, in boxes. The matrix's address comes with each call."""
+
+    operand: str
+    rows: int
+    row_bytes: int
+    box_rows: int
+    box_bytes: int
+    swizzled: bool = False
+
+
 class Launch(NamedTuple):
     recipe: Recipe
     work: int  # CTAs on the GPU; on the CPU, the items that threads share out
@@ -42,6 +53,7 @@ class Launch(NamedTuple):
     shared_bytes: int = 0  # that the kernel leaves to its launch to provide
     cluster: int = 1  # CTAs that can reach each other's shared memory
     pdl: bool = False  # the kernel may start before the one ahead of it ends, since it waits for that itself
+    tensor_maps: tuple[TensorMap, ...] = ()
 
 
 class Call(NamedTuple):
@@ -62,10 +74,13 @@ class Panel(NamedTuple):
     k: int
     first: int
     last: int
+    transposed: bool = False  # the panel is `k` rows of these columns
 
     @staticmethod
-    def addresses(word_names: tuple[str, ...]) -> Callable[[Words], tuple[int, int, int, int]]:
-        return itemgetter(*map(word_names.index, ("activation", "bias", "output", "workspace")))
+    def addresses(word_names: tuple[str, ...]) -> Callable[[Words], tuple[int, ...]]:
+        """Of the activation, the bias, the output and the workspace; then the gaps after rows of the two matrices."""
+        names = "activation", "bias", "output", "workspace", "activation_value", "output_value"
+        return itemgetter(*map(word_names.index, names))
 
 
 @dataclass(frozen=True, eq=False)

@@ -41,7 +41,12 @@ def examine(entry: Entry, device: str) -> Finding:
         return first
 
     def misaligned(inputs: Arrays) -> Arrays:
-        return outputs_of(plan, inputs, dict.fromkeys(plan.operands, 1))
+        moved = outputs_of(plan, inputs, dict.fromkeys(plan.operands, 1))
+        if plan.precision_guarantee.bit_stable_at_any_address:
+            unsteady.extend(
+                name for name, one in outputs_of(plan, inputs, {}).items() if differences(one, moved[name]).any()
+            )
+        return moved
 
     try:
         worst = max(trial(plan, np.random.default_rng(0), run) for run in (steadily, misaligned))
@@ -115,7 +120,8 @@ def _neighbouring_codes(desc: Any, plan: Plan[Any, Any], rng: Random, run: Run) 
 
 def _relative_error(desc: Gemm, plan: Plan[Any, Any], rng: Random, run: Run) -> Finding:
     inputs = gemm_inputs(rng, desc)
-    picking = np.arange(desc.k) == rng.integers(0, desc.k, (desc.m, 1))  # in a sum of one term no error can hide
+    terms = inputs["activation"].shape[1]
+    picking = np.arange(terms) == rng.integers(0, terms, (desc.m, 1))  # in a sum of one term no error can hide
     single = {name: value for name, value in inputs.items() if name != "bias"}
     single["activation"] = samples.cast(picking * rng.uniform(1, 2, picking.shape), desc.element)  # so no underflow
     error = float(np.max([truth(desc, **one).error(run(one)["output"]) for one in (inputs, single)]))
@@ -125,6 +131,7 @@ def _relative_error(desc: Gemm, plan: Plan[Any, Any], rng: Random, run: Run) -> 
 
 
 def gemm_inputs(rng: Random, desc: Gemm) -> Arrays:
-    activation = samples.cast(rng.normal(0, 1, (desc.m, desc.k)), desc.element)
+    outputs, terms = (desc.k, desc.n) if desc.transposed else (desc.n, desc.k)
+    activation = samples.cast(rng.normal(0, 1, (desc.m, terms)), desc.element)
     planes = plausible_weight(desc, rng)
-    return {"activation": activation, **planes, "bias": samples.cast(rng.normal(0, 10, desc.n), desc.element)}
+    return {"activation": activation, **planes, "bias": samples.cast(rng.normal(0, 10, outputs), desc.element)}

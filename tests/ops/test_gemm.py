@@ -3,7 +3,6 @@
 import re
 import tracemalloc
 from functools import partial
-from itertools import product
 
 import numpy as np
 import pytest
@@ -28,7 +27,7 @@ LIBRARY = {"cpu": "blas", "cuda": "cublas"}
 def describe(format, element, m, n, k, **more):
     if format == "NF4":
         return qp.Nf4GemmDescriptor(element=element, m=m, n=n, k=k, **more)
-    return qp.GgufGemmDescriptor(format=format, element=element, m=m, n=n, k=k)
+    return qp.GgufGemmDescriptor(format=format, element=element, m=m, n=n, k=k, **more)
 
 
 def block_of(format):
@@ -50,8 +49,8 @@ def assert_keeps_guarantee(desc, device, preference, inputs, offsets=None):
 
 def one_hot(desc, inputs):
     """Each token picks out one weight of each row, so no error can hide in a sum."""
-    columns = np.arange(desc.m) * (desc.k // desc.m | 1) % desc.k
     activation = np.zeros_like(inputs["activation"])
+    columns = np.arange(desc.m) * (activation.shape[1] // desc.m | 1) % activation.shape[1]
     activation[np.arange(desc.m), columns] = 1.5
     return {name: value for name, value in inputs.items() if name != "bias"} | {"activation": activation}
 
@@ -220,11 +219,16 @@ def test_graphs_replay_on_new_values(element):
         ("sm_90", "bf16", 1, 4096, {}, "mma", "cuda"),
         ("sm_90", "bf16", 1, 4099, {}, "dot", "cuda"),
         ("sm_90", "f32", 1, 4096, {}, "dot", "cuda"),
-        ("sm_90", "f16", 2048, 4096, {}, "cublas", "cublas"),
-        ("sm_90", "f32", 2048, 4096, {}, "cublas", "cublas"),
+        ("sm_90", "f16", 128, 4096, {}, "wgmma", "cuda"),
+        ("sm_90", "f32", 64, 4096, {}, "wgmma", "cuda"),
+        ("sm_90", "f16", 64, 4096, {"allow_sm90a": False}, "persistent_mma", "cuda"),
+        ("sm_80", "f16", 64, 4096, {}, "persistent_mma", "cuda"),
+        ("sm_120", "f16", 64, 4096, {}, "persistent_mma", "cuda"),
+        ("sm_90", "f16", 8192, 4096, {}, "cublas", "cublas"),
+        ("sm_90", "f32", 2048, 4099, {}, "cublas", "cublas"),
         ("sm_90", "f16", 2048, 4096, {"max_workspace_bytes": 2**24}, "cublas", "cublas"),
         ("sm_90", "f16", 2048, 4096, {"max_workspace_bytes": 0}, "mma", "cuda"),
-        ("sm_90", "f16", 2048, 4096, {"prefer_backend": "cuda"}, "mma", "cuda"),
+        ("sm_90", "f16", 2048, 4096, {"prefer_backend": "cuda"}, "wgmma", "cuda"),
         ("sm_90", "f16", 1, 4096, {"prefer_backend": "cublas"}, "cublas", "cublas"),
         ("cpu", "bf16", 1, 4096, {}, "dot", "cpu"),
         ("cpu", "bf16", 1, 4099, {}, "blas", "cpu"),
@@ -236,9 +240,9 @@ def test_choices(device, element, m, k, preference, variant, backend):
     plan = qp.select(describe("NF4", element, m, 4096, k), qp.PlanPreference(**preference), device=device)
     assert (plan.sku.variant, plan.sku.backend, plan.sku.category) == (variant, backend, "gemm")
     assert plan.workspace_size <= preference.get("max_workspace_bytes", 2**30)
-    assert bool(plan.workspace_size) == ("blas" in variant)
+    assert bool(plan.workspace_size) == (variant not in ("mma", "dot"))
     assert plan.precision_guarantee.math_precision == ("f32" if variant in ("dot", "blas") else element)
-    assert len(plan.explain().splitlines()) == (3 if device == "cpu" else 4)
+    assert len(plan.explain().splitlines()) == (3 if device == "cpu" else 6)
 
 
 @pytest.mark.skipif(HAS_GPU, reason="cuBLAS is here")
@@ -251,9 +255,12 @@ def test_a_missing_cublas_is_named():
 @pytest.mark.parametrize(("sm", "kib"), [(80, 163), (86, 99), (89, 99), (90, 227), (120, 99)])
 def test_stages_fit_every_gpu(sm, kib):
     for format in FORMATS:
-        for m, n in product((1, 16, 32, 64), (100, 4096, 30000)):
-            (launch,) = qp.select(describe(format, "f16", m, n, 4096), device=f"sm_{sm}")._program.launches
-            assert 0 < launch.shared_bytes <= 1024 * kib
+        for m, n in [(1, 100), (16, 4096), (32, 30000), (64, 4096), (256, 30000)]:
+            desc = describe(format, "f16", m, n, 4096)
+            for preference in variants(desc, f"sm_{sm}"):
+                if "mma" in preference.variant:
+                    launch = qp.select(desc, preference, device=f"sm_{sm}")._program.launches[-1]
+                    assert 0 < launch.shared_bytes <= 1024 * kib
 
 
 def test_bad_problems_say_why():
@@ -273,31 +280,32 @@ def test_bad_problems_say_why():
     [("NF4", "bf16", 1, 80), ("Q4_0", "f16", 16, 90), ("Q4_K", "bf16", 32, 80), ("IQ3_S", "f16", 1, 90)],
 )
 def test_tensor_core_ptx(format, element, m, sm):
-    (text,) = checked_ptx(describe(format, element, m, 4096, 4096), None, sm)
+    (text,) = checked_ptx(describe(format, element, m, 4096, 4096), qp.PlanPreference(variant="mma"), sm)
     assert f"mma.sync.aligned.m16n8k16.row.col.f32.{element}" in text
     assert ("griddepcontrol.wait" in text) == (sm == 90)
 
 
 @pytest.mark.parametrize(("format", "m", "sm"), [("NF4", 1, 80), ("Q6_K", 4, 90)])
-def test_f32_ptx_has_no_tensor_cores(format, m, sm):
-    (text,) = checked_ptx(describe(format, "f32", m, 4096, 4096), None, sm)
+def test_dot_products_use_no_tensor_cores(format, m, sm):
+    (text,) = checked_ptx(describe(format, "f32", m, 4096, 4096), qp.PlanPreference(variant="dot"), sm)
     assert "mma" not in text
 
 
 @needs_gpu
 @pytest.mark.parametrize("format", ["NF4", "Q4_K"])
-@pytest.mark.parametrize("m", [1, 16, 40])
+@pytest.mark.parametrize("m", [1, 16, 40, 300])
 def test_a_product_that_starts_early_waits_for_its_input(format, m):
     """Each reads the output of the one before, and overwrites that one's input."""
     desc = describe(format, "bf16", m, 4096, 4096)
     plan, inputs = qp.select(desc, device="cuda"), random_inputs(desc, bias=False)
     tensors = {name: to_torch(array, "cuda") for name, array in inputs.items()}
     first, results = tensors.pop("activation") * 2.0**-60, []
+    workspace = torch.empty(plan.workspace_size, dtype=torch.uint8, device="cuda")
     for wait in (torch.cuda.synchronize, lambda: None):
         x, y = first.clone(), torch.empty_like(first)
         torch.cuda._sleep(20_000_000)  # so that all are queued before any starts
         for _ in range(8):
-            plan.run(args_for(desc, activation=x, output=y, **tensors))
+            plan.run(args_for(desc, activation=x, output=y, **tensors), workspace=workspace)
             x, y = y, x
             wait()
         results.append(x)

@@ -16,6 +16,7 @@ import quantplan_kernels.formats.cuda  # noqa: F401  (both register overloads)
 from quantplan_kernels.compile.arguments import arguments_type
 from quantplan_kernels.compile.recipe import ArgumentNames, Recipe
 from quantplan_kernels.compile.toolchain import toolchain
+from quantplan_kernels.dsl.cuda import tma
 from quantplan_kernels.dsl.target import Target, compiling_for
 from quantplan_kernels.dsl.tracing import LanesModel, LanesType
 
@@ -31,7 +32,19 @@ def compile_ptx(recipe: Recipe, names: ArgumentNames, sm: int, name: str) -> str
         signature = (arguments_type(names),)
         text, _ = cuda.compile_ptx(recipe.build("cuda"), signature, cc=divmod(sm, 10), launch_bounds=recipe.threads)
     entry: Any = re.search(r"\.entry (\w+)", text)
-    return str(text).replace(entry[1], name)
+    return _amended(str(text).replace(entry[1], name), recipe)
+
+
+def _amended(text: str, recipe: Recipe) -> str:
+    """With what numba has no way to say."""
+    if recipe.registers:
+        text = re.sub(r"\.maxntid .*", f".maxnreg {recipe.registers}", text)
+    if "wgmma." in text:
+        text = text.replace(".target sm_90", ".target sm_90a")
+    if tma.TENSOR_MAPS in text:
+        parameter = f".param .align 64 .b8 {tma.TENSOR_MAPS}[{tma.MOST_MAPS * tma.MAP_BYTES}]"
+        text = re.sub(r"(\.entry [^)]*?)\s*\)", rf"\1,\n\t{parameter}\n)", text)
+    return text
 
 
 def link(text: str, sm: int) -> bytes:

@@ -25,6 +25,11 @@ class Recipe(NamedTuple):
         """Threads in a CTA, which every GPU schedule takes as an option."""
         return int(dict(self.schedule_options)["threads"] or 0)
 
+    @property
+    def registers(self) -> int:
+        """For each thread, where a schedule limits them."""
+        return int(dict(self.schedule_options).get("registers") or 0)
+
     def build(self, backend: str) -> Callable[..., None]:
         """The Python function for numba to compile."""
         module, function = self.job.split(".")

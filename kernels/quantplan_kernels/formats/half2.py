@@ -13,6 +13,8 @@ class Half2(NamedTuple):
     """Arithmetic on pairs of one 16-bit float type."""
 
     element: str
+    round_once: bool = False  # weights are worked out in f32, at about twice the instructions
+    rest: bool = False  # of a value, what rounding it leaves out
 
     @property
     def whole(self) -> int:
@@ -20,7 +22,8 @@ class Half2(NamedTuple):
         return {"f16": 1024, "bf16": 128}[self.element]
 
     def pairs(self, x: Lanes) -> Lanes:
-        return FORMATS[self.element].encode(x).view(u32)
+        format = FORMATS[self.element]
+        return format.encode(x - format.decode(format.encode(x)) if self.rest else x).view(u32)
 
     def twice(self, x: Lanes | float) -> Lanes:
         return self.pairs(broadcast(x if isinstance(x, Lanes) else constant(x, f32), 2))
@@ -28,3 +31,6 @@ class Half2(NamedTuple):
     def fma(self, a: Lanes, b: Lanes, c: Lanes | None = None) -> Lanes:
         c = constant(_MINUS_ZEROS, u32) if c is None else c
         return ptx(f"fma.rn.{self.element}x2 $0, $1, $2, $3;", u32, a, b, c)
+
+
+BF16_PARTS = Half2("bf16", True), Half2("bf16", True, rest=True)  # their sum is within 2^-17 of an f32

@@ -13,7 +13,7 @@ from quantplan_kernels.formats.numbers import FORMATS, NumberFormat
 from quantplan_kernels.formats.weights.format import SHORTEST_BLOCK, WeightFormat
 from quantplan_kernels.formats.weights.registry import WEIGHT_FORMATS
 from quantplan_kernels.jobs.elementwise import Elementwise
-from quantplan_kernels.jobs.tensors import Tensor
+from quantplan_kernels.jobs.tensors import GappedTensor, Tensor
 from quantplan_kernels.math.division import divide
 
 Sums: TypeAlias = tuple[Lanes, ...]  # one for each row and token, row by row
@@ -44,7 +44,8 @@ class Gemm:
 
         A row or token past the last repeats the last.
         """
-        starts = [[at_most(i, count - 1) * p.k for i in indices] for indices, count in ((rows, p.n), (tokens, p.m))]
+        sides = (rows, p.n, p.k), (tokens, p.m, p.k + p.activation_gap)
+        starts = [[at_most(i, count - 1) * pitch for i in indices] for indices, count, pitch in sides]
         end, member = self._vector_end(p, lanes), constant(0, i64) + member
 
         def zeros(count: int) -> Sums:
@@ -62,18 +63,26 @@ class Gemm:
         _, sums = loop(member * lanes, end, members * lanes, partial(add_terms, lanes, width), zeros(width))
         return loop(end, p.k, _STRETCH * members, add_stretch, tuple(fold(add, vector) for vector in sums))[1]
 
+    def bias(self, p: Arguments, row: Lanes) -> Lanes:
+        bias = Tensor("bias", self.format)
+        return branch(p.bias != 0, lambda: self.format.decode(bias.load(p, row)), lambda: constant(-0.0, f32))
+
     def finish(self, p: Arguments, token: Lanes, row: Lanes, total: Lanes) -> None:
         """Add the bias and store, if there is such an output."""
-        bias, output = Tensor("bias", self.format), Tensor("output", self.format)
 
         def store() -> None:
-            biased = branch(p.bias != 0, lambda: total + self.format.decode(bias.load(p, row)), lambda: total)
-            output.store(p, token * p.n + row, self.format.encode(biased))
+            place = token * (p.n + p.output_gap) + row
+            Tensor("output", self.format).store(p, place, self.format.encode(total + self.bias(p, row)))
 
         branch((token < p.m) & (row < p.n), store)
 
     def _vector_end(self, p: Arguments, lanes: int) -> Lanes:
-        misalignment = self.weights.misalignment(p, lanes) | Tensor("activation", self.format).misalignment(p, lanes)
+        activation = Tensor("activation", self.format)
+        misalignment = (
+            self.weights.misalignment(p, lanes)
+            | activation.misalignment(p, lanes)
+            | activation.drift(p, lanes, p.activation_gap)
+        )
         return where(misalignment | p.k & min(lanes, SHORTEST_BLOCK) - 1 == 0, p.k & -lanes, 0)
 
     def _terms(
@@ -107,15 +116,19 @@ class _Bias:
     bias: Tensor
 
     def misalignment(self, p: Arguments, lanes: int) -> Lanes:
-        of_rows: Lanes = p.n.value & lanes - 1
+        of_rows: Lanes = p.width.value & lanes - 1
         return self.bias.misalignment(p, lanes) | of_rows
 
     def fetch(self, p: Arguments, index: Lanes, lanes: int) -> Callable[[], Lanes]:
-        raw = self.bias.load(p, divide(index.to(u64), p.n)[1].to(i64), lanes)
+        raw = self.bias.load(p, divide(index.to(u64), p.width)[1].to(i64), lanes)
         return lambda: self.bias.format.decode(raw)
 
 
 def spread_bias(element: str) -> Elementwise:
     """The bias in every row of the output, for a library to add the product to."""
     data = FORMATS[element]
-    return Elementwise(lambda bias: bias, _Bias(Tensor("bias", data)), [], [Tensor("output", data)], f32)
+    return Elementwise(lambda bias: bias, _Bias(Tensor("bias", data)), [], [GappedTensor("output", data)], f32)
+
+
+def nothing() -> None:
+    """The job of a schedule that only moves bits."""

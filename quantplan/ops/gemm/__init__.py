@@ -1,17 +1,17 @@
 """GEMMs on weights that stay packed as their checkpoint has them."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import model_validator
 
 from quantplan.core.names import GgufBlockFormat
 from quantplan.core.op import every
 from quantplan.core.plan import Descriptor, Plan
-from quantplan.core.schema import MAX_ELEMENTS, Extent, FloatElement, Model
+from quantplan.core.schema import MAX_ELEMENTS, Extent, FloatElement, Model, Since
 from quantplan.ops.gemm.definition import define_gemm
-from quantplan.ops.gguf import GGUF_DEQUANTIZE, Format, check_whole_blocks
-from quantplan.ops.nf4 import NF4_DEQUANTIZE, BlockSize
+from quantplan.ops.gguf import Format, check_whole_blocks
+from quantplan.ops.nf4 import BlockSize
 from quantplan_kernels.formats.weights.nf4 import Nf4
 from quantplan_kernels.formats.weights.registry import WEIGHT_FORMATS
 
@@ -25,6 +25,10 @@ class Gemm(Model):
     """The rows of the weight: the output features."""
     k: Extent
     """The columns of the activation and of the weight: the input features."""
+    variable_m: Annotated[bool, Since("0.2")] = False
+    """If true, the plan runs any number of rows from 0 to `m`, and `select` loads every kernel for that range."""
+    transposed: Annotated[bool, Since("0.2")] = False
+    """If true, `output[m, k] = activation[m, n] @ weight[n, k] + bias[k]`, which is the gradient of the activation."""
 
     @model_validator(mode="after")
     def _check_size(self) -> Self:
@@ -55,13 +59,13 @@ class GgufGemmDescriptor(Gemm, Descriptor["GgufGemmPlan"]):
 @dataclass(kw_only=True, slots=True)
 class _GemmArgs:
     activation: Any
-    """`m` rows of `k` floats, under any leading axes."""
+    """`m` rows of `k` floats, under any leading axes, and any one distance apart."""
     weight: Any
     """The packed weight, as `u8` of any shape."""
     bias: Any = None
     """`n` floats."""
     output: Any
-    """Gets `m` rows of `n` floats."""
+    """Gets `m` rows of `n` floats, likewise."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -88,14 +92,12 @@ class GgufGemmPlan(Plan[GgufGemmDescriptor, GgufGemmArgs]):
 NF4_GEMM = define_gemm(
     "nf4_gemm",
     Nf4GemmPlan,
-    NF4_DEQUANTIZE,
     lambda fields: Nf4(fields.get("block_size", 64)),
     every(block_size=[64, 32]),
 )
 GGUF_GEMM = define_gemm(
     "gguf_gemm",
     GgufGemmPlan,
-    GGUF_DEQUANTIZE,
     lambda fields: WEIGHT_FORMATS[GgufBlockFormat(fields.get("format", ""))],
     every(format=GgufBlockFormat),
 )

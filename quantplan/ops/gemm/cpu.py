@@ -1,23 +1,14 @@
 """The CPU's GEMMs: weights decoded in registers for a few tokens, and in panels for NumPy's BLAS for more."""
 
-from quantplan.core.binding import WORKSPACE_ALIGNMENT
 from quantplan.core.selection import Candidate, Program
-from quantplan.core.vocabulary import ArchSku, BackendKind
-from quantplan.interop.elements import TRAITS, ElementKind
-from quantplan.ops.gemm.problem import GemmProblem, wrong_element
-from quantplan.planning.granularity import ceil_div
-from quantplan.planning.jobs import words
-from quantplan.planning.weights import decode, job_options, plane_words
+from quantplan.core.vocabulary import BackendKind
+from quantplan.interop.elements import ElementKind
+from quantplan.ops.gemm.problem import GemmProblem, not_for_a_library, only_along_rows, wrong_element
 from quantplan.runtime import blas
-from quantplan.runtime.launch import Launch, Panel, Step
-from quantplan_kernels.compile.recipe import Recipe
 from quantplan_kernels.formats.weights.format import SHORTEST_BLOCK
 
 CPU = BackendKind.CPU
 _DOT_LANES = 64
-_FEWEST_ROWS = 32  # panels of a multiple of this start on a whole vector of codes and of output
-_MOST_PANELS = 4096
-_LARGEST_EXTENT = 2**31 - 1
 _PANEL_BYTES, _WIDENED_TOKENS = 2**26, 512
 
 
@@ -40,12 +31,10 @@ def _too_few_tokens(problem: GemmProblem) -> str | None:
 
 
 def _dot(problem: GemmProblem) -> Program:
-    format, element, m, n, k, _ = problem
+    format, _, m, n, *_ = problem
     tokens = 1 if m == 1 else 4
     tile = {"lanes": max(_DOT_LANES, format.planes[0].weights), "rows": 1, "tokens": tokens}
-    recipe = Recipe.of("gemm.multiply", job_options(format, element), "dot", tile)
-    operands = words("activation") | plane_words(format) | words("bias", "output")
-    launch = Launch(recipe, n, operands, {"m": m, "n": n, "k": k, **format.arguments()})
+    launch = problem.launch("dot", tile, n, {})
     return Program(problem.sku("dot", CPU, f"1x{tokens}"), [launch] if m and n else [], problem.operations)
 
 
@@ -54,36 +43,33 @@ def _split(problem: GemmProblem) -> tuple[int, int]:
 
     If even the fewest rows do not fit, `select` finds that the workspace is over its limit.
     """
-    limit, row_bytes = problem.context.preference.max_workspace_bytes, 4 * problem.k
-    room = 2**62 if limit is None else limit - (WORKSPACE_ALIGNMENT - 1)
+    room, row_bytes = problem.room, 4 * problem.terms
     narrow = problem.element is not ElementKind.F32
-    tokens = max(1, min(problem.m, _WIDENED_TOKENS, room // 4 // row_bytes)) if narrow else 0
-    rows = min(room - tokens * row_bytes, _PANEL_BYTES + 4 * tokens * problem.n) // (row_bytes + 4 * tokens)
-    grain = 256 if rows >= 256 else _FEWEST_ROWS
-    return problem.n if rows >= problem.n else min(problem.n, max(_FEWEST_ROWS, rows - rows % grain)), tokens
+    tokens = max(1, min(problem.bucket, _WIDENED_TOKENS, room // 4 // row_bytes)) if narrow else 0
+    rows = min(room - tokens * row_bytes, _PANEL_BYTES + 4 * tokens * problem.outputs) // (row_bytes + 4 * tokens)
+    return problem.panel_width(rows), tokens
 
 
 def _not_for_blas(problem: GemmProblem) -> str | None:
-    if not all(0 < extent <= _LARGEST_EXTENT for extent in (problem.m, problem.n, problem.k)):
-        return wrong_element(problem) or f"m, n and k must be from 1 to {_LARGEST_EXTENT}"
-    panels = ceil_div(problem.n, _split(problem)[0])
-    return wrong_element(problem) or (f"it would take {panels} panels" if panels > _MOST_PANELS else None)
+    return not_for_a_library(problem, lambda: _split(problem)[0])
 
 
 def _blas(problem: GemmProblem) -> Program:
-    format, element, m, n, k, _ = problem
-    rows, tokens = _split(problem)
-    operands = plane_words(format) | {"output": "workspace"}
-    steps: list[Step] = []
-    for first in range(0, n, rows):
-        last = min(n, first + rows)
-        steps.append(decode(format, ElementKind.F32, ArchSku.CPU, range(first * k, last * k), operands))
-        steps.append(blas.multiply(Panel(TRAITS[element].dtype, m, n, k, first, last), tokens))
-    return Program(problem.sku("blas", CPU), steps, problem.operations, 4 * (rows * k + tokens * (k + rows)), 8 * n * k)
+    (rows, tokens), terms = _split(problem), problem.terms
+    steps = problem.panels(rows, ElementKind.F32, lambda panel: blas.multiply(panel, tokens))
+    scratch = 4 * (rows * terms + tokens * (terms + rows))
+    return Program(problem.sku("blas", CPU), steps, problem.operations, scratch, 8 * problem.n * problem.k)
 
 
 CANDIDATES = (
-    Candidate("dot", CPU, "decodes in registers, for f32 sums", wrong_element, _dot, _too_many_tokens),
+    Candidate(
+        "dot",
+        CPU,
+        "decodes in registers, for f32 sums",
+        lambda problem: wrong_element(problem) or only_along_rows(problem),
+        _dot,
+        _too_many_tokens,
+    ),
     Candidate(
         "blas", CPU, "decodes panels into the workspace, for NumPy's BLAS", _not_for_blas, _blas, _too_few_tokens
     ),

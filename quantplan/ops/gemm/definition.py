@@ -1,6 +1,6 @@
 """The op that multiplies by a weight format. All of it follows from the format."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from math import prod
 from typing import Any
 
@@ -9,67 +9,99 @@ from quantplan.core.operands import Operand, OperandRules
 from quantplan.core.selection import SelectContext
 from quantplan.interop.devices import Device
 from quantplan.interop.elements import ElementKind
-from quantplan.ops.gemm import cpu, dequant_blas, fused
-from quantplan.ops.gemm.problem import GemmProblem
+from quantplan.ops.gemm import cost_model, cpu
+from quantplan.ops.gemm.problem import GemmProblem, token_buckets
 from quantplan.planning.weights import weight_operands
 from quantplan.runtime.errors import InvalidProblemError
 from quantplan_kernels.formats.weights.format import Plane, WeightFormat
 
-_CANDIDATES = (*fused.CANDIDATES, *dequant_blas.CANDIDATES, *cpu.CANDIDATES)
-_ROWS, _BIAS = OperandRules(any_rows=True), OperandRules("bias")
+_CANDIDATES = (*cost_model.CANDIDATES, *cpu.CANDIDATES)
+_ROWS, _BIAS = OperandRules(any_rows=True, row_gaps=True), OperandRules("bias")
 
 
 def define_gemm(
-    name: str, plan: type[Any], decoding: Op, format_of: Callable[[Fields], WeightFormat], settings: Sequence[Fields]
+    name: str, plan: type[Any], format_of: Callable[[Fields], WeightFormat], settings: Sequence[Fields]
 ) -> Op:
     """Each of the `settings`, which are the format's own fields, has kernels of its own."""
     planes = tuple(plane.name for plane in format_of(settings[0]).planes)
 
     def operands(desc: Any) -> dict[str, Operand]:
+        outputs, terms = (desc.k, desc.n) if desc.transposed else (desc.n, desc.k)
         return {
-            "activation": Operand((desc.m, desc.k), desc.element, "input", False, _ROWS),
+            "activation": Operand((desc.m, terms), desc.element, "input", False, _ROWS),
             **weight_operands(format_of(vars(desc)), (desc.n, desc.k), "input"),
-            "bias": Operand((desc.n,), desc.element, "input", True, _BIAS),
-            "output": Operand((desc.m, desc.n), desc.element, "output", False, _ROWS),
+            "bias": Operand((outputs,), desc.element, "input", True, _BIAS),
+            "output": Operand((desc.m, outputs), desc.element, "output", False, _ROWS),
         }
 
     def make_problem(desc: Any, context: SelectContext) -> GemmProblem:
-        return GemmProblem(format_of(vars(desc)), desc.element, desc.m, desc.n, desc.k, context)
+        format, m, n, k = format_of(vars(desc)), desc.m, desc.n, desc.k
+        if desc.transposed and not m * n * k:  # no weight is read, so any candidate will do
+            return GemmProblem(format, desc.element, m, k, 0, context)
+        return GemmProblem(format, desc.element, m, n, k, context, desc.transposed)
 
     def probes(element: ElementKind, device: Device) -> list[Probes]:
-        rows = [37, *(each * device.sm_count - 3 for each in (32, 56, 64, 112, 128, 224) if device.sm)]
-        return [Probes(settings, every(m=[1, 5, 13, 21, 33, 60], n=rows, k=[768]))]
+        return [Probes(settings, _probes(element, device.sm_count))]
 
     def infer(given: Fields, activation: Like | None, weight: Like | None, *others: Like | None) -> Fields:
         if not (activation and activation.shape and weight and weight.shape):
             lacking = "weight" if activation and activation.shape else "activation"
             raise InvalidProblemError(f"{lacking}: expected an array with at least one axis")
-        fields = {"element": activation.dtype, "m": prod(activation.shape[:-1]), "k": activation.shape[-1], **given}
-        return fields if "n" in fields else {**fields, "n": _rows(format_of(fields), weight, fields["k"])}
+        known, other = "nk" if given.get("transposed") else "kn"
+        fields = {"element": activation.dtype, "m": prod(activation.shape[:-1]), known: activation.shape[-1], **given}
+        return (
+            fields
+            if other in fields
+            else {**fields, other: _other_extent(format_of(fields), weight, fields, known, other)}
+        )
 
     def gradient(backward: Backward) -> Fields:
         dy, found = backward.dy, {}
-        n, k = dy.shape[-1], backward.shapes["activation"][-1]
+        outputs, terms, transposed = dy.shape[-1], backward.shapes["activation"][-1], backward.fields.get("transposed")
         if "activation" in backward.wanted:
-            packed = {"input" if plane == "weight" else plane: one for plane, one in backward.saved.items()}
             own = {field: value for field, value in backward.fields.items() if field in settings[0]}
-            found["activation"] = dy @ backward.call(decoding, packed, {**own, "element": dy.dtype, "shape": (n, k)})
+            n, k = (terms, outputs) if transposed else (outputs, terms)
+            fields = {**own, "n": n, "k": k, "transposed": not transposed}
+            found["activation"] = backward.call(op, {"activation": dy, **backward.saved}, fields)
         if "bias" in backward.wanted:
-            found["bias"] = dy.reshape(prod(dy.shape[:-1]), n).sum(0)
+            found["bias"] = dy.reshape(prod(dy.shape[:-1]), outputs).sum(0)
         return found
 
     differentiated = Gradient(gradient, lambda fields: planes)
     function = Function(("activation", *planes, "bias"), infer=infer, gradient=differentiated, linear=True)
-    return Op(name, plan, operands, make_problem, lambda desc: _CANDIDATES, probes, function)
+    op = Op(name, plan, operands, make_problem, lambda desc: _CANDIDATES, probes, function, row_counts=_row_counts)
+    return op
 
 
-def _rows(format: WeightFormat, weight: Like, k: int) -> int:
-    codes = format.planes[0]
-    if k == 0 or (codes.flat and k < codes.weights):
-        raise InvalidProblemError(f"n: expected a number, as the weight's size does not tell it where k is {k}")
-    if not codes.flat and (row := _other_row(weight.shape, codes, k)):
-        raise InvalidProblemError(f"weight: expected rows of {k} weights, as the activation has, got rows of {row}")
-    return prod(weight.shape) * codes.weights // (k * codes.items)
+def _probes(element: ElementKind, sm_count: int) -> list[Fields]:
+    """Small weights, and ones that give each SM a tile of each size."""
+    backward = every(m=[60, 125, 250], n=[256], k=[768, 800, 2**14, 2**14 + 32], transposed=[True])
+    if not sm_count:
+        return [*every(m=[1, 5, 13, 21, 33, 60], n=[37], k=[768]), backward[0]]
+    few = every(
+        m=[1, 5, 13, 21, 33, 60], n=[5, 37, *(each * sm_count - 3 for each in (32, 56, 64, 112, 128, 144, 224))]
+    )
+    many = every(m=[7, 15, 23, 31, 47, 63, 95, 127, 159, 191, 223, 255], n=[37, 128 * sm_count - 3, 192 * sm_count - 3])
+    narrow = [*few, *many] if element is not ElementKind.F32 else many[:12] + few[:1]
+    return [*({**one, "k": 2048} for one in narrow), *({**one, "k": 2080} for one in many), *backward]
+
+
+def _row_counts(desc: Any) -> Iterator[int] | None:
+    return token_buckets(desc.m) if desc.variable_m else None
+
+
+def _other_extent(format: WeightFormat, weight: Like, fields: Fields, known: str, other: str) -> int:
+    codes, extent = format.planes[0], fields[known]
+    if extent == 0 or (codes.flat and extent < codes.weights):
+        raise InvalidProblemError(
+            f"{other}: expected a number, as the weight's size does not tell it where {known} is {extent}"
+        )
+    if known == "k" and not codes.flat and (row := _other_row(weight.shape, codes, extent)):
+        raise InvalidProblemError(
+            f"weight: expected rows of {extent} weights, as the activation has, got rows of {row}"
+        )
+    count: int = prod(weight.shape) * codes.weights // (extent * codes.items)
+    return count
 
 
 def _other_row(shape: tuple[int, ...], codes: Plane, k: int) -> int | None:

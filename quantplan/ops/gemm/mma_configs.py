@@ -8,7 +8,8 @@ from quantplan.planning.granularity import ceil_div
 from quantplan_kernels.schedules.cuda.gemm.mma_config import SPAN, MmaConfig
 
 # warp_tiles, warps_n, warps_k, num_stages, split_k
-_FOR_FEW_TOKENS = (2, 1, 4, 3, 1), (2, 2, 2, 3, 2), (1, 7, 2, 3, 1), (1, 7, 1, 2, 2)
+_FOR_FEW_TOKENS = (2, 1, 4, 3, 1), (2, 2, 2, 3, 2), (1, 7, 2, 3, 1), (1, 7, 1, 2, 2), (1, 9, 2, 3, 1)
+_FOR_FEW_ROWS = 1, 1, 4, 3, 2
 _FOR_MANY_TOKENS = (2, 2, 2, 2, 2), (2, 4, 1, 2, 2), (2, 7, 1, 2, 2), (2, 4, 1, 2, 1)
 _FOR_LITTLE_SHARED_MEMORY = (1, 7, 2, 2, 1), (1, 7, 1, 2, 1), (1, 2, 2, 2, 1), (1, 2, 1, 2, 1)
 
@@ -21,14 +22,20 @@ def choose(problem: GemmProblem) -> MmaConfig:
 
     Of equals the first wins, but CTAs that copy in one batch do better in halves, which overlap.
     """
-    problem = problem._replace(m=problem.m or 1)  # with no rows, it would name a kernel that nothing runs
-    format, _, m, _, k, context = problem
+    format, m, k, context = problem.format, problem.bucket or 1, problem.k, problem.context
     tokens = next(size for size in (8, 16, 32, 64) if m <= size or size == 64)
     scales = format.staged_scales(SPAN, k)
 
+    narrowest = MmaConfig(format.name, tokens, *_FOR_FEW_ROWS, scales)
+    fits = context.has_sm90 and narrowest.shared_bytes <= context.device.shared_bytes and tokens <= 16
+    if fits and k >= 2 * narrowest.block_k and 2 * ceil_div(problem.n, narrowest.block_n) <= context.device.sm_count:
+        return narrowest
+
     def cost(config: MmaConfig) -> tuple[float, bool]:
         each = (config.block_n + _TOKEN_IN_ROWS * min(m, config.block_m)) / config.split_k
-        share = _fair_share(problem.tiles(config.block_n, config.block_m) * config.split_k, context.device)
+        share = _fair_share(
+            problem._replace(m=m).tiles(config.block_n, config.block_m) * config.split_k, context.device
+        )
         return share * each, config.batches == config.split_k == 1
 
     return min(_configs(format.name, tokens, scales, context.has_sm90, context.device.shared_bytes), key=cost)

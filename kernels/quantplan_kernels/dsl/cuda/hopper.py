@@ -4,15 +4,18 @@ and clusters of CTAs that share memory.
 
 from quantplan_kernels.dsl.cuda.ptx import ptx, statement
 from quantplan_kernels.dsl.lanes import DType, Lanes, i32
+from quantplan_kernels.dsl.target import target
 
 
 def let_the_next_kernel_start() -> None:
-    statement("griddepcontrol.launch_dependents;")
+    if target().sm >= 90:
+        statement("griddepcontrol.launch_dependents;")
 
 
 def wait_for_the_kernel_ahead() -> None:
     """Until this returns, no operand may be read or written."""
-    statement("griddepcontrol.wait;")
+    if target().sm >= 90:
+        statement("griddepcontrol.wait;")
 
 
 def cluster_barrier() -> None:

@@ -2,7 +2,7 @@
 
 from llvmlite import ir
 
-from quantplan_kernels.dsl.lanes import DType, Lanes, broadcast, builder, join, llvm_type
+from quantplan_kernels.dsl.lanes import DType, Lanes, broadcast, builder, join, llvm_type, u32
 
 
 def _register(dtype: DType) -> str:
@@ -28,6 +28,17 @@ def statement(text: str, *operands: Lanes) -> None:
     signature = ir.FunctionType(ir.VoidType(), [operand.ir.type for operand in operands])
     constraints = ",".join([*(_register(operand.dtype) for operand in operands), "~{memory}"])
     builder().asm(signature, text, constraints, [operand.ir for operand in operands], True)
+
+
+def statement_if(condition: Lanes, text: str, *operands: Lanes) -> None:
+    """One instruction under a predicate, where a branch would cost more than it skips."""
+    guard = f".reg .pred wanted; setp.ne.u32 wanted, ${len(operands)}, 0;"
+    statement(f"{{{guard} @wanted {text}}}", *operands, condition.to(u32))
+
+
+def keep(x: Lanes) -> Lanes:
+    """`x`, worked out here and held. The compiler would rather move that, or repeat it in every turn of a loop."""
+    return ptx(f"mov.b{8 * x.dtype.itemsize} $0, $1;", x.dtype, x, volatile=True)
 
 
 def instruction(name: str, *operands: Lanes) -> Lanes:

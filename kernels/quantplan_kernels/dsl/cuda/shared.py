@@ -37,7 +37,7 @@ class SharedArray:
 def _pointer(offset: Lanes, dtype: DType = u8, count: int = 1) -> Any:
     module = builder().module
     if _NAME not in module.globals:
-        ir.GlobalVariable(module, ir.ArrayType(llvm_type(u8), 0), _NAME, _SHARED).align = memory.WIDEST
+        ir.GlobalVariable(module, ir.ArrayType(llvm_type(u8), 0), _NAME, _SHARED).align = 1024  # as swizzling needs
     byte = builder().gep(module.globals[_NAME], [constant(0, i32).ir, offset.ir], inbounds=True)
     return builder().bitcast(byte, llvm_type(dtype, count).as_pointer(_SHARED))
 
@@ -78,6 +78,10 @@ def copy_bytes(offset: Lanes, address: Lanes, size: int, present: Lanes) -> None
         store(offset + byte, value)
 
     loop(constant(0, i32), size, 1, one, None)
+
+
+def finish_copies() -> None:
+    statement("cp.async.wait_all;")
 
 
 def close_group() -> None:

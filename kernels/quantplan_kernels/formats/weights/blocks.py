@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from math import gcd
 
 from quantplan_kernels.dsl import memory
@@ -90,8 +91,8 @@ class BlockFormat(WeightFormat):
         runs = self.runs(Bytes(address, self.alignment() if lanes > 1 else 1), at, lanes)
         return (run.values()[:lanes] for run in runs)
 
-    def pairs(self, half2: Half2, span: Span) -> Lanes:
-        return join([run.pairs(half2) for run in self.runs(span.codes, span.first, span.length)])
+    def pairs(self, half2: Half2, span: Span) -> Iterator[Lanes]:
+        return chain.from_iterable([run.pairs(half2) for run in self.runs(span.codes, span.first, span.length)])
 
     def runs(self, source: Bytes, first: Offset, count: int) -> list[Run]:
         """`count` weights of the blocks in `source`. It is a power of two, and `first` is a multiple of it."""

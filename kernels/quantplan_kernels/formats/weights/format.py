@@ -1,7 +1,7 @@
 """What every weight format is: its planes, and its decoder in the forms that schedules take."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, i64
@@ -29,7 +29,7 @@ class Span(NamedTuple):
     codes: Bytes
     first: Offset  # weights into `codes`
     length: int
-    scales: Iterable[Lanes]  # the staged f32 scales, which share the span equally
+    scales: Sequence[Lanes]  # the staged f32 scales, which share the span equally
     table: Lanes  # where this thread's bank has the first entry of the format's table
 
 
@@ -40,7 +40,7 @@ class WeightFormat(ABC):
     family: str  # the stem of its ops' names
     block_size: int
     code_books: bool = False  # its codes index tables that the `gguf` package publishes
-    table_entries: int = 0  # of a table in shared memory that `pairs` looks up
+    table_entries: int = 0  # of a table in shared memory that `pairs` looks up, unless it rounds once
 
     @property
     @abstractmethod
@@ -71,8 +71,8 @@ class WeightFormat(ABC):
         """
 
     @abstractmethod
-    def pairs(self, half2: Half2, span: Span) -> Lanes:
-        """A span's weights for the tensor cores."""
+    def pairs(self, half2: Half2, span: Span) -> Iterator[Lanes]:
+        """A span's weights for the tensor cores, eight at a time. Its codes are loaded now, and decoded as taken."""
 
     def staged_scales(self, span: int, k: int) -> int:
         """How many scales from outside the codes a span needs, in rows of `k` weights."""

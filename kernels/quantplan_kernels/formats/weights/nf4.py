@@ -11,8 +11,22 @@ from quantplan_kernels.dsl import memory
 from quantplan_kernels.dsl.bytewise import look_up, multiply_add, translate
 from quantplan_kernels.dsl.cpu.machine import cpu_has
 from quantplan_kernels.dsl.cuda import shared
+from quantplan_kernels.dsl.cuda.primitives import permute
 from quantplan_kernels.dsl.cuda.ptx import instruction, ptx
-from quantplan_kernels.dsl.lanes import Arguments, Lanes, builder, constant, f32, i32, join, u8, u16, u32, unify
+from quantplan_kernels.dsl.lanes import (
+    Arguments,
+    Lanes,
+    builder,
+    constant,
+    f32,
+    i32,
+    interleave,
+    join,
+    u8,
+    u16,
+    u32,
+    unify,
+)
 from quantplan_kernels.dsl.offsets import Offset
 from quantplan_kernels.dsl.primitives import at_most, call, fma, low_bytes, where
 from quantplan_kernels.dsl.target import Primitive, target
@@ -63,16 +77,12 @@ class Nf4(WeightFormat):
         scales = [memory.load(self.scale_address(p, index + part), f32) for part in parts]
         return (levels(words, length) * scale for words, scale in zip(codes, scales, strict=True))
 
-    def pairs(self, half2: Half2, span: Span) -> Lanes:
-        """`dp4a` picks a byte and indexes the table by it."""
-        words, scales = span.codes.read(span.first // 2, span.length // 2), [*span.scales]
-
-        def eight(word: Lanes, absmax: Lanes) -> Lanes:
-            picks = [constant(128 << 8 * byte, u32) for byte in range(4)]
-            places = [ptx("dp4a.u32.u32 $0, $1, $2, $3;", i32, word, pick, span.table) for pick in picks]
-            return half2.fma(join([shared.load(place, u32) for place in places]), half2.twice(absmax))
-
-        return join([eight(word, scales[i * len(scales) // len(words)]) for i, word in enumerate(words)])
+    def pairs(self, half2: Half2, span: Span) -> Iterator[Lanes]:
+        words, each = span.codes.read(span.first // 2, span.length // 2), span.length // 8 // len(span.scales)
+        parts = ((words[part * each : (part + 1) * each], absmax) for part, absmax in enumerate(span.scales))
+        if half2.round_once:
+            return (eight for part in parts for eight in _from_registers(half2, *part))
+        return (eight for part in parts for eight in _from_table(half2, *part, span.table))
 
     def staged_scales(self, span: int, k: int) -> int:
         return span // SHORTEST_BLOCK if (self.block_size | k) % span else 1
@@ -92,6 +102,24 @@ class Nf4(WeightFormat):
 
 
 NF4 = Nf4(64)
+
+
+def _from_table(half2: Half2, words: Lanes, absmax: Lanes, table: Lanes) -> Iterator[Lanes]:
+    """`dp4a` picks a byte and indexes the table by it."""
+    for word in words:
+        picks = [constant(128 << 8 * byte, u32) for byte in range(4)]
+        places = [ptx("dp4a.u32.u32 $0, $1, $2, $3;", i32, word, pick, table) for pick in picks]
+        yield half2.fma(join([shared.load(place, u32) for place in places]), half2.twice(absmax))
+
+
+def _from_registers(half2: Half2, words: Lanes, absmax: Lanes) -> Iterator[Lanes]:
+    """The block's 16 weights are rounded first. Then `prmt` looks up their low bytes and their high ones."""
+    rounded = half2.pairs(constant(CODE_BOOK.tolist(), f32) * absmax)
+    planes = [permute(rounded[0::2], rounded[1::2], selector) for selector in (0x6420, 0x7531)]
+    for word in words:
+        within, upper = (join([x, x >> 16]) for x in (word & 0x77777777, word >> 1 & 0x44444444 | 0x32103210))
+        low, high = (permute(permute(a, b, within), permute(c, d, within), upper) for a, b, c, d in planes)
+        yield interleave(permute(low, high, 0x4051), permute(low, high, 0x6273))
 
 
 @Primitive

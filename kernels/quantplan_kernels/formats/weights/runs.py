@@ -1,6 +1,6 @@
 """What a decoder reads, `Bytes`, and what it gives, a `Run`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from math import gcd
 from typing import NamedTuple
 
@@ -30,20 +30,22 @@ class Run(NamedTuple):
         steps = to_floats(self.codes, self.zero)
         return steps * self.scale if self.minimum is None else multiply_add(steps, self.scale, self.minimum)
 
-    def pairs(self, half2: Half2) -> Lanes:
+    def pairs(self, half2: Half2) -> Iterator[Lanes]:
         """Two weights to an instruction. Codes less their zero are exact: only the scale and the product round."""
-        if 2 * self.zero > half2.whole:
-            return half2.pairs(self.values())
+        eights = [self.codes[first : first + 2] for first in range(0, len(self.codes), 2)]
+        if half2.round_once or 2 * self.zero > half2.whole:
+            yield from (half2.pairs(self._replace(codes=codes).values()) for codes in eights)
+            return
         # A scale can be much smaller than its weights, and would leave f16's range first. So the codes shrink instead.
         reach = 1 << self.zero.bit_length() if self.minimum is None else _MOST_STEPS
         shrink = reach if half2.element == "f16" else 1
         zero, rest = (half2.twice(-(half2.whole + self.zero) / shrink), None)
         if self.minimum is not None:
             zero, rest = _centre(half2, self.scale, self.minimum, shrink)
-        exponents = half2.twice(half2.whole)
-        counted = interleave(permute(self.codes, exponents, 0x5150), permute(self.codes, exponents, 0x5352))
-        steps = half2.fma(counted, half2.twice(1 / shrink), zero)
-        return half2.fma(steps, half2.twice(self.scale * shrink if shrink > 1 else self.scale), rest)
+        exponents, scale = half2.twice(half2.whole), half2.twice(self.scale * shrink if shrink > 1 else self.scale)
+        for codes in eights:
+            counted = interleave(permute(codes, exponents, 0x5150), permute(codes, exponents, 0x5352))
+            yield half2.fma(half2.fma(counted, half2.twice(1 / shrink), zero), scale, rest)
 
 
 def _centre(half2: Half2, scale: Lanes, minimum: Lanes, shrink: int) -> tuple[Lanes, Lanes]:

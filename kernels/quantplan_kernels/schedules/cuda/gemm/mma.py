@@ -12,14 +12,12 @@ from itertools import islice, product
 from operator import add
 from typing import Any, TypeAlias
 
-from llvmlite import ir
 from numba import cuda
 
-from quantplan_kernels.dsl.cuda import hopper, shared
-from quantplan_kernels.dsl.lanes import Arguments, Lanes, builder, constant, f32, i32, i64, interleave, join, u32
+from quantplan_kernels.dsl.cuda import hopper, mma, shared
+from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, f32, i32, i64, interleave, join, u32
 from quantplan_kernels.dsl.offsets import Offset
-from quantplan_kernels.dsl.primitives import at_most, branch, loop, where
-from quantplan_kernels.dsl.target import target
+from quantplan_kernels.dsl.primitives import branch, loop, where
 from quantplan_kernels.dsl.tracing import traced
 from quantplan_kernels.formats.half2 import Half2
 from quantplan_kernels.formats.weights.format import Span
@@ -35,7 +33,7 @@ from quantplan_kernels.schedules.cuda.gemm.mma_config import (
     MmaConfig,
 )
 from quantplan_kernels.schedules.cuda.gemm.stage_loader import StageLoader, ThreadCoords, locate_thread
-from quantplan_kernels.schedules.cuda.gemm.streaming import Copy, Routes, split
+from quantplan_kernels.schedules.cuda.gemm.streaming import Copy, Routes, fill_table, split
 from quantplan_kernels.schedules.cuda.team import barrier
 
 Sums: TypeAlias = tuple[Lanes, ...]  # four lanes for each tile of rows and each tile of tokens
@@ -56,22 +54,10 @@ class Pipeline:
 
     def begin(self, coords: ThreadCoords) -> Sums:
         """Fill the format's table. From sm_90 on, the kernel ahead may still be running meanwhile."""
-        config, overlaps = self.config, target().sm >= 90
-        if overlaps:
-            hopper.let_the_next_kernel_start()
-
-        def fill(piece: Lanes) -> None:
-            shared.store(
-                config.table_start + piece * PIECE,
-                self.job.weights.table_entry(self.half2, (piece >> 3).to(u32))[[0] * 4],
-            )
-
-        pieces = (config.shared_bytes - config.table_start) // PIECE
-        for first in range(0, pieces, config.threads):
-            piece = coords.thread + first
-            fill(at_most(piece, pieces - 1) if first + config.threads > pieces else piece)
-        if overlaps:
-            hopper.wait_for_the_kernel_ahead()
+        config = self.config
+        hopper.let_the_next_kernel_start()
+        fill_table(self.job.weights, self.half2, config.table_start, coords.thread, config.threads)
+        hopper.wait_for_the_kernel_ahead()
         return (constant([0] * 4, f32),) * (config.warp_tiles * config.block_m // TILE_TOKENS)
 
     def advance(
@@ -103,7 +89,7 @@ class Pipeline:
             for half in range(2):
                 at = 8 * piece + 4 * half
                 sums = tuple(
-                    self._multiply(weights[at : at + 4], x[2 * half : 2 * half + 2], total)
+                    mma.multiply(self.job.element, weights[at : at + 4], x[2 * half : 2 * half + 2], total)
                     for (weights, x), total in zip(product(tiles, activations), sums, strict=True)
                 )
             _start(islice(waiting, batch))
@@ -140,23 +126,16 @@ class Pipeline:
         loop(coords.thread, StageLoader(config, p, coords).activations.rows * share, config.threads, output, None)
         branch(config.split_k > 1, hopper.cluster_barrier)
 
-    def _multiply(self, weights: Lanes, activations: Lanes, sums: Lanes) -> Lanes:
-        """A warp's `sums + weights @ activations` for 16 rows, 16 columns and 8 tokens."""
-        operands = [lane.ir for lanes in (weights, activations, sums) for lane in lanes]
-        signature = ir.FunctionType(ir.LiteralStructType([ir.FloatType()] * 4), [lane.type for lane in operands])
-        name = f"mma.sync.aligned.m16n8k16.row.col.f32.{self.job.element}.{self.job.element}.f32"
-        text = name + " {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
-        result = builder().asm(signature, text, "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f", operands, True)
-        return join([Lanes(builder().extract_value(result, lane), f32) for lane in range(4)])
-
     def _span(self, loader: StageLoader, step: Lanes, stage: Lanes, turn: int) -> Lanes:
         """The thread's weights in the `turn`th of its rows."""
         config, weights, coords, row = self.config, self.job.weights, loader.coords, loader.coords.row + 8 * turn
         start = stage + row * config.row_pitch + loader.weights.skew(row, step)
         source = Bytes(start + coords.chunk * config.chunk_bytes, config.alignment, shared.load)
         first = Offset((coords.lane & 3).to(u32), SPAN)
-        scales = (shared.load(stage + loader.scale_place(turn, part), f32) for part in range(config.scales))
-        return weights.pairs(self.half2, Span(source, first, SPAN, scales, config.table_start + coords.lane * 4))
+        scales = [shared.load(stage + loader.scale_place(turn, part), f32) for part in range(config.scales)]
+        return join(
+            [*weights.pairs(self.half2, Span(source, first, SPAN, scales, config.table_start + coords.lane * 4))]
+        )
 
 
 def _start(copies: Iterable[Copy]) -> None:

@@ -6,6 +6,7 @@ from itertools import product, starmap
 from typing import NamedTuple
 
 from quantplan_kernels.dsl.cuda import shared
+from quantplan_kernels.dsl.cuda.ptx import keep
 from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, i32, i64, u32
 from quantplan_kernels.dsl.primitives import at_most, where
 from quantplan_kernels.formats.weights.registry import WEIGHT_FORMATS
@@ -19,7 +20,7 @@ from quantplan_kernels.schedules.cuda.gemm.mma_config import (
     TILE_ROWS,
     MmaConfig,
 )
-from quantplan_kernels.schedules.cuda.gemm.streaming import NOWHERE, Copy, Routes, Stream, keep, split
+from quantplan_kernels.schedules.cuda.gemm.streaming import NOWHERE, Copy, Routes, Stream, split
 from quantplan_kernels.schedules.cuda.team import WARP
 
 
@@ -65,6 +66,7 @@ class StageLoader(NamedTuple):
             p.weight + coords.first_row * p.row_bytes,
             at_most(p.n - coords.first_row, config.block_n).to(i32),
             p.row_bytes.to(i32),
+            p.row_bytes,
             config.packed_bytes(config.block_k),
             config.alignment,
             config.block_n,
@@ -84,9 +86,10 @@ class StageLoader(NamedTuple):
             return number * SPAN_PITCH + within * PIECE + config.activations_start
 
         return Stream(
-            p.activation + coords.first_token * p.k * 2,
+            p.activation + coords.first_token * (p.k + p.activation_gap) * 2,
             at_most(p.m - coords.first_token, config.block_m).to(i32),
             p.k.to(i32) * 2,
+            (p.k + p.activation_gap) * 2,
             config.block_k * 2,
             PIECE,
             config.block_m,

@@ -5,14 +5,17 @@ from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from quantplan_kernels.dsl.cuda import shared
-from quantplan_kernels.dsl.cuda.ptx import ptx
+from quantplan_kernels.dsl.cuda.ptx import keep
 from quantplan_kernels.dsl.lanes import Lanes, builder, constant, i32, i64, u32
-from quantplan_kernels.dsl.primitives import branch, clamp, loop, where
-from quantplan_kernels.schedules.cuda.gemm.mma_config import PIECE
+from quantplan_kernels.dsl.primitives import at_most, branch, clamp, loop, where
+from quantplan_kernels.formats.half2 import Half2
+from quantplan_kernels.formats.weights.format import WeightFormat
+from quantplan_kernels.schedules.cuda.gemm.mma_config import PIECE, TABLE_PITCH
 
 Routes: TypeAlias = tuple[tuple[Lanes, Lanes], ...]  # a thread's pieces: where they start out, and where they go
 Copy: TypeAlias = Callable[[], None]  # begins one asynchronous copy
 
+_WIDEST_PITCH = 2**23  # below it, a stage's rows are within 2^31 bytes
 NOWHERE = -(2**30)  # a stage or a destination that makes a copy do nothing
 
 
@@ -22,17 +25,13 @@ def split(n: Lanes, divisor: int) -> tuple[Lanes, Lanes]:
     return whole, n - whole * divisor
 
 
-def keep(x: Lanes) -> Lanes:
-    """`x`, hidden from the compiler, which would rather work it out again in every turn of a loop than hold it."""
-    return ptx(f"mov.b{8 * x.dtype.itemsize} $0, $1;", x.dtype, x, volatile=True)
-
-
 class Stream(NamedTuple):
     """The rows of an operand that a CTA reads, and where a step's part of them goes in a stage."""
 
     address: Lanes
     rows: Lanes
     row_bytes: Lanes
+    pitch: Lanes  # an i64
     step_bytes: int
     alignment: int  # that readers of the stage rely on; below it, the copy shifts the bytes into place
     most_rows: int
@@ -50,11 +49,15 @@ class Stream(NamedTuple):
         skewed = (self.row_bytes | self.step_bytes) & PIECE - 1 != 0
         return where(skewed, constant(self.row_pieces * PIECE, i32), self.step_bytes)
 
+    @property
+    def aligned(self) -> Lanes:
+        return (self.address & PIECE - 1 | self.pitch & (self.alignment - 1 | -_WIDEST_PITCH)) == 0
+
     def routes(self, thread: Lanes) -> Routes:
         def route(row: Lanes, piece: Lanes) -> tuple[Lanes, Lanes]:
             wanted = (row < self.rows) & (piece * PIECE < self.reach)
             destination = where(wanted, shared.address_of(self.place(row, piece)), NOWHERE)
-            return keep(row * self.row_bytes + piece * PIECE), keep(destination)
+            return keep(row * self.pitch.to(i32) + piece * PIECE), keep(destination)
 
         firsts = range(0, self.most_rows * self.row_pieces, self.threads)
         return tuple(route(*split(thread + first, self.row_pieces)) for first in firsts)
@@ -65,28 +68,43 @@ class Stream(NamedTuple):
         Columns past the end become zeros. Rows past the end are left as they are, and reach no stored result.
         """
         done = step * self.step_bytes
-        aligned = self.address.to(i32) & PIECE - 1 | self.row_bytes & self.alignment - 1 == 0
-        regular = aligned & (done + self.reach <= self.row_bytes)
+        regular = self.aligned & (done + self.reach <= self.row_bytes)
         routed_stage = where(wanted & regular, stage, NOWHERE)
 
         def by_route(start: Lanes, destination: Lanes) -> None:
             source = start + done if self.alignment == PIECE else start + done & -PIECE
             shared.start_copy(routed_stage + destination, self.address + source.to(u32).to(i64), PIECE)
 
-        def with_care(number: Lanes, _: None) -> None:
+        branch(wanted & ~regular, lambda: self.copy_with_care(thread, step, stage))
+        return [partial(by_route, *route) for route in routes]
+
+    def copy_with_care(self, thread: Lanes, step: Lanes, stage: Lanes) -> None:
+        """For any alignment, and any end of a row."""
+        done = step * self.step_bytes
+
+        def one(number: Lanes, _: None) -> None:
             row, piece = split(number, self.row_pieces)
             start, place = done - self.skew(row, step) + piece * PIECE, stage + self.place(row, piece)
-            offset, present = row * self.row_bytes + start, clamp(self.row_bytes - start, 0, PIECE)
-            source = self.address + offset.to(u32).to(i64)
-            stays_inside = (offset + PIECE <= self.rows * self.row_bytes) | (present == 0)
+            offset, present = row.to(i64) * self.pitch + start.to(i64), clamp(self.row_bytes - start, 0, PIECE)
+            source, end = self.address + offset, (self.rows - 1).to(i64) * self.pitch + self.row_bytes.to(i64)
+            stays_inside = (offset + PIECE <= end) | (present == 0)
             branch(
-                aligned & stays_inside,
+                self.aligned & stays_inside,
                 lambda: shared.start_copy(shared.address_of(place), source, PIECE, present),
                 lambda: shared.copy_bytes(place, source, PIECE, present),
             )
 
-        def piece_by_piece() -> None:
-            loop(thread, self.rows * self.row_pieces, self.threads, with_care, None)
+        loop(thread, self.rows * self.row_pieces, self.threads, one, None)
 
-        branch(wanted & ~regular, piece_by_piece)
-        return [partial(by_route, *route) for route in routes]
+
+def fill_table(format: WeightFormat, half2: Half2, start: int, thread: Lanes, threads: int) -> None:
+    """Each entry's copies go out in an order that puts neighbouring threads in other banks."""
+    for first in range(0, format.table_entries, threads):
+        entry = at_most(thread + first, format.table_entries - 1)
+        piece = format.table_entry(half2, entry.to(u32))[[0] * 4]
+
+        def put(entry: Lanes = entry, piece: Lanes = piece) -> None:
+            for copy in range(TABLE_PITCH // PIECE):
+                shared.store(start + entry * TABLE_PITCH + (entry + copy & 7) * PIECE, piece)
+
+        branch(thread + first < format.table_entries, put)

@@ -1,0 +1,63 @@
+"""sm_90a's asynchronous tensor-core instruction, which a warpgroup of four warps issues together."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from llvmlite import ir
+
+from quantplan_kernels.dsl.cuda import shared
+from quantplan_kernels.dsl.cuda.ptx import statement
+from quantplan_kernels.dsl.lanes import Lanes, builder, constant, f32, i32
+
+Sums: TypeAlias = tuple[Lanes, ...]  # a thread's accumulators: for each 8 columns, two in one row and two in another
+
+_SWIZZLED = 1 << 30 | 1024 >> 4  # a descriptor's upper word: rows of 128 bytes, eight to each 1024
+
+
+def matrix(offset: Lanes) -> Lanes:
+    """Names rows in shared memory, where piece `i` of row `r` lies at place `i ^ r % 8`. It counts in such pieces."""
+    return (shared.address_of(constant(0, i32)) >> 4 & 0x3FFF | 1 << 16) + (offset >> 4)
+
+
+def multiply(element: str, sums: Sums, a: Lanes, b: Lanes) -> Sums:
+    """Begin `sums + a @ b.T` for 64 rows and 16 terms. `a` is four registers, or a `matrix` of its transpose."""
+    places = [f"${place}" for place in range(2 * len(sums) + len(a) + 1)]
+    d, *inputs, last = ", ".join(places[: len(sums)]), *places[2 * len(sums) :]
+    name = f"wgmma.mma_async.sync.aligned.m64n{2 * len(sums)}k16.f32.{element}.{element}"
+    text = f".reg .b64 a, b; mov.b64 b, {{{last}, {_SWIZZLED}}};"
+    if len(a) > 1:
+        text += f"{name} {{{d}}}, {{{', '.join(inputs)}}}, b, 1, 1, 1, 0;"
+    else:
+        text += f"mov.b64 a, {{{inputs[0]}, {_SWIZZLED}}}; {name} {{{d}}}, a, b, 1, 1, 1, 1, 0;"
+    return _in_place(f"{{{text}}}", sums, [*a, b])
+
+
+def begin_group() -> None:
+    statement("wgmma.fence.sync.aligned;")
+
+
+def end_group() -> None:
+    """Then wait for the group before it, whose operands are free again."""
+    statement("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;")
+
+
+def finished(sums: Sums) -> Sums:
+    return _in_place("wgmma.wait_group.sync.aligned 0;", sums, [])
+
+
+def settled(sums: Sums) -> Sums:
+    """Each in a register of its own before the first `multiply`. ptxas would otherwise run those one at a time."""
+    return _in_place("", sums, [])
+
+
+def set_registers(count: int, *, more: bool) -> None:
+    """Warpgroups trade registers, within what their CTA was launched with."""
+    statement(f"setmaxnreg.{'inc' if more else 'dec'}.sync.aligned.u32 {count};")
+
+
+def _in_place(text: str, sums: Sums, others: Sequence[Lanes]) -> Sums:
+    operands = [one.ir for one in (*sums, *others)]
+    signature = ir.FunctionType(ir.LiteralStructType([ir.FloatType()] * len(sums)), [one.type for one in operands])
+    kinds = ["=f"] * len(sums) + [*map(str, range(len(sums)))] + ["r"] * len(others)
+    result = builder().asm(signature, text, ",".join([*kinds, "~{memory}"]), operands, True)
+    return tuple(Lanes(builder().extract_value(result, place), f32) for place in range(len(sums)))

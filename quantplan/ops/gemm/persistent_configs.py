@@ -1,0 +1,135 @@
+"""Choosing how the persistent GEMM cuts up a problem, by a model of its time that is fitted to an H100."""
+
+from collections.abc import Iterator
+from functools import cache, lru_cache
+from math import hypot
+from typing import NamedTuple
+
+from quantplan.interop.elements import ElementKind
+from quantplan.ops.gemm.problem import GemmProblem
+from quantplan.planning.granularity import ceil_div
+from quantplan_kernels.schedules.cuda.gemm.mma_config import CHUNK, PIECE, SPAN
+from quantplan_kernels.schedules.cuda.gemm.persistent.config import FLAG_BYTES, PersistentConfig
+
+_FEW, _MANY, _WIDENED = (8, 16, 24, 32, 48, 64, 96, 128), (64, 128, 160, 192, 224, 256), (16, 32, 64)  # `block_m`
+_SPLITS = 2, 3, 4, 6, 8  # workers for each tile, where there are too few tiles for all
+
+
+class Work(NamedTuple):
+    """As `stream_k.py` describes it."""
+
+    output_tiles: int
+    tiles: int
+    steps: int  # in a tile
+    workers: int
+    shared_tiles: int = 0
+    share: int = 1
+
+
+class Choice(NamedTuple):
+    config: PersistentConfig
+    sharers: int  # the most workers that share tiles; with 0, every tile goes whole
+
+    def work(self, problem: GemmProblem) -> Work:
+        """Where there are enough tiles, over a wave of them is shared, so that no tile has more than two workers."""
+        config, workers = self.config, self.sharers or problem.context.device.sm_count // self.config.cluster
+        across = ceil_div(problem.outputs, config.block_n * config.cluster)
+        tiles, steps = across * ceil_div(problem.m, config.tokens), ceil_div(problem.terms, config.block_k)
+        if not self.sharers or tiles % workers == 0:
+            return Work(across, tiles, steps, min(tiles, workers))
+        shared = tiles % workers + workers * (tiles > workers)
+        share = ceil_div(shared * steps, workers)
+        return Work(across, tiles, steps, workers if tiles > shared else ceil_div(shared * steps, share), shared, share)
+
+    def workspace(self, problem: GemmProblem) -> tuple[int, int, int, int]:
+        """Flags come first. Where partial sums start, where staged activations do, a tile of those, and the end."""
+        config, ctas = self.config, self.sharers * self.config.cluster
+        staged, tile = (
+            ctas * (FLAG_BYTES + config.partial_bytes),
+            2 * config.block_m * CHUNK * ceil_div(problem.terms, CHUNK),
+        )
+        return ctas * FLAG_BYTES, staged, tile, staged + ceil_div(problem.bucket, config.tokens) * tile
+
+    def microseconds(self, problem: GemmProblem) -> float:
+        config, (across, tiles, steps, workers, shared, share) = self.config, self.work(problem)
+        busiest = share * bool(shared) + ceil_div(tiles - shared, workers) * steps
+        imbalance = busiest * (problem.context.device.sm_count // config.cluster) / (tiles * steps)
+        token_bytes, area = 2 * problem.terms * (1 + config.widened), config.block_m * config.block_n / 2**14
+        time = (3.1 if config.hopper else 4.8) + problem.m * token_bytes / 1.65e6  # to start, and to stage activations
+        time += overlapped(busiest * _step_microseconds(config), problem.weight_bytes / 2.48e6 * imbalance**0.33)
+        time += config.transposed * (0.4 + 0.5 * area * ceil_div(tiles, workers))
+        if shared and (others := ceil_div(steps, share) - (steps % share == 0)):
+            time += 0.95 + area * (3.8 + 0.52 * others) + 0.07 * ceil_div(others, config.gathered)  # partial sums
+            # Workers that are out of step with each other need all of their activations in L2 at once.
+            time += max(0, ceil_div(shared, across) * config.tokens * token_bytes - 15e6) / 1e6
+        return time
+
+
+def _step_microseconds(config: PersistentConfig) -> float:
+    width = config.block_m / 256
+    if config.transposed:
+        each = 0.26 + 0.3 * width
+    else:
+        each = (0.178 + 0.78 * width + 0.15 * config.round_once * (1 - width)) * (1 + 0.82 * config.widened)
+    by_mma = 0 if config.hopper else (0.146 + 0.625 * width) * config.block_k / CHUNK
+    return (each + by_mma) * (config.warpgroups + 0.82)
+
+
+def overlapped(a: float, b: float) -> float:
+    """The time of two things that go on at once: the longer, and up to a fifth more where they are close."""
+    return float(hypot(a * a, b * b) ** 0.5)
+
+
+@cache
+def _fits(config: PersistentConfig) -> bool:
+    return config.fits
+
+
+def config_for(problem: GemmProblem, block_m: int, warpgroups: int) -> PersistentConfig:
+    format, k, hopper, widened = problem.format, problem.k, problem.on_hopper, problem.element is ElementKind.F32
+    return PersistentConfig(
+        format=format.name,
+        hopper=hopper,
+        shared_limit=problem.context.device.shared_bytes,
+        block_m=block_m,
+        warpgroups=warpgroups,
+        cluster=2 if hopper and (block_m > 96 or problem.transposed) else 1,
+        round_once=problem.most_roundings < 4,
+        widened=widened,
+        transposed=problem.transposed,
+        scales=format.staged_scales(SPAN, k),
+        skewed=bool((format.packed_bytes(k) | format.packed_bytes(CHUNK)) % PIECE),
+    )
+
+
+def _configs(problem: GemmProblem) -> Iterator[PersistentConfig]:
+    """The smallest tile that holds the tokens, and for a small weight some that make more tiles."""
+    hopper, widened, once = problem.on_hopper, problem.element is ElementKind.F32, problem.most_roundings < 4
+    sizes = _WIDENED if widened else (64, 128, 256) if problem.transposed else _MANY if once else _FEW
+    usable = [size for size in sizes if hopper or (size <= 128 and size % 16 == 0)]
+    for size in usable:
+        if size in (32, 64, 128) or size >= min(problem.m * (1 + widened), 160, usable[-1]):
+            groups = (2, 3) if hopper and not once else (2,)
+            yield from (one for count in groups if _fits(one := config_for(problem, size, count)))
+        if size >= problem.m * (1 + widened):
+            break
+
+
+def _choices(problem: GemmProblem) -> Iterator[Choice]:
+    for config in _configs(problem):
+        tiles, workers = Choice(config, 0).work(problem).tiles, problem.context.device.sm_count // config.cluster
+        sharers = 0, *(tiles * split for split in _SPLITS if tiles * split < workers), workers
+        yield from (Choice(config, count) for count in sharers)
+
+
+def choose(problem: GemmProblem) -> Choice | None:
+    """The fastest that fits the workspace, or else the one that needs least of it."""
+    return _choose(problem._replace(m=problem.bucket))
+
+
+@lru_cache(maxsize=4096)
+def _choose(problem: GemmProblem) -> Choice | None:
+    def cost(choice: Choice) -> tuple[int, float]:
+        return max(choice.workspace(problem)[-1], problem.room, 0), choice.microseconds(problem)
+
+    return min(_choices(problem), key=cost, default=None)
