@@ -62,13 +62,19 @@ def _step(launch: Launch, word_names: tuple[str, ...], effort: int) -> Execute:
     return step
 
 
-def _load(recipe: Recipe, layout: ArgumentNames) -> _Kernel:
+def object_file(recipe: Recipe, layout: ArgumentNames) -> bytes:
+    """From the disk cache if it is there."""
+
     def compile_() -> bytes:
         from quantplan_kernels.compile.cpu import compile_object
 
         return compile_object(recipe, layout)
 
-    content = cache.binary((recipe, layout, host_cpu()), TOOLS, compile_)
+    return cache.binary((recipe, layout, host_cpu()), TOOLS, compile_)
+
+
+def _load(recipe: Recipe, layout: ArgumentNames) -> _Kernel:
+    content = object_file(recipe, layout)
     # llvmlite's memory manager keeps the sections together. LLVM's may put them over 2 GiB apart, and then aborts.
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine(), use_lmm=True)
     engine.add_object_file(binding.ObjectFileRef.from_data(content))

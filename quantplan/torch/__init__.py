@@ -23,6 +23,7 @@ from quantplan.torch.functions import (
 from quantplan.torch.linear import GgufLinear, Nf4Linear
 from quantplan.torch.modules import FakeQuantize
 from quantplan.torch.swapping import swap_linears
+from quantplan.torch.warming import warm
 
 __all__ = [
     "FakeQuantize",
@@ -45,6 +46,7 @@ __all__ = [
     "quantize",
     "swap_linears",
     "unary",
+    "warm",
 ]
 
 keep_old_place("quantplan.torch.linear", swap_linears)

@@ -68,7 +68,7 @@ class PackedLinear(KeepsBuffers):
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The weight's `(out, in)` values. `dtype` defaults to the one that the layer was made for or cast to."""
         self._check()
-        element = dtype or (self._dtype if self.bias is None else self.bias.dtype)
+        element = dtype or self._float_type
         values: Tensor = self._decoded(element=element, shape=self._layout[1:3], **self._format_fields())
         return values
 
@@ -95,6 +95,10 @@ class PackedLinear(KeepsBuffers):
     @property
     def _layout(self) -> Layout:
         return Layout(self.format, self.out_features, self.in_features, self.block_size)
+
+    @property
+    def _float_type(self) -> torch.dtype:
+        return self._dtype if self.bias is None else self.bias.dtype
 
     @lazy
     def _eager(self) -> tuple[Route, frozenset[str]]:
