@@ -13,6 +13,7 @@ import quantplan as qp
 from quantplan.reference.gemm import truth
 from quantplan.verification.findings import gemm_inputs
 from quantplan.verification.samples import cast, dtype_of
+from quantplan_kernels.dsl.cpu.machine import cpu_has
 from tests.support.frameworks import to_numpy, to_torch
 from tests.support.harness import HAS_GPU, args_for, assert_same_bits, needs_gpu, pairwise, run, variants
 from tests.support.ptx import checked_ptx
@@ -184,7 +185,7 @@ def test_cpu_results_do_not_depend_on_the_threads(monkeypatch):
 @pytest.mark.parametrize("element", ["bf16", "f32"])
 def test_blas_allocates_nothing_large(element):
     desc = describe("Q4_K", element, 600, 1000, 1024)
-    plan = qp.select(desc, qp.PlanPreference(max_workspace_bytes=3_000_000), device="cpu")
+    plan = qp.select(desc, qp.PlanPreference(variant="blas", max_workspace_bytes=3_000_000), device="cpu")
     args = qp.GgufGemmArgs(**random_inputs(desc), output=np.empty((600, 1000), dtype_of(element)))
     workspace = np.empty(plan.workspace_size, np.uint8)
     tracemalloc.start()
@@ -232,7 +233,7 @@ def test_graphs_replay_on_new_values(element):
         ("sm_90", "f16", 1, 4096, {"prefer_backend": "cublas"}, "cublas", "cublas"),
         ("cpu", "bf16", 1, 4096, {}, "dot", "cpu"),
         ("cpu", "bf16", 1, 4099, {}, "blas", "cpu"),
-        ("cpu", "f32", 2048, 4096, {}, "blas", "cpu"),
+        ("cpu", "f32", 2048, 4096, {}, "tiled" if cpu_has("avx2") else "blas", "cpu"),
         ("cpu", "bf16", 2048, 4096, {"max_workspace_bytes": 0}, "dot", "cpu"),
     ],
 )
@@ -241,8 +242,8 @@ def test_choices(device, element, m, k, preference, variant, backend):
     assert (plan.sku.variant, plan.sku.backend, plan.sku.category) == (variant, backend, "gemm")
     assert plan.workspace_size <= preference.get("max_workspace_bytes", 2**30)
     assert bool(plan.workspace_size) == (variant not in ("mma", "dot"))
-    assert plan.precision_guarantee.math_precision == ("f32" if variant in ("dot", "blas") else element)
-    assert len(plan.explain().splitlines()) == (3 if device == "cpu" else 6)
+    assert plan.precision_guarantee.math_precision == ("f32" if variant in ("dot", "tiled", "blas") else element)
+    assert len(plan.explain().splitlines()) == (4 if device == "cpu" else 6)
 
 
 @pytest.mark.skipif(HAS_GPU, reason="cuBLAS is here")

@@ -12,14 +12,16 @@ from quantplan_kernels.dsl.cpu.machine import cpu_has
 from quantplan_kernels.dsl.cuda.primitives import permute
 from quantplan_kernels.dsl.cuda.ptx import ptx
 from quantplan_kernels.dsl.lanes import Lanes, Value, builder, constant, f32, i32, i64, join, llvm_type, u8, u32
-from quantplan_kernels.dsl.primitives import call, fma, lane_numbers, llvm_math
+from quantplan_kernels.dsl.primitives import call, fma, llvm_math
 from quantplan_kernels.dsl.target import Primitive, target
 
 EACH_BYTE = 0x01010101
 
 
 def look_up(table: np.ndarray[Any, Any], row: Lanes) -> Lanes:
-    """A row of a constant table, which becomes part of the kernel."""
+    """A row of a constant table, which becomes part of the kernel; or a row for each lane, end to end."""
+    if len(row) > 1:
+        return join([look_up(table, one) for one in row])
     module, content = builder().module, table.tobytes()
     name = f"table_{sha256(content).hexdigest()[:16]}"
     if name not in module.globals:
@@ -42,12 +44,15 @@ def _row_address_in_one_step(start: Lanes, row: Lanes, size: int) -> Lanes:
 
 
 def spread_bits(bits: Lanes, count: int) -> Lanes:
-    """The lowest `count` bits of a word, as bytes that are 0 or 1."""
-    return (bits >> lane_numbers(count // 4, u32) * 4 & 15) * 0x00204081 & EACH_BYTE
+    """The lowest `count` bits of each word, as bytes that are 0 or 1."""
+    words = count // 4
+    shifts = constant([*range(words)] * len(bits), u32) * 4
+    return (bits[[lane // words for lane in range(len(shifts))]] >> shifts & 15) * 0x00204081 & EACH_BYTE
 
 
-def parity(word: Lanes) -> Lanes:
-    return Lanes(builder().ctpop(word.ir), u32) & 1
+def parity(words: Lanes) -> Lanes:
+    suffix = f"v{len(words)}" * (len(words) > 1) + "i32"
+    return Lanes(call(f"llvm.ctpop.{suffix}", words.ir.type, words.ir), u32) & 1
 
 
 @Primitive

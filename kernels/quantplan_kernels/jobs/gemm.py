@@ -63,16 +63,16 @@ class Gemm:
         _, sums = loop(member * lanes, end, members * lanes, partial(add_terms, lanes, width), zeros(width))
         return loop(end, p.k, _STRETCH * members, add_stretch, tuple(fold(add, vector) for vector in sums))[1]
 
-    def bias(self, p: Arguments, row: Lanes) -> Lanes:
-        bias = Tensor("bias", self.format)
-        return branch(p.bias != 0, lambda: self.format.decode(bias.load(p, row)), lambda: constant(-0.0, f32))
+    def bias(self, p: Arguments, row: Lanes, lanes: int = 1) -> Lanes:
+        bias, none = Tensor("bias", self.format), constant([-0.0] * lanes, f32)
+        return branch(p.bias != 0, lambda: self.format.decode(bias.load(p, row, lanes)), lambda: none)
 
     def finish(self, p: Arguments, token: Lanes, row: Lanes, total: Lanes) -> None:
-        """Add the bias and store, if there is such an output."""
+        """Add the bias and store, if there is such an output. More lanes are the rows after it, which must exist."""
 
         def store() -> None:
             place = token * (p.n + p.output_gap) + row
-            Tensor("output", self.format).store(p, place, self.format.encode(total + self.bias(p, row)))
+            Tensor("output", self.format).store(p, place, self.format.encode(total + self.bias(p, row, len(total))))
 
         branch((token < p.m) & (row < p.n), store)
 

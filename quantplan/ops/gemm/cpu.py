@@ -1,41 +1,66 @@
-"""The CPU's GEMMs: weights decoded in registers for a few tokens, and in panels for NumPy's BLAS for more."""
+"""The CPU's GEMMs, all in f32: dot products for a few tokens, outer products for more, and NumPy's BLAS."""
 
 from quantplan.core.selection import Candidate, Program
 from quantplan.core.vocabulary import BackendKind
 from quantplan.interop.elements import ElementKind
 from quantplan.ops.gemm.problem import GemmProblem, not_for_a_library, only_along_rows, wrong_element
+from quantplan.planning.granularity import ceil_div
 from quantplan.runtime import blas
+from quantplan.runtime.launch import Launch
+from quantplan_kernels.dsl.cpu.machine import cpu_has
 from quantplan_kernels.formats.weights.format import SHORTEST_BLOCK
 
 CPU = BackendKind.CPU
-_DOT_LANES = 64
+_DOT_ROWS = 4
+_BLOCK_ROWS, _BLOCK_TOKENS = 96, 128  # 48 KiB of sums, and a weight's decoding is then a fifteenth of its cost
+_TOKEN_GRAIN = 32  # the widest pair of registers
+_MOST_TILED_TOKENS = 2**19  # each block of them takes two launches
+_ONCE_WITHOUT_WORKSPACE = 32  # tokens: programs written for 0.1 give none up to here
 _PANEL_BYTES, _WIDENED_TOKENS = 2**26, 512
 
 
-def _most_tokens(problem: GemmProblem) -> int:
-    """Up to this `m`, decoding in registers beats decoding for the library.
-
-    Rows that are not whole vectors are decoded weight by weight, and IQ codes are looked up one at a time.
-    """
-    return 0 if problem.k % SHORTEST_BLOCK else 16 if problem.format.code_books else 32
+def _ragged(problem: GemmProblem) -> str | None:
+    whole = problem.k % SHORTEST_BLOCK == 0
+    return None if whole else f"a row of {problem.k} is not a multiple of {SHORTEST_BLOCK}, so weights decode singly"
 
 
-def _too_many_tokens(problem: GemmProblem) -> str | None:
-    most = _most_tokens(problem)
-    return f"for an m over {most} it decodes each weight too often" if problem.m > most else None
+def _dot_objection(problem: GemmProblem) -> str | None:
+    return wrong_element(problem) or only_along_rows(problem)
 
 
-def _too_few_tokens(problem: GemmProblem) -> str | None:
-    most = _most_tokens(problem)
-    return f"for an m up to {most}, writing the weights out costs more than it saves" if problem.m <= most else None
+def _dot_drawback(problem: GemmProblem) -> str | None:
+    """`tiled` takes as long for one token as for two registers of them, and `blas` writes every weight out."""
+    most = 16 if cpu_has("avx512f") else 8 if cpu_has("avx2") else 32
+    return _ragged(problem) or (f"for an m over {most} it decodes each weight too often" if problem.m > most else None)
 
 
 def _dot(problem: GemmProblem) -> Program:
-    format, _, m, n, *_ = problem
-    tokens = 1 if m == 1 else 4
-    tile = {"lanes": max(_DOT_LANES, format.planes[0].weights), "rows": 1, "tokens": tokens}
-    launch = problem.launch("dot", tile, n, {})
-    return Program(problem.sku("dot", CPU, f"1x{tokens}"), [launch] if m and n else [], problem.operations)
+    tokens = min(problem.bucket, 8) or 1
+    schedule, work = "ragged_dot" if _ragged(problem) else "dot", ceil_div(problem.n, _DOT_ROWS)
+    launch = problem.launch(schedule, {"rows": _DOT_ROWS, "tokens": tokens}, work, {})
+    sku = problem.sku("dot", CPU, f"{_DOT_ROWS}x{tokens}")
+    return Program(sku, [launch] if problem.m and problem.n else [], problem.operations)
+
+
+def _tiled_objection(problem: GemmProblem) -> str | None:
+    if not (0 < problem.m <= _MOST_TILED_TOKENS and problem.n and problem.k):
+        return wrong_element(problem) or f"m must be from 1 to {_MOST_TILED_TOKENS}, and n and k at least 1"
+    return _dot_objection(problem) or _ragged(problem)
+
+
+def _tiled_drawback(problem: GemmProblem) -> str | None:
+    return None if cpu_has("avx2") else "it is tuned for AVX2 and AVX-512, and a BLAS is tuned for this CPU"
+
+
+def _tiled(problem: GemmProblem) -> Program:
+    block, launches = {"rows": _BLOCK_ROWS, "tokens": _BLOCK_TOKENS}, list[Launch]()
+    for first in range(0, problem.m, _BLOCK_TOKENS):
+        tokens = {"first_token": first, "m": min(problem.m, first + _BLOCK_TOKENS)}
+        launches.append(problem.launch("token_lanes", {}, problem.k // SHORTEST_BLOCK, tokens))
+        launches.append(problem.launch("tiled", block, ceil_div(problem.n, _BLOCK_ROWS), tokens))
+    scratch = 4 * problem.k * min(_BLOCK_TOKENS, ceil_div(problem.bucket, _TOKEN_GRAIN) * _TOKEN_GRAIN)
+    optional = problem.bucket <= _ONCE_WITHOUT_WORKSPACE
+    return Program(problem.sku("tiled", CPU), launches, problem.operations, scratch, can_do_without=optional)
 
 
 def _split(problem: GemmProblem) -> tuple[int, int]:
@@ -62,15 +87,7 @@ def _blas(problem: GemmProblem) -> Program:
 
 
 CANDIDATES = (
-    Candidate(
-        "dot",
-        CPU,
-        "decodes in registers, for f32 sums",
-        lambda problem: wrong_element(problem) or only_along_rows(problem),
-        _dot,
-        _too_many_tokens,
-    ),
-    Candidate(
-        "blas", CPU, "decodes panels into the workspace, for NumPy's BLAS", _not_for_blas, _blas, _too_few_tokens
-    ),
+    Candidate("dot", CPU, "decodes in registers, for f32 sums", _dot_objection, _dot, _dot_drawback),
+    Candidate("tiled", CPU, "decodes tiles into L1, for outer products", _tiled_objection, _tiled, _tiled_drawback),
+    Candidate("blas", CPU, "decodes panels into the workspace, for NumPy's BLAS", _not_for_blas, _blas),
 )

@@ -1,11 +1,13 @@
-"""The CPU's prefetches, fences and floating-point mode."""
+"""The CPU's loops, prefetches, fences and floating-point mode."""
+
+from collections.abc import Callable
 
 from llvmlite import ir
 from numba.core.cgutils import alloca_once_value
 
 from quantplan_kernels.dsl.cpu.machine import host_cpu
 from quantplan_kernels.dsl.lanes import Lanes, builder, constant, i64, llvm_type, u8, u32
-from quantplan_kernels.dsl.primitives import call
+from quantplan_kernels.dsl.primitives import call, loop
 
 _CACHE_LINE = 64
 _DEFAULT_MXCSR = 0x1F80  # round to nearest, keep subnormals, mask every exception
@@ -14,6 +16,11 @@ _DEFAULT_FPCR = 0  # the same, on Arm
 
 def _is_x86() -> bool:
     return host_cpu().triple.startswith("x86_64")
+
+
+def for_range(start: Lanes | int, stop: Lanes | int, step: int, body: Callable[[Lanes], None]) -> None:
+    """A `loop` that carries nothing from one turn to the next."""
+    loop(constant(0, i64) + start, stop, step, lambda index, _: body(index), None)
 
 
 def prefetch(address: Lanes, size: int) -> None:

@@ -55,10 +55,16 @@ class Block:
         """The run's codes, from a function of the number of each `size` weights."""
         return join([codes_of((self.at + part) // size) for part in range(0, self.count, size)])
 
-    def _fields(self, offset: int, index: Offset, size: int, bits: int, stride: int) -> Lanes:
+    @staticmethod
+    def locate(offset: int, index: Offset, bits: int, stride: int) -> tuple[Offset, Offset]:
+        """The byte and the bit at which a field of the planes at `offset` starts."""
         plane, byte = divmod(index, stride)
         stack, level = divmod(plane, 8 // bits)
-        return self.read(offset + stack * stride + byte, size) >> (level * bits).value
+        return offset + stack * stride + byte, level * bits
+
+    def _fields(self, offset: int, index: Offset, size: int, bits: int, stride: int) -> Lanes:
+        byte, bit = self.locate(offset, index, bits, stride)
+        return self.read(byte, size) >> bit.value
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from quantplan_kernels.dsl.bytewise import EACH_BYTE, look_up, parity, spread_bits, translate
-from quantplan_kernels.dsl.lanes import Lanes, f32, u8, u16, u32
+from quantplan_kernels.dsl.lanes import Lanes, f32, interleave, u8, u16, u32
 from quantplan_kernels.dsl.offsets import Offset
 from quantplan_kernels.dsl.primitives import where
 from quantplan_kernels.formats.minifloat import from_f16
@@ -96,7 +96,8 @@ def iq3_s(b: Block) -> Run:
 
 def _nudged_point(index: Lanes, down: Lanes) -> Lanes:
     """In eighths: a point of IQ1's grid, moved up or down by one."""
-    return _point("IQ1_S", index, spacing=8) + EACH_BYTE - down * (2 * EACH_BYTE)
+    points, nudges = _point("IQ1_S", index, spacing=8) + EACH_BYTE, down * (2 * EACH_BYTE)
+    return points - (interleave(nudges, nudges) if len(nudges) > 1 else nudges)
 
 
 @block_format(weights=256, size=50, longest_run=32, code_books=True)

@@ -21,7 +21,7 @@ _MOST_STEPS = 32  # codes of formats that have a minimum are below this
 class Run(NamedTuple):
     """Neighbouring weights that share a scale: `scale * (code - zero) + minimum`."""
 
-    codes: Lanes  # a byte each, in u32 words
+    codes: Lanes  # a byte each, in u32 words; less `zero`, each fits a signed byte
     scale: Lanes
     zero: int = 0
     minimum: Lanes | None = None

@@ -1,0 +1,104 @@
+"""The edges of the CPU's blocks, spans and registers, and the CPUs that this one can stand in for."""
+
+import mmap
+import os
+import platform
+import threading
+from contextlib import nullcontext
+from ctypes import CDLL, c_size_t, c_void_p
+
+import numpy as np
+import pytest
+
+import quantplan as qp
+from quantplan_kernels.dsl.cpu.machine import cpu_has
+from tests.ops.test_gemm import assert_keeps_guarantee, describe, one_hot, random_inputs
+from tests.support.harness import args_for, assert_same_bits, python, run
+
+OURS = [qp.PlanPreference(variant=variant) for variant in ("dot", "tiled")]
+each_kernel = pytest.mark.parametrize("preference", OURS, ids=lambda preference: preference.variant)
+
+
+def check_edges(format, element, preference, shapes):
+    for m, n, k in shapes:
+        desc = describe(format, element, m, n, k)
+        inputs = random_inputs(desc)
+        assert_keeps_guarantee(desc, "cpu", preference, inputs)
+        assert_keeps_guarantee(desc, "cpu", preference, one_hot(desc, inputs))
+
+
+@each_kernel
+def test_the_last_of_each_block_span_and_register(preference):
+    shapes = (5, 1, 32), (17, 95, 256 + 224), (33, 97, 1024 + 32), (128, 129, 64), (129, 208, 4096 + 32), (300, 17, 96)
+    check_edges("Q4_0", "bf16", preference, shapes)
+
+
+@each_kernel
+def test_bits_depend_on_neither_threads_nor_other_tokens(preference, monkeypatch):
+    desc = describe("Q4_0", "bf16", 140, 1001, 1280)
+    inputs, outputs = random_inputs(desc), []
+    for threads in "137":
+        monkeypatch.setenv("QUANTPLAN_NUM_THREADS", threads)
+        outputs.append(run(desc, "cpu", preference, **inputs)["output"])
+        assert_same_bits(outputs[-1], outputs[0])
+    fewer = inputs | {"activation": inputs["activation"][101:]}
+    assert_same_bits(
+        run(describe("Q4_0", "bf16", 39, 1001, 1280), "cpu", preference, **fewer)["output"], outputs[0][101:]
+    )
+
+
+def before_a_guard_page(array):
+    """A copy, after whose last byte any access is a fault."""
+    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    pages = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    assert CDLL(None).mprotect(c_void_p(pages.ctypes.data + size), c_size_t(mmap.PAGESIZE), 0) == 0
+    copy = pages[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+@each_kernel
+@pytest.mark.parametrize("format", ["NF4", "Q4_0"])
+def test_nothing_past_an_operand_is_touched_and_a_small_stack_serves(format, preference):
+    desc = describe(format, "bf16", 5, 37, 256 + 64)
+    plan, inputs = qp.select(desc, preference, device="cpu"), random_inputs(desc)
+    expected = assert_keeps_guarantee(desc, "cpu", preference, inputs)
+    operands = {name: before_a_guard_page(one) for name, one in (inputs | {"output": np.zeros_like(expected)}).items()}
+    workspace = before_a_guard_page(np.full(plan.workspace_size, 0xFF, np.uint8))
+    usual = threading.stack_size(2**17)
+    try:
+        thread = threading.Thread(target=lambda: plan.run(args_for(desc, **operands), workspace=workspace))
+        thread.start()
+    finally:
+        threading.stack_size(usual)
+    thread.join()
+    assert_same_bits(operands["output"], expected)
+
+
+def test_many_tokens_need_no_more_workspace_than_one_block_of_them():
+    sizes = [
+        qp.select(describe("Q4_0", "bf16", m, 64, 1024), OURS[1], device="cpu").workspace_size for m in (128, 5000)
+    ]
+    assert sizes[0] == sizes[1] < 128 * 1024 * 4 + 256
+
+
+def test_up_to_32_tokens_still_run_with_no_workspace():
+    desc = describe("Q4_0", "bf16", 32, 37, 256)
+    inputs = random_inputs(desc)
+    expected = run(desc, "cpu", OURS[0], **inputs)["output"]
+    args = args_for(desc, **inputs, output=np.zeros_like(expected))
+    with pytest.warns(UserWarning, match="slower kernel") if cpu_has("avx2") else nullcontext():
+        qp.select(desc, device="cpu").run(args)
+    assert_same_bits(args.output, expected)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or not cpu_has("avx2"), reason="runs the code of older x86 CPUs")
+@pytest.mark.parametrize("features", ["+avx,+avx2,+fma,+f16c", ""], ids=["avx2", "sse2"])
+def test_narrower_registers(features):
+    script = """
+from tests.ops.test_gemm_cpu import OURS, check_edges
+check_edges("Q4_K", "f32", OURS[0], [(1, 37, 4096 + 256)])
+check_edges("Q4_0", "f32", OURS[1], [(37, 101, 256 + 96)])
+print("kept")
+"""
+    assert python(script, env=os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}) == "kept\n"
