@@ -29,11 +29,15 @@ def traced(function: Callable[..., Any]) -> Callable[..., Any]:
     """Make a function of `Lanes`, and of tuples of them, callable from numba. Its code is written in line."""
 
     def typer(_: Any, *argument_types: Any) -> Any:
-        # numba wants the result's type before it has anywhere to put code, so there is a dry run first.
+        return result_type(argument_types)(types.StarArgTuple.from_types(argument_types)), lower
+
+    def result_type(argument_types: Any) -> Any:
+        """numba wants it before it has anywhere to put code. So there is a dry run, unless there is no result."""
+        if getattr(function, "__annotations__", {}).get("return", ...) is None:
+            return types.none
         scratch = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), []), "scratch")
         with writing_to(ir.IRBuilder(scratch.append_basic_block())):
-            result_type = _type_of(function(*(_from_numba(type_, None) for type_ in argument_types)))
-        return result_type(types.StarArgTuple.from_types(argument_types)), lower
+            return _type_of(function(*(_from_numba(type_, None) for type_ in argument_types)))
 
     def lower(context: Any, destination: ir.IRBuilder, signature: Any, values: Any) -> Any:
         with writing_to(destination):

@@ -9,25 +9,13 @@ from dataclasses import dataclass, field
 from functools import partial, singledispatch
 from typing import TypeVar
 
+import numpy as np
+
 from quantplan_kernels.dsl import memory
 from quantplan_kernels.dsl.bytewise import multiply_add
 from quantplan_kernels.dsl.cpu.primitives import prefetch
 from quantplan_kernels.dsl.cpu.vectors import permute_floats, register_lanes, spill
-from quantplan_kernels.dsl.lanes import (
-    Arguments,
-    Lanes,
-    broadcast,
-    constant,
-    f32,
-    i8,
-    i32,
-    i64,
-    join,
-    u8,
-    u16,
-    u32,
-    u64,
-)
+from quantplan_kernels.dsl.lanes import Arguments, Lanes, broadcast, constant, f32, i8, i32, i64, join, u8, u32, u64
 from quantplan_kernels.dsl.offsets import Offset
 from quantplan_kernels.dsl.primitives import lane_numbers, loop
 from quantplan_kernels.formats.weights.blocks import Block, BlockFormat
@@ -69,9 +57,8 @@ def _of_blocks(format: BlockFormat, p: Arguments, index: Lanes, count: int) -> I
         block, at = divmod(first, format.block_size)
         place = source, Offset.of(block * format.block_bytes), Offset.of(at), SHORTEST_BLOCK
         scaled = partial(scales.apply, first)
-        yield from _looked_up(format, _EveryCode(*place), scaled) or _converted(
-            format.decode(_Gathering(*place)), scaled
-        )
+        looked_up = _looked_up(format, _EveryCode(*place), scaled)
+        yield from looked_up or _converted(format.decode(_Gathering(*place)), scaled)
 
 
 class _Scales:
@@ -102,7 +89,7 @@ class _Gathering(Block):
         places = (self.start + offset).value
         if len(places) == 1:
             return super().read(offset, size)
-        unit = {1: u8, 2: u16, 4: u32}[size]
+        unit = np.dtype(f"u{size}")
         return join([memory.load(self.source.address + place, unit) for place in places.to(i64)]).to(u32)
 
 
@@ -129,7 +116,8 @@ class _EveryCode(Block):
             byte, bit = self.locate(offset, index, bits, stride)
             return (self.read(byte, size).view(u8).to(u32).view(u64) >> bit.value.to(u64)).view(u32)
 
-        self.indices.append(join([widened(self.at + part) for part in range(0, self.count, size)]))
+        parts = [widened(self.at + part) for part in range(0, self.count, size)]
+        self.indices.append(join(parts) if 2**bits <= _TABLE else None)
         return constant([code % 2**bits for code in range(_TABLE)], u8).view(u32)
 
     def flags(self, *where: object, **how: object) -> Lanes:
@@ -153,9 +141,8 @@ def _looked_up(format: BlockFormat, block: _EveryCode, scaled: Callable[[int, La
 def _converted(run: Run, scaled: Callable[[int, Lanes], Lanes]) -> Iterator[Lanes]:
     """Widening bytes from memory takes one instruction, where the upper parts of a register would take two."""
     address, width = spill(_steps(run)), register_lanes()
-    return (
-        scaled(at, memory.load(address + at, i8, width).to(i32).to(f32)) for at in range(0, 4 * len(run.codes), width)
-    )
+    for at in range(0, SHORTEST_BLOCK, width):
+        yield scaled(at, memory.load(address + at, i8, width).to(i32).to(f32))
 
 
 def _steps(run: Run) -> Lanes:
