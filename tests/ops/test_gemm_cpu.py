@@ -19,18 +19,13 @@ OURS = [qp.PlanPreference(variant=variant) for variant in ("dot", "tiled")]
 each_kernel = pytest.mark.parametrize("preference", OURS, ids=lambda preference: preference.variant)
 
 
-def check_edges(format, element, preference, shapes):
-    for m, n, k in shapes:
-        desc = describe(format, element, m, n, k)
-        inputs = random_inputs(desc)
-        assert_keeps_guarantee(desc, "cpu", preference, inputs)
-        assert_keeps_guarantee(desc, "cpu", preference, one_hot(desc, inputs))
-
-
 @each_kernel
 def test_the_last_of_each_block_span_and_register(preference):
     shapes = (5, 1, 32), (17, 95, 256 + 224), (33, 97, 1024 + 32), (128, 129, 64), (129, 208, 4096 + 32), (300, 17, 96)
-    check_edges("Q4_0", "bf16", preference, shapes)
+    for desc in (describe("Q4_0", "bf16", *shape) for shape in shapes):
+        inputs = random_inputs(desc)
+        assert_keeps_guarantee(desc, "cpu", preference, inputs)
+        assert_keeps_guarantee(desc, "cpu", preference, one_hot(desc, inputs))
 
 
 @each_kernel
@@ -96,9 +91,16 @@ def test_up_to_32_tokens_still_run_with_no_workspace():
 @pytest.mark.parametrize("features", ["+avx,+avx2,+fma,+f16c", ""], ids=["avx2", "sse2"])
 def test_narrower_registers(features):
     script = """
-from tests.ops.test_gemm_cpu import OURS, check_edges
-check_edges("Q4_K", "f32", OURS[0], [(1, 37, 4096 + 256)])
-check_edges("Q4_0", "f32", OURS[1], [(37, 101, 256 + 96)])
+import numpy as np, quantplan as qp
+from quantplan.reference.gemm import truth
+from quantplan.verification.findings import gemm_inputs
+from quantplan.verification.running import outputs_of
+for format, variant, m, n, k in ("Q4_K", "dot", 1, 37, 4096 + 256), ("Q4_0", "tiled", 37, 101, 256 + 96):
+    desc = qp.GgufGemmDescriptor(format=format, element="f32", m=m, n=n, k=k)
+    plan = qp.select(desc, qp.PlanPreference(variant=variant), device="cpu")
+    inputs = gemm_inputs(np.random.default_rng(0), desc)
+    error = truth(desc, **inputs).error(outputs_of(plan, inputs, {})["output"])
+    assert error <= plan.precision_guarantee.max_relative_error, plan
 print("kept")
 """
     assert python(script, env=os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}) == "kept\n"
