@@ -13,9 +13,6 @@ from torch import nn
 
 import quantplan.torch as qt
 from benchmarks.families.nf4 import bitsandbytes
-from benchmarks.gemm.operands import rehearse_backward
-from benchmarks.gemm.points import Point
-from benchmarks.precompile import Rehearsal
 from benchmarks.rows import Notes, Options, Row, at_least, speed_over, verdict
 from benchmarks.timing import bring_clocks_up, card, gpu_time, wall_times
 
@@ -66,20 +63,11 @@ WORKLOADS = (
 )
 
 
-def rehearsals(section: str, options: Options) -> Iterator[Rehearsal]:
-    width, inner = SIZES["hidden_size"], SIZES["intermediate_size"]
-    keys = width * SIZES["num_key_value_heads"] // SIZES["num_attention_heads"]
-    for m in (_PROMPT, *(one.tokens for one in WORKLOADS if one.run is not _generate)):
-        trains = any(one.tokens == m and one.run is _forward_and_backward for one in WORKLOADS)
-        for n, k in ((width, width), (keys, width), (inner, width), (width, inner)):
-            point = Point("NF4", "bf16", m, n, k)
-            yield Rehearsal(point, partial(rehearse_backward if trains else Point.plan, point, options.device))
-
-
 def measure(section: str, options: Options) -> Iterator[Row]:
     device, absent = options.device, Notes()
     dense = _llama(device)
     models = {"dense": dense, "ours": _swapped(dense, qt.Nf4Linear.from_linear)}
+    qt.warm(models["ours"], max(workload.tokens for workload in WORKLOADS))
     if theirs := absent.attempt("bitsandbytes", partial(_swapped, dense, _in_bitsandbytes)):
         models["bitsandbytes"] = theirs
     for workload in (one for one in WORKLOADS if options.wants(one.name)):
