@@ -51,12 +51,17 @@ def prepare(steps: Sequence[Step], word_names: tuple[str, ...], index: int, inst
         return needed, _launcher([step], word_names, index, instructions)
 
     parts = [*map(part, steps)]
+    context, read_context, _ = _entry_points(index)
 
     def execute(words: Words, stream: int, owners: object) -> None:
-        with driver.on_gpu(index):
-            for needed, run in parts:
-                if needed is None or words[needed]:
-                    run(words, stream, owners)
+        *_, current, to_current = _room.parts
+        if read_context(to_current) or current.value != context:
+            with driver.on_gpu(index):
+                return execute(words, stream, owners)
+        for needed, run in parts:
+            if needed is None or words[needed]:
+                run(words, stream, owners)
+        return None
 
     return execute
 

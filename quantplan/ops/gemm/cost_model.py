@@ -39,7 +39,7 @@ def _cublas(problem: GemmProblem) -> float:
     else:  # cuBLAS has more than `mma.sync` only on the largest cards from Hopper on
         each = 1.04 + 0.0024 * max(problem.m, 256) * (1 if 90 <= problem.context.device.sm < 120 else 1.5)
     idle = _FILLING_OUTPUTS / (width * problem.m) if _narrow_panels(problem) else 1
-    return 3.4 * ceil_div(problem.outputs, width) + weights * each * idle * (1.5 if problem.k % fused.DOT_LANES else 1)
+    return 4.4 * ceil_div(problem.outputs, width) + weights * each * idle * (1.5 if problem.k % fused.DOT_LANES else 1)
 
 
 def _narrow_panels(problem: GemmProblem) -> bool:
