@@ -52,4 +52,4 @@ def test_a_functions_keywords_are_its_descriptors_fields(module):
     ops = {op.name: op for op in OPS.values()}
     for op in (ops[name] for name in qp.functional.__all__ if name.islower()):
         (keywords,) = get_args(get_type_hints(getattr(module, op.name))["fields"])
-        assert get_type_hints(keywords).keys() == op.descriptor.model_fields.keys(), op.name
+        assert get_type_hints(keywords).keys() == op.descriptor.model_fields.keys() - {"variable_m"}, op.name

@@ -47,6 +47,8 @@ def define_gemm(
         if not (activation and activation.shape and weight and weight.shape):
             lacking = "weight" if activation and activation.shape else "activation"
             raise InvalidProblemError(f"{lacking}: expected an array with at least one axis")
+        if given.get("variable_m"):
+            raise InvalidProblemError("variable_m: expected it only of a plan, as a function takes any rows anyway")
         known, other = "nk" if given.get("transposed") else "kn"
         fields = {"element": activation.dtype, "m": prod(activation.shape[:-1]), known: activation.shape[-1], **given}
         return (

@@ -40,10 +40,9 @@ class Ring(NamedTuple):
         wraps = turn.slot == self.stages - 1
         return Turn(where(wraps, 0, turn.slot + 1), where(wraps, turn.parity ^ 1, turn.parity))
 
-    def initialise(self, lane: Lanes, producers: Lanes, consumer_warps: int) -> None:
-        """For one warp. `publish_barriers` and a barrier of the whole cluster must follow."""
-        counts = producers, constant(consumer_warps * self.cluster, i32)
-        for barrier, count in zip((self._full(lane), self._empty(lane)), counts, strict=True):
+    def initialise(self, lane: Lanes, producers: Lanes, releases: Lanes) -> None:
+        """For one warp: how many arrivals fill a stage, and how many empty it. `publish_barriers` must follow."""
+        for barrier, count in ((self._full(lane), producers), (self._empty(lane), releases * self.cluster)):
             statement_if(lane < self.stages, "mbarrier.init.shared::cta.b64 [$0], $1;", barrier, count)
 
     def wait_until_empty(self, turn: Turn) -> None:
@@ -65,8 +64,8 @@ class Ring(NamedTuple):
         statement(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {size};", full)
         return full
 
-    def release(self, slot: Lanes, lane: Lanes) -> None:
-        """For a whole warp. A negative slot is none."""
+    def release(self, slot: Lanes, lane: Lanes, voices: Lanes) -> None:
+        """For a whole warp, of which so many threads tell each CTA of the cluster. A negative slot is none."""
         statement("bar.warp.sync -1;")
         barrier, space = self._empty(slot), "cta"
         if self.cluster > 1:
@@ -74,7 +73,9 @@ class Ring(NamedTuple):
                 ptx("mapa.shared::cluster.u32 $0, $1, $2;", i32, barrier, lane & self.cluster - 1),
                 "cluster",
             )
-        statement_if((lane < self.cluster) & (slot >= 0), f"mbarrier.arrive.shared::{space}.b64 _, [$0];", barrier)
+        statement_if(
+            (lane < voices * self.cluster) & (slot >= 0), f"mbarrier.arrive.shared::{space}.b64 _, [$0];", barrier
+        )
 
     def _full(self, slot: Lanes) -> Lanes:
         return shared.address_of(slot * BARRIER_BYTES + self.barriers)

@@ -66,6 +66,7 @@ class Bytes(NamedTuple):
     address: Lanes
     alignment: int
     load: Callable[[Lanes, DType, int], Lanes] = memory.load
+    padded: bool = False  # even so, a load may reach a word past them
 
     def read(self, offset: Offset, size: int) -> Lanes:
         """`size` bytes as u32 words, in the widest loads that their place allows. One or two bytes fill up with 0."""
@@ -74,6 +75,10 @@ class Bytes(NamedTuple):
         if target().backend == "cuda" and aligned >= 4 and (skew := first % 4) and size >= 4:
             words = join([self.load(start + at, u32, 1) for at in range(first - skew, first + size, 4)])
             return words[:-1] >> 8 * skew | words[1:] << 32 - 8 * skew
+        if self.padded and aligned == 2 and size >= 8 and first % 2 == 0:  # half as many loads as by halves of words
+            start += first
+            words = join([self.load((start & -4) + at, u32, 1) for at in range(0, size + 4, 4)])
+            return permute(words[:-1], words[1:], (start & 2).to(u32) * 0x1111 + 0x3210)
         piece = gcd(aligned, first, size) if target().backend == "cuda" else size
         unit = {1: u8, 2: u16}.get(piece, u32)
         parts = [self.load(start + at, unit, piece // unit.itemsize) for at in range(first, first + size, piece)]

@@ -40,6 +40,11 @@ _TABLE, _READ, _TURN = 1, 2, 4  # named barriers; there are two of the last two,
 _ANNOUNCER = 3  # of the producers' warps
 
 
+def _voices(by_tma: Lanes | bool) -> Lanes:
+    """The threads of a warp that release a stage. One would do, but racecheck cannot follow that into `cp.async`."""
+    return branch(by_tma, lambda: constant(1, i32), lambda: constant(WARP, i32))
+
+
 class Progress(NamedTuple):
     weights: Turn
     activations: Turn
@@ -53,6 +58,7 @@ class Consumer:
     worker: Worker
     thread: Lanes
     warpgroup: Lanes
+    voices: tuple[Lanes, Lanes]  # for activations and for weights
 
     @property
     def config(self) -> PersistentConfig:
@@ -108,7 +114,7 @@ class Consumer:
         for panel in range(4):
             pairs = keep(join([interleave(*(join([*islice(row, 2)]) for row in rows)) for rows in parts]))
             progress = self._multiply(progress, panel, [pairs[first : first + 4] for first in range(0, len(pairs), 4)])
-            branch(panel == 0, lambda: ring.release(turn.slot, self.lane))
+            branch(panel == 0, lambda: ring.release(turn.slot, self.lane, self.voices[1]))
         if self.config.widened:
             progress = self._drain(progress)
             progress = progress._replace(sums=tuple(map(add, totals, progress.sums)))
@@ -142,7 +148,7 @@ class Consumer:
         statement(f"bar.sync $0, {WARPGROUP};", group + _READ)
         present = box.first_row + row < self.worker.p.n.to(i32)
         branch(present, partial(write, span), partial(write, [constant([0] * 4, u32)] * 8))
-        ring.release(turn.slot, self.lane)
+        ring.release(turn.slot, self.lane, self.voices[1])
         branch(config.hopper, tma.publish_to_async)
         statement(f"bar.sync $0, {config.consumers};", group + _TURN)
         for panel in range(config.block_k // PANEL):
@@ -162,14 +168,14 @@ class Consumer:
         tokens = ring.stage(turn) + within * config.block_m * PANEL_PITCH
         if not config.hopper:
             sums = self._by_mma(sums, weights, tokens)
-            ring.release(turn.slot, self.lane)
+            ring.release(turn.slot, self.lane, self.voices[0])
             return Progress(progress.weights, ring.after(turn), in_use, sums)
         wgmma.begin_group()
         for part, rows in enumerate(weights):
             sums = wgmma.multiply(self.parts[0].element, sums, rows, wgmma.matrix(tokens) + 2 * (part % 4))
         wgmma.end_group()
         if not within:
-            ring.release(in_use, self.lane)
+            ring.release(in_use, self.lane, self.voices[0])
         if within == config.panels - 1:
             in_use, turn = turn.slot, ring.after(turn)
         return Progress(progress.weights, turn, in_use, sums)
@@ -192,7 +198,7 @@ class Consumer:
         if not self.config.hopper:
             return progress
         sums = wgmma.finished(progress.sums)
-        self.config.rings.activations.release(progress.in_use, self.lane)
+        self.config.rings.activations.release(progress.in_use, self.lane, self.voices[0])
         return progress._replace(in_use=constant(-1, i32), sums=sums)
 
     def _span(self, half2: Half2, box: Box, turn: Turn, row: Lanes, span: Lanes) -> Iterator[Lanes]:
@@ -204,7 +210,7 @@ class Consumer:
         def load(offset: Lanes, dtype: DType, count: int) -> Lanes:
             return shared.load(offset ^ (row & 7) * PIECE if config.swizzles_weights else offset, dtype, count)
 
-        codes, table = Bytes(start, config.alignment, load), config.scratch_start + self.lane * 4
+        codes, table = Bytes(start, config.alignment, load, padded=True), config.scratch_start + self.lane * 4
         return self.job.weights.pairs(half2, Span(codes, Offset(span.to(u32), SPAN), SPAN, scales, table))
 
     def _store_f32(self, segment: Segment, sums: Sums) -> None:
@@ -251,15 +257,11 @@ def schedule(job: Gemm, threads: int, registers: int, **sizes: Any) -> Callable[
     config = PersistentConfig(**sizes)
     few, many = config.traded_registers
 
-    def initialise(p: Arguments, lane: Lanes) -> None:
-        of_weights = branch(has_tensor_maps(config, p), lambda: constant(1, i32), lambda: constant(LOADERS, i32))
-        producers = (
-            constant(1 if config.hopper else WARP, i32),
-            of_weights,
-            constant(config.consumers, i32),
-        )
-        for ring, count in zip(config.rings, producers, strict=True):
-            ring.initialise(lane, count, config.consumers // WARP)
+    def initialise(lane: Lanes, of_activations: Lanes, of_weights: Lanes) -> None:
+        warps, all_ = config.consumers // WARP, constant(config.consumers, i32)
+        config.rings.activations.initialise(lane, of_activations, warps * of_activations)
+        config.rings.weights.initialise(lane, where(of_weights == 1, of_weights, LOADERS), warps * of_weights)
+        config.rings.partial_sums.initialise(lane, all_, all_)
         publish_barriers()
 
     def consume(consumer: Consumer) -> None:
@@ -280,10 +282,11 @@ def schedule(job: Gemm, threads: int, registers: int, **sizes: Any) -> Callable[
     def multiply(p: Arguments, cta: Lanes, thread: Lanes) -> None:
         thread, worker = thread.to(i32), Worker.of(config, p, cta.to(i32))
         hopper.let_the_next_kernel_start()
-        branch(thread < WARP, partial(initialise, p, thread))
+        voices = _voices(config.hopper), _voices(has_tensor_maps(config, p))
+        branch(thread < WARP, partial(initialise, thread, *voices))
         barrier()
         branch(config.cluster > 1, hopper.cluster_barrier)
-        consumer = Consumer(job, worker, thread, warp_uniform(thread >> 7))
+        consumer = Consumer(job, worker, thread, warp_uniform(thread >> 7), voices)
         branch(
             consumer.warpgroup < config.warpgroups,
             partial(consume, consumer),
