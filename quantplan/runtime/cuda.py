@@ -9,14 +9,15 @@ from struct import Struct, pack
 from typing import Any, NamedTuple
 
 from quantplan.runtime import driver, tensor_maps
-from quantplan.runtime.cache import binary, once
+from quantplan.runtime.cache import binary, once, versions
 from quantplan.runtime.errors import UnsupportedError
 from quantplan.runtime.launch import Call, Execute, Launch, Signature, Step, Words, packing
 from quantplan_kernels.compile.recipe import ArgumentNames, Recipe
-from quantplan_kernels.compile.toolchain import fingerprint
+from quantplan_kernels.compile.toolchain import toolkit_fingerprint
 from quantplan_kernels.dsl.cuda.tma import MAP_BYTES, MOST_MAPS
 
-TOOLS = ("numba", "llvmlite", "numba-cuda", "nvidia-nvvm", "nvidia-cuda-nvcc", "nvidia-cuda-nvcc-cu12")
+_ASSEMBLERS = "nvidia-cuda-nvcc", "nvidia-cuda-nvcc-cu12"
+TOOLS = ("numba", "llvmlite", "numba-cuda", "nvidia-nvvm", *_ASSEMBLERS)
 _MOST_WORDS = 128
 _GEOMETRY = Struct("7I4x")  # of a `CUlaunchConfig`: the grid, the CTA and the shared bytes
 _CONFIG = Struct(f"{_GEOMETRY.size}sQ16s")  # all of it: then come the stream, and where the attributes are
@@ -166,4 +167,5 @@ def cubin(recipe: Recipe, layout: ArgumentNames, instructions: int, sm: int) -> 
     def compile_() -> bytes:
         return bytes(compiler().link(compiler().compile_ptx(recipe, layout, instructions, entry_name(recipe)), sm))
 
-    return binary((recipe, layout, instructions, sm, fingerprint()), TOOLS, compile_)
+    toolkit = None if versions(TOOLS).keys() & _ASSEMBLERS else toolkit_fingerprint()
+    return binary((recipe, layout, instructions, sm, toolkit), TOOLS, compile_)

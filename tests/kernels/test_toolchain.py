@@ -36,10 +36,15 @@ def test_the_assembler_beside_nvvm_goes_before_the_one_on_the_path(nvvm, ptxas, 
     assert module.toolchain.__wrapped__().ptxas == tmp_path / ptxas / "ptxas"
 
 
-def test_the_fingerprint_follows_the_compilers_and_not_their_place(tmp_path, monkeypatch):
+@pytest.mark.parametrize("variable", ["PATH", "CUDA_HOME"])
+def test_the_fingerprint_follows_the_toolkit_and_not_its_place(variable, tmp_path, monkeypatch):
     def fingerprint(name, content):
-        (tmp_path / name).write_bytes(content)
-        monkeypatch.setattr(module, "toolchain", lambda: module.Toolchain(None, tmp_path / name))
-        return module.fingerprint.__wrapped__()
+        (ptxas := tmp_path / name / "bin/ptxas").parent.mkdir(parents=True)
+        ptxas.write_bytes(content)
+        ptxas.chmod(0o755)
+        monkeypatch.setenv(variable, str(ptxas.parent if variable == "PATH" else tmp_path / name))
+        return module.toolkit_fingerprint.__wrapped__()
 
-    assert fingerprint("here", b"13.0") == fingerprint("there", b"13.0") != fingerprint("here", b"13.1")
+    for other in ("CUDA_PATH", "CUDA_HOME"):
+        monkeypatch.delenv(other, raising=False)
+    assert fingerprint("here", b"13.0") == fingerprint("there", b"13.0") != fingerprint("newer", b"13.1")

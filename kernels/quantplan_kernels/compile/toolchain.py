@@ -1,5 +1,6 @@
 """NVIDIA's compilers: NVVM, which writes PTX, and the `ptxas` that assembles it. Finding them takes no numba."""
 
+import os
 import shutil
 from functools import cache
 from hashlib import sha256
@@ -24,14 +25,13 @@ def toolchain() -> Toolchain:
 
 
 @cache
-def fingerprint() -> tuple[tuple[int, str], ...]:
-    """Tells one build of the compilers from another, wherever they lie. A toolkit's have no package to ask."""
-    return tuple(_fingerprint(path) for path in toolchain() if path)
-
-
-def _fingerprint(path: Path) -> tuple[int, str]:
-    with path.open("rb") as file:
-        return path.stat().st_size, sha256(file.read(_HEADER_BYTES)).hexdigest()
+def toolkit_fingerprint() -> tuple[int, str] | None:
+    """Tells one toolkit from another, wherever it lies, by its `ptxas`. To find NVVM would be to load it, slowly."""
+    home = os.environ.get("CUDA_PATH") or os.environ.get("CUDA_HOME")
+    if not (ptxas := (home and shutil.which("ptxas", path=Path(home, "bin"))) or shutil.which("ptxas")):
+        return None
+    with open(ptxas, "rb") as file:
+        return os.path.getsize(ptxas), sha256(file.read(_HEADER_BYTES)).hexdigest()
 
 
 def _nvvm() -> Path | None:
