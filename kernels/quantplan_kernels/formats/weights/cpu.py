@@ -24,15 +24,19 @@ from quantplan_kernels.formats.weights.runs import Bytes, Run
 
 T = TypeVar("T")
 
-STRETCH = 256  # weights: the longest block, and enough short ones for their scales to fill a register
+STRETCH = 256  # the most weights in a stretch, and in any block
 _TABLE = 16  # floats that AVX-512 looks up in one instruction
 
 
 def stretches(format: WeightFormat, start: Lanes, stop: Lanes, body: Callable[[int, Lanes, T], T], state: T) -> T:
-    """`state = body(count, column, state)` over a part of a row, in whole stretches and then in shorter ones."""
-    column, state = loop(start, stop - (STRETCH - 1), STRETCH, partial(body, STRETCH), state)
+    """`state = body(count, column, state)` over a part of a row, in long stretches and then in short ones.
+
+    In registers of four lanes a long one would be so much code that NF4 took a third longer.
+    """
     short = max(SHORTEST_BLOCK, format.planes[0].weights)
-    return state if short == STRETCH else loop(column, stop, short, partial(body, short), state)[1]
+    long = STRETCH if register_lanes() > 4 else max(short, 64)
+    column, state = loop(start, stop - (long - 1), long, partial(body, long), state)
+    return state if short == long else loop(column, stop, short, partial(body, short), state)[1]
 
 
 def prefetch_weights(format: WeightFormat, p: Arguments, index: Lanes, count: int) -> None:
@@ -139,10 +143,9 @@ def _looked_up(format: BlockFormat, block: _EveryCode, scaled: Callable[[int, La
 
 
 def _converted(run: Run, scaled: Callable[[int, Lanes], Lanes]) -> Iterator[Lanes]:
-    """Widening bytes from memory takes one instruction, where the upper parts of a register would take two."""
-    address, width = spill(_steps(run)), register_lanes()
-    for at in range(0, SHORTEST_BLOCK, width):
-        yield scaled(at, memory.load(address + at, i8, width).to(i32).to(f32))
+    """The codes stay in registers: widening them from the stack saves instructions, yet takes a quarter longer."""
+    steps, width = _steps(run), register_lanes()
+    return (scaled(at, steps[at : at + width].to(i32).to(f32)) for at in range(0, len(steps), width))
 
 
 def _steps(run: Run) -> Lanes:
