@@ -99,6 +99,7 @@ def _machine(device: str) -> dict[str, str]:
 
     from benchmarks.timing import card
 
-    cores = f"{len(os.sched_getaffinity(0))} {get_host_cpu_name()} cores"
+    count = len(os.sched_getaffinity(0))
+    cores = f"{count} {get_host_cpu_name()} core{'s' * (count > 1)}"
     hardware = cores if device == "cpu" else f"{torch.cuda.get_device_name()} with {cores}"
     return {"card": re.sub(r"\W+", "-", card(device).lower()), "machine": f"{hardware}, torch {torch.__version__}"}
