@@ -121,6 +121,8 @@ class Plan(Generic[D, A]):
         `stream` defaults to the current stream of the first torch or CuPy operand, or else to the default stream.
         """
         if self._ranges:
+            if workspace is None and self.workspace_size:
+                raise WorkspaceTooSmallError("workspace", self.workspace_size, 0)
             return self._for_rows_of(args).run(args, stream=stream, workspace=workspace)
         binder = self._binder
         bound = stream is None and type(args) is self._op.args and binder.latest(args, workspace)
@@ -170,11 +172,12 @@ class Plan(Generic[D, A]):
 
     @lazy
     def _without_workspace(self) -> "Plan[D, A] | None":
-        if not self._program.can_do_without or self.preference.variant:
-            return None
-        plan = type(self)(self.descriptor, self.preference.model_copy(update={"max_workspace_bytes": 0}), self.device)
-        ours, theirs = (one.precision_guarantee.max_relative_error or 0 for one in (self, plan))
-        return plan if theirs <= ours else None
+        """The first candidate that needs none and keeps this plan's guarantee."""
+        frugal = self.preference.model_copy(update={"max_workspace_bytes": 0})
+        for sku in skus_for(self.descriptor, frugal, self._context.device) if self._program.can_do_without else ():
+            if (sku.precision_guarantee.max_relative_error or 0) <= (self.precision_guarantee.max_relative_error or 0):
+                return type(self)(self.descriptor, frugal.model_copy(update={"variant": sku.variant}), self.device)
+        return None
 
     @lazy
     def _binder(self) -> Binder:
@@ -218,7 +221,7 @@ def read_descriptor(text: str | bytes) -> Descriptor[Any]:
     return desc
 
 
-def skus_for(desc: Descriptor[Any], preference: PlanPreference, device: Device) -> list[KernelSku]:
+def skus_for(desc: Model, preference: PlanPreference, device: Device) -> list[KernelSku]:
     """The SKU of each candidate that could serve. Nothing is compiled."""
     op, context = op_of(desc), SelectContext(device, preference)
     outcomes = verdicts(op.candidates(desc), op.make_problem(desc, context), context)
@@ -226,6 +229,8 @@ def skus_for(desc: Descriptor[Any], preference: PlanPreference, device: Device) 
 
 
 def _with_rows(desc: Model, preference: PlanPreference | None, device: str, m: int) -> Any:
+    """With no rows nothing is launched, so no preference can be broken."""
+    preference = preference if m else None
     return op_of(desc).plan(desc.model_copy(update={"m": m, "variable_m": False}), preference, device)
 
 

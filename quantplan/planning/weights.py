@@ -69,11 +69,11 @@ def decode_columns(
     columns: range,
     operands: Mapping[str, str],
 ) -> Launch:
-    """The same for some columns, which start a block, of every row."""
+    """The same for some columns of every row."""
     recipe, tiling = _decoder(format, element, arch, "dequantize_columns")
     work, constants = tiling.walk(shape[0] * len(columns))
-    constants |= {"width": divisor(len(columns)), "weight_gap": shape[1] - len(columns)}
-    return Launch(recipe, work, operands, constants | format.arguments(columns.start))
+    constants |= {"first_column": columns.start, "width": divisor(len(columns)), "weight_gap": shape[1] - len(columns)}
+    return Launch(recipe, work, operands, constants | format.arguments())
 
 
 class Decoding(NamedTuple):

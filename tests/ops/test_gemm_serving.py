@@ -11,7 +11,7 @@ from quantplan.reference.gemm import truth
 from quantplan.runtime import cache, cuda
 from tests.ops.test_gemm import describe, random_inputs
 from tests.support.frameworks import to_numpy, to_torch
-from tests.support.harness import args_for, assert_same_bits, needs_gpu, variants
+from tests.support.harness import args_for, assert_same_bits, variants
 
 
 def multiply(plan, inputs, output):
@@ -105,13 +105,60 @@ def test_warming_an_architecture_serves_all_its_cards(sm, sm_counts, monkeypatch
             assert {step.recipe for step in steps if hasattr(step, "recipe")} <= warmed
 
 
-@needs_gpu
-def test_a_program_that_gives_a_few_tokens_no_workspace_still_runs():
-    desc = describe("NF4", "bf16", 100, 14336, 1024)
-    plan, arrays = qp.select(desc, device="cuda"), random_inputs(desc)
-    args = args_for(desc, **on("cuda", arrays), output=nans(100, 14336, device="cuda"))
+@pytest.mark.parametrize(("m", "n"), [(30, 256), (100, 14336)])
+def test_a_program_that_gives_a_few_tokens_no_workspace_still_runs(device, m, n):
+    desc = describe("NF4", "bf16", m, n, 1024)
+    limit = qp.PlanPreference(max_workspace_bytes=2**24 if device == "cpu" and m > 32 else None)
+    plan, arrays = qp.select(desc, limit, device=device), random_inputs(desc)
+    args = args_for(desc, **on(device, arrays), output=nans(m, n, device=device))
     with pytest.raises(qp.WorkspaceTooSmallError):
-        plan.run(args, workspace=torch.empty(8, dtype=torch.uint8, device="cuda"))
+        plan.run(args, workspace=torch.empty(8, dtype=torch.uint8, device=device))
     with pytest.warns(UserWarning, match="with no workspace this plan takes a slower kernel"):
         plan.run(args)
     assert truth(desc, **arrays).error(to_numpy(args.output)) <= plan.precision_guarantee.max_relative_error
+
+
+@pytest.mark.parametrize(
+    ("card", "element", "m", "n", "backend", "variant"),
+    [
+        ("sm_80", "bf16", 128, 14336, None, "mma"),
+        ("sm_90", "bf16", 32, 256, None, "dot"),
+        ("sm_90", "f32", 33, 256, None, "dot"),
+        ("sm_90", "bf16", 512, 4096, "cuda", "dot"),
+    ],
+)
+def test_what_once_needed_no_workspace_has_a_stand_in(card, element, m, n, backend, variant):
+    plan = qp.select(describe("NF4", element, m, n, 4096), qp.PlanPreference(prefer_backend=backend), device=card)
+    assert plan.workspace_size
+    assert plan._without_workspace.sku.variant == variant
+
+
+def test_a_variable_plan_needs_its_workspace_for_any_number_of_rows(device):
+    desc = describe("Q4_0", "bf16", 300, 70, 288, variable_m=True)
+    plan, inputs = qp.select(desc, device=device), on(device, random_inputs(desc))
+    args = args_for(desc, **inputs | {"activation": inputs["activation"][:1]}, output=nans(1, 70, device=device))
+    with pytest.raises(qp.WorkspaceTooSmallError):
+        plan.run(args)
+
+
+@pytest.mark.parametrize("variant", ["wgmma", "cublas"])
+def test_a_variable_plan_can_be_pinned(variant):
+    desc = describe("NF4", "bf16", 512, 4096, 4096, variable_m=True)
+    assert {sku.variant for sku in qp.select(desc, qp.PlanPreference(variant=variant), device="sm_90").skus} == {
+        variant
+    }
+
+
+@pytest.mark.parametrize(
+    ("card", "m", "n", "k", "limit"), [("sm_80", 256, 1024, 4104, 2**22), ("sm_90", 4096, 4096, 4100, 2**20)]
+)
+def test_ragged_rows_in_little_workspace_round_no_weight(card, m, n, k, limit):
+    plan = qp.select(describe("NF4", "f16", m, n, k), qp.PlanPreference(max_workspace_bytes=limit), device=card)
+    assert plan.precision_guarantee.max_relative_error == 0.00059
+
+
+@pytest.mark.parametrize("card", ["cpu", "sm_80", "sm_90"])
+@pytest.mark.parametrize("element", ["bf16", "f32"])
+def test_the_gradient_through_a_large_head_fits_the_functions_workspace(card, element):
+    desc = describe("Q4_K", element, 2048, 2**19, 2560, transposed=True)
+    assert qp.select(desc, qp.PlanPreference(max_workspace_bytes=2**28), device=card).workspace_size <= 2**28

@@ -88,7 +88,7 @@ def test_odd_shapes_and_addresses_in_the_persistent_kernel(format, m, transposed
 @pytest.mark.parametrize(("format", "k"), [("NF4", 1001), ("Q4_K", 2048)])
 def test_the_transposed_weight_whole_and_in_panels(device, format, k, element):
     desc = describe(format, element, 21, 1700, k, transposed=True)
-    for limit in (None, 2_500_000):
+    for limit in (None, 2_500_000, 700_000):
         preference = qp.PlanPreference(variant="cublas" if device == "cuda" else "blas", max_workspace_bytes=limit)
         assert_keeps_guarantee(desc, device, preference, random_inputs(desc, bias=not limit))
 

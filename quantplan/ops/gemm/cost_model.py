@@ -12,6 +12,7 @@ from quantplan.ops.gemm import dequant_blas, fused, mma_configs, persistent, per
 from quantplan.ops.gemm.persistent_configs import overlapped
 from quantplan.ops.gemm.problem import GemmProblem
 from quantplan.planning.granularity import ceil_div
+from quantplan_kernels.formats.weights.format import SHORTEST_BLOCK
 
 _FILLING_OUTPUTS = 2**19  # a panel's GEMM with fewer outputs leaves most of a GPU idle
 
@@ -42,9 +43,9 @@ def _cublas(problem: GemmProblem) -> float:
     return 4.4 * ceil_div(problem.outputs, width) + weights * each * idle * (1.5 if problem.k % fused.DOT_LANES else 1)
 
 
-def _narrow_panels(problem: GemmProblem) -> bool:
+def _narrow_panels(problem: GemmProblem, outputs: int = _FILLING_OUTPUTS) -> bool:
     width = dequant_blas.panel_width(problem)
-    return width < problem.outputs and width * problem.m < _FILLING_OUTPUTS
+    return width < problem.outputs and width * problem.m < outputs
 
 
 def _persistent(problem: GemmProblem) -> float:
@@ -58,13 +59,20 @@ _ROUNDINGS = {"mma": 4, "cublas": 1}  # the others round as little as the proble
 _TABLE = (*fused.CANDIDATES, *persistent.CANDIDATES, *dequant_blas.CANDIDATES)
 
 
+def _most_roundings(problem: GemmProblem) -> int:
+    """Where cuBLAS's panels are narrow, the promise is that of the kernel which needs no workspace."""
+    if problem.k % SHORTEST_BLOCK and not problem.transposed:  # a bucket's fewest tokens are over half its most
+        return 0 if _narrow_panels(problem, 2 * _FILLING_OUTPUTS) else problem.most_roundings
+    return 4 if _narrow_panels(problem) else problem.most_roundings
+
+
 @lru_cache(maxsize=4096)
 def _drawbacks(problem: GemmProblem) -> dict[str, str]:
     limit = PlanPreference(max_workspace_bytes=problem.context.preference.max_workspace_bytes)
     serving = [one.variant for one in _TABLE if isinstance(judge(one, problem, limit), Program)]
     times = {variant: _ESTIMATES[variant](problem) for variant in serving}
-    for_precision = "cublas" in times and not _narrow_panels(problem) and problem.element is not ElementKind.F32
-    rough = [variant for variant in times if for_precision and _ROUNDINGS.get(variant, 0) > problem.most_roundings]
+    most = _most_roundings(problem) if "cublas" in times and problem.element is not ElementKind.F32 else 4
+    rough = [variant for variant in times if _ROUNDINGS.get(variant, 0) > most]
     best = min((time for variant, time in times.items() if variant not in rough), default=0)
     slower = {
         variant: f"it should take {time / best:.2f} times as long" for variant, time in times.items() if time > best > 0

@@ -15,7 +15,6 @@ _DOT_ROWS = 4
 _BLOCK_ROWS, _BLOCK_TOKENS = 96, 128  # 48 KiB of sums, and a weight's decoding is then a fifteenth of its cost
 _TOKEN_GRAIN = 32  # the widest pair of registers
 _MOST_TILED_TOKENS = 2**19  # each block of them takes two launches
-_ONCE_WITHOUT_WORKSPACE = 32  # tokens: programs written for 0.1 give none up to here
 _PANEL_BYTES, _WIDENED_TOKENS = 2**26, 512
 
 
@@ -59,8 +58,9 @@ def _tiled(problem: GemmProblem) -> Program:
         launches.append(problem.launch("token_lanes", {}, problem.k // SHORTEST_BLOCK, tokens))
         launches.append(problem.launch("tiled", block, ceil_div(problem.n, _BLOCK_ROWS), tokens))
     scratch = 4 * problem.k * min(_BLOCK_TOKENS, ceil_div(problem.bucket, _TOKEN_GRAIN) * _TOKEN_GRAIN)
-    optional = problem.bucket <= _ONCE_WITHOUT_WORKSPACE
-    return Program(problem.sku("tiled", CPU), launches, problem.operations, scratch, can_do_without=optional)
+    return Program(
+        problem.sku("tiled", CPU), launches, problem.operations, scratch, can_do_without=problem.can_do_without
+    )
 
 
 def _split(problem: GemmProblem) -> tuple[int, int]:
@@ -83,7 +83,9 @@ def _blas(problem: GemmProblem) -> Program:
     (rows, tokens), terms = _split(problem), problem.terms
     steps = problem.panels(rows, ElementKind.F32, lambda panel: blas.multiply(panel, tokens))
     scratch = 4 * (rows * terms + tokens * (terms + rows))
-    return Program(problem.sku("blas", CPU), steps, problem.operations, scratch, 8 * problem.n * problem.k)
+    return Program(
+        problem.sku("blas", CPU), steps, problem.operations, scratch, 8 * problem.n * problem.k, problem.can_do_without
+    )
 
 
 CANDIDATES = (

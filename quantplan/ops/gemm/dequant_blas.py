@@ -56,7 +56,8 @@ def _with_cublas(problem: GemmProblem) -> Program:
     )
     steps = problem.panels(rows, element, lambda panel: cublas.multiply(panel, start, scratch))
     sku = problem.sku("cublas", BackendKind.CUBLAS, weight_roundings=int(element is not ElementKind.F32))
-    return Program(sku, [bias, *steps], problem.operations, start + scratch, 2 * problem.n * problem.k * size)
+    read_again = 2 * problem.n * problem.k * size
+    return Program(sku, [bias, *steps], problem.operations, start + scratch, read_again, problem.can_do_without)
 
 
 CANDIDATES = (

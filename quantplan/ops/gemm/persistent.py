@@ -18,7 +18,6 @@ from quantplan_kernels.schedules.cuda.gemm.persistent.config import PersistentCo
 _MOST_STEPS = 2**30  # of all tiles, and the most rows and tokens: the kernels count in 31 bits
 _STAGING = {"threads": 128, "registers": 32, "columns": 4}
 _VARIANTS = {True: "wgmma", False: "persistent_mma"}
-_ONCE_WITHOUT_WORKSPACE = 128  # tokens: programs written for 0.1 give none up to here
 _STAGED_COLUMNS = 16  # by one CTA
 
 
@@ -112,13 +111,8 @@ def _build(problem: GemmProblem) -> Program:
         weight_roundings=roundings,
         arch=ArchSku.SM90A if config.hopper else ArchSku.SM80,
     )
-    return Program(
-        sku,
-        [_staging(problem, config, staged_start), multiply],
-        problem.operations,
-        scratch,
-        can_do_without=problem.bucket <= _ONCE_WITHOUT_WORKSPACE and not problem.transposed,
-    )
+    launches = [_staging(problem, config, staged_start), multiply]
+    return Program(sku, launches, problem.operations, scratch, can_do_without=problem.can_do_without)
 
 
 CANDIDATES = tuple(

@@ -83,7 +83,14 @@ class GemmProblem(NamedTuple):
             return 0
         if self.k % SHORTEST_BLOCK:
             return int(self.transposed or self.m > (4 if self.k % 8 else 8))
-        return 1 if self.transposed or self.m > (128 if self.context.has_sm90 else 64) else 4
+        return 1 if self.transposed or self.m > (128 if self.context.has_sm90 or self.n > 8192 else 64) else 4
+
+    @property
+    def can_do_without(self) -> bool:
+        """Whether a program written for 0.1 may give it no workspace."""
+        few, preference = self.bucket <= (128 if self.context.device.sm else 32), self.context.preference
+        confined = preference.max_workspace_bytes is not None or preference.prefer_backend is BackendKind.CUDA
+        return not self.transposed and (few or confined)
 
     @property
     def room(self) -> int:
@@ -131,7 +138,7 @@ class GemmProblem(NamedTuple):
 
     def panel_width(self, most: int) -> int:
         """If even the narrowest is over `most`, `select` finds that the workspace is over its limit."""
-        grain = 256 if most >= 256 or self.transposed else _NARROWEST_PANEL
+        grain = 256 if most >= 256 else _NARROWEST_PANEL * (1 + self.transposed)  # columns decode in vectors of 64
         return self.outputs if most >= self.outputs else min(self.outputs, max(grain, most - most % grain))
 
     def sku(
