@@ -113,7 +113,7 @@ def test_verify_has_no_product_that_underflows():
     """No kernel could keep its bound on one."""
     for format in qp.GgufBlockFormat:
         desc = qp.GgufGemmDescriptor(format=format, element="f16", m=200, n=64, k=256)
-        plan, rng = qp.select(desc, device="sm_90"), np.random.default_rng(0)
+        plan, rng = qp.select(desc, qp.PlanPreference(variant="cublas"), device="sm_90"), np.random.default_rng(0)
         assert findings.trial(plan, rng, lambda inputs, desc=desc: evaluate(desc, **inputs)).share < 0.5
 
 

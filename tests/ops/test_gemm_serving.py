@@ -105,9 +105,9 @@ def test_warming_an_architecture_serves_all_its_cards(sm, sm_counts, monkeypatch
             assert {step.recipe for step in steps if hasattr(step, "recipe")} <= warmed
 
 
-@pytest.mark.parametrize(("m", "n"), [(30, 256), (100, 14336)])
-def test_a_program_that_gives_a_few_tokens_no_workspace_still_runs(device, m, n):
-    desc = describe("NF4", "bf16", m, n, 1024)
+@pytest.mark.parametrize(("m", "n", "k"), [(32, 256, 4096), (100, 14336, 1024)])
+def test_a_program_that_gives_a_few_tokens_no_workspace_still_runs(device, m, n, k):
+    desc = describe("NF4", "bf16", m, n, k)
     limit = qp.PlanPreference(max_workspace_bytes=2**24 if device == "cpu" and m > 32 else None)
     plan, arrays = qp.select(desc, limit, device=device), random_inputs(desc)
     args = args_for(desc, **on(device, arrays), output=nans(m, n, device=device))
@@ -134,9 +134,9 @@ def test_what_once_needed_no_workspace_has_a_stand_in(card, element, m, n, backe
 
 
 def test_a_variable_plan_needs_its_workspace_for_any_number_of_rows(device):
-    desc = describe("Q4_0", "bf16", 300, 70, 288, variable_m=True)
+    desc = describe("Q4_0", "bf16", 64, 4096, 4096, variable_m=True)
     plan, inputs = qp.select(desc, device=device), on(device, random_inputs(desc))
-    args = args_for(desc, **inputs | {"activation": inputs["activation"][:1]}, output=nans(1, 70, device=device))
+    args = args_for(desc, **inputs | {"activation": inputs["activation"][:1]}, output=nans(1, 4096, device=device))
     with pytest.raises(qp.WorkspaceTooSmallError):
         plan.run(args)
 

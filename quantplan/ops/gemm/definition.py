@@ -66,7 +66,7 @@ def define_gemm(
             fields = {**own, "n": n, "k": k, "transposed": not transposed}
             found["activation"] = backward.call(op, {"activation": dy, **backward.saved}, fields)
         if "bias" in backward.wanted:
-            found["bias"] = dy.reshape(prod(dy.shape[:-1]), outputs).sum(0)
+            found["bias"] = dy.reshape(prod(dy.shape[:-1]), outputs).sum(0, dtype=dy.dtype)  # whatever autocast says
         return found
 
     differentiated = Gradient(gradient, lambda fields: planes)

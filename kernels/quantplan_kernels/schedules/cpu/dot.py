@@ -17,9 +17,9 @@ from quantplan_kernels.dsl.cpu.vectors import register_count, register_lanes, st
 from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, each, f32
 from quantplan_kernels.dsl.primitives import at_most
 from quantplan_kernels.dsl.tracing import traced
-from quantplan_kernels.formats.weights.cpu import prefetch_weights, registers, stretches
 from quantplan_kernels.jobs.gemm import Gemm, Sums
 from quantplan_kernels.jobs.tensors import Tensor
+from quantplan_kernels.schedules.cpu.stretches import prefetch_weights, registers, stretches
 
 _BLOCK = 128  # rows
 _SPAN_FLOATS = 8192  # of activations, which leave room in L1 for the weights passing through

@@ -16,10 +16,10 @@ from quantplan_kernels.dsl.cpu.vectors import register_count, register_lanes, st
 from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, f32
 from quantplan_kernels.dsl.primitives import at_most, branch, loop, where
 from quantplan_kernels.dsl.tracing import traced
-from quantplan_kernels.formats.weights.cpu import STRETCH, prefetch_weights, registers, stretches
 from quantplan_kernels.formats.weights.format import ZERO
 from quantplan_kernels.jobs.gemm import Gemm, Sums
 from quantplan_kernels.schedules.cpu import token_lanes
+from quantplan_kernels.schedules.cpu.stretches import STRETCH, prefetch_weights, registers, stretches
 
 _PITCH = STRETCH + 16  # of a tile's rows, which puts them in different sets of L1
 _UNROLL = 4  # columns; one at a time takes 12% longer
