@@ -29,11 +29,11 @@ def nans(*shape, device):
 
 
 def test_a_variable_plan_runs_any_number_of_rows_and_loads_nothing(device):
-    desc = describe("Q4_0", "bf16", 300, 70, 288, variable_m=True)
+    desc = describe("Q4_0", "bf16", 300, 4100, 1056, variable_m=True)
     plan, arrays = qp.select(desc, device=device), random_inputs(desc)
     inputs, loaded = on(device, arrays), len(cache._loaded)
     for m in (0, 1, 2, 5, 16, 17, 33, 65, 128, 129, 257, 300):
-        output = multiply(plan, inputs | {"activation": inputs["activation"][:m]}, nans(m, 70, device=device))
+        output = multiply(plan, inputs | {"activation": inputs["activation"][:m]}, nans(m, 4100, device=device))
         fixed = qp.select(desc.model_copy(update={"m": m, "variable_m": False}), device=device)
         error = truth(desc, **arrays | {"activation": arrays["activation"][:m]}).error(output)
         assert error <= fixed.precision_guarantee.max_relative_error
