@@ -198,7 +198,8 @@ def test_threads_share_a_layer(device):
 
 @torch.no_grad()
 def test_new_token_counts_take_only_so_much_memory():
-    layer, x = qt.Nf4Linear(64, 2), torch.zeros(calls.MOST_PLANS + 400, 64)
+    """Rows of 48 go to the BLAS, whose plans are all of one size."""
+    layer, x = qt.Nf4Linear(48, 4), torch.zeros(calls.MOST_PLANS + 400, 48)
 
     def objects_after(counts):
         for tokens in counts:

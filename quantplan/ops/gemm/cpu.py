@@ -14,7 +14,7 @@ CPU = BackendKind.CPU
 _DOT_ROWS = 4
 _BLOCK_ROWS, _BLOCK_TOKENS = 96, 128  # 48 KiB of sums, and a weight's decoding is then a fifteenth of its cost
 _TOKEN_GRAIN = 32  # the widest pair of registers
-_MOST_TILED_TOKENS = 2**19  # each block of them takes two launches
+_MOST_TILED_TOKENS = 2**13  # a plan holds two launches for each block of them, and a BLAS comes close by then
 _PANEL_BYTES, _WIDENED_TOKENS = 2**26, 512
 
 

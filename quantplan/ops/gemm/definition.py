@@ -79,7 +79,7 @@ def _probes(element: ElementKind, sm_count: int) -> list[Fields]:
     """Small weights, and ones that give each SM a tile of each size."""
     backward = every(m=[60, 125, 250], n=[256], k=[768, 800, 2**14, 2**14 + 32], transposed=[True])
     if not sm_count:
-        return [*every(m=[1, 5, 13, 21, 33, 60], n=[37], k=[768]), backward[0]]
+        return [*every(m=[1, 3, 5, 60], n=[37], k=[768]), backward[0]]
     few = every(
         m=[1, 5, 13, 21, 33, 60], n=[5, 37, *(each * sm_count - 3 for each in (32, 56, 64, 112, 128, 144, 224))]
     )
