@@ -28,6 +28,6 @@ def keep_old_names() -> None:
         vars(module).update(public, **_RETIRED.get(old, {}))
 
 
-def keep_old_place(module: str, thing: Any) -> None:
-    """For a class or function that has left a module which is still there."""
-    setattr(sys.modules[module], thing.__name__, thing)
+def keep_old_place(module: str, *things: Any) -> None:
+    """For classes and functions that have left a module which is still there."""
+    vars(sys.modules[module]).update({thing.__name__: thing for thing in things})

@@ -1,10 +1,10 @@
 """One call: find its plan, allocate its results and its workspace, and run."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from enum import Enum
 from functools import lru_cache
 from numbers import Number
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from quantplan.core.sku import PlanPreference
 from quantplan.functional.fitting import fitted, named_outputs, vet
 from quantplan.interop.allocation import Arrays, arrays_of, mark_written
 from quantplan.interop.devices import device_name
-from quantplan.interop.elements import ElementKind
+from quantplan.interop.elements import ElementKind, FloatLike
 from quantplan.runtime.errors import InvalidProblemError
 from quantplan.runtime.launch import Execute
 
@@ -25,6 +25,13 @@ MOST_WORKSPACE_BYTES = 2**28
 
 _IMMUTABLE = str, Number, Enum, type, type(None), np.generic, np.dtype
 _FRUGAL = PlanPreference(max_workspace_bytes=MOST_WORKSPACE_BYTES)
+
+
+class TensorFields(TypedDict, total=False):
+    """The keywords of every function that maps one tensor."""
+
+    element: FloatLike
+    shape: Sequence[int]
 
 
 def call(

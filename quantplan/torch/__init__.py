@@ -3,23 +3,19 @@
 from quantplan.core.moved import keep_old_place
 from quantplan.torch import compat
 from quantplan.torch.distributed import watch_for_ddp
-from quantplan.torch.functions import (
+from quantplan.torch.functions.activations import gated_activation, unary
+from quantplan.torch.functions.affine import (
     compute_scale,
     dequantize,
     dynamic_quantize,
     fake_quantize,
-    gated_activation,
     gated_quantize,
-    gguf_dequantize,
-    gguf_gemm,
-    mx_dequantize,
-    mx_quantize,
-    nf4_dequantize,
-    nf4_gemm,
-    nf4_quantize,
     quantize,
-    unary,
 )
+from quantplan.torch.functions.gemm import gguf_gemm, nf4_gemm
+from quantplan.torch.functions.gguf import gguf_dequantize
+from quantplan.torch.functions.microscaling import mx_dequantize, mx_quantize
+from quantplan.torch.functions.nf4 import nf4_dequantize, nf4_quantize
 from quantplan.torch.linear import GgufLinear, Nf4Linear
 from quantplan.torch.modules import FakeQuantize
 from quantplan.torch.swapping import swap_linears
@@ -49,5 +45,6 @@ __all__ = [
     "warm",
 ]
 
+keep_old_place("quantplan.torch.functions", *(globals()[name] for name in __all__))
 keep_old_place("quantplan.torch.linear", swap_linears)
 watch_for_ddp()

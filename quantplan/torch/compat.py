@@ -12,7 +12,7 @@ from torch import Tensor
 from quantplan.ops.affine import FAKE_QUANTIZE, FAKE_QUANTIZE_BACKWARD
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
 from quantplan.torch.calls import call, warn_if_trained
-from quantplan.torch.functions import compute_scale, dynamic_quantize, gated_quantize, quantize
+from quantplan.torch.functions.affine import compute_scale, dynamic_quantize, gated_quantize, quantize
 from quantplan.torch.library import dispatch
 
 __all__ = [

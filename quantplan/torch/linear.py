@@ -14,7 +14,8 @@ from quantplan.ops.gguf import of_blocks
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
 from quantplan.torch import checkpoints
 from quantplan.torch.checkpoints import Layout
-from quantplan.torch.functions import gguf_dequantize, nf4_dequantize, nf4_quantize
+from quantplan.torch.functions.gguf import gguf_dequantize
+from quantplan.torch.functions.nf4 import nf4_dequantize, nf4_quantize
 from quantplan.torch.hooks import current_weight
 from quantplan.torch.packed import PackedLinear
 from quantplan_kernels.formats.weights.nf4 import Nf4

@@ -11,13 +11,13 @@ from torch.utils.module_tracker import ModuleTracker
 
 from quantplan.core.op import Like
 from quantplan.core.schema import MAX_RANK
-from quantplan.functional.fields import ScaleFields
+from quantplan.functional.affine import ScaleFields
 from quantplan.interop import torch_private
 from quantplan.ops.dynamic import ComputeScaleDescriptor
 from quantplan.planning.granularity import of_scaled_floats
 from quantplan.runtime.errors import InvalidProblemError
 from quantplan.torch.base import KeepsBuffers, as_state, is_narrow, making_state, refuse_rounded
-from quantplan.torch.functions import compute_scale, fake_quantize
+from quantplan.torch.functions.affine import compute_scale, fake_quantize
 
 _REMEMBERED = 32  # calls that may be awaiting their backward pass at once
 _TRACKER = ModuleTracker()  # never entered: it only tells whether a backward pass is running
