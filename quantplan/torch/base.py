@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from quantplan.runtime.errors import InvalidProblemError
 
+_WIDE = torch.float32, torch.float64
+
 
 @contextmanager
 def making_state() -> Iterator[None]:
@@ -32,6 +34,10 @@ class KeepsBuffers(nn.Module):
         """The small buffers that say what state the module is in, as a new module has them. They are never garbage."""
         return {}
 
+    def _buffer_type(self, name: str, own: Tensor) -> torch.dtype:
+        """What a buffer should be, even if a loader has left it narrower."""
+        return torch.float32 if is_narrow(own) else own.dtype
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         names = {id(buffer): name for name, buffer in self.named_buffers(recurse=False)}
 
@@ -50,13 +56,14 @@ class KeepsBuffers(nn.Module):
         return applied
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
-        """Floats load into floats and bytes into bytes, and `assign=True` leaves each buffer as a copy would."""
+        """Floats load into wide floats, all else into its own type, and `assign=True` leaves each buffer as a copy would."""
         fitted = {}
         for name, own in self.named_buffers(recurse=False):
             if isinstance(given := state.get(prefix + name), Tensor):
-                if given.dtype != own.dtype and not (given.is_floating_point() and own.is_floating_point()):
-                    raise InvalidProblemError(f"{prefix}{name}: expected {own.dtype}, got {given.dtype}")
-                fitted[prefix + name] = as_state(given, torch.float32 if is_narrow(own) else own.dtype)
+                dtype = self._buffer_type(name, own)
+                if given.dtype != dtype and not (given.is_floating_point() and dtype in _WIDE):
+                    raise InvalidProblemError(f"{prefix}{name}: expected {dtype}, got {given.dtype}")
+                fitted[prefix + name] = as_state(given, dtype)
         super()._load_from_state_dict({**state, **fitted}, prefix, *others)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -68,10 +75,10 @@ def is_narrow(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.element_size() < 4
 
 
-def refuse_rounded(name: str, tensor: Tensor) -> None:
-    """For a buffer of f32 that a loader may have set itself."""
-    if tensor.dtype not in (torch.float32, torch.float64):
+def refuse_rounded(name: str, tensor: Tensor, dtype: torch.dtype = torch.float32) -> None:
+    """For a buffer of that type, which a loader may have set itself."""
+    if tensor.dtype != dtype and not (tensor.dtype in _WIDE and dtype.is_floating_point and dtype.itemsize > 1):
         raise InvalidProblemError(
-            f"{name}: expected torch.float32, got {tensor.dtype}, which has lost its values: "
+            f"{name}: expected {dtype}, got {tensor.dtype}, which has lost its values: "
             "load with no dtype, and then call .to(dtype)"
         )

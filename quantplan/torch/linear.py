@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 from quantplan.core.names import GgufBlockFormat, GgufFormatLike
 from quantplan.core.op import Fields, Like
+from quantplan.core.operands import Operand
 from quantplan.ops.gemm import GGUF_GEMM, NF4_GEMM, GgufGemmDescriptor, Nf4GemmDescriptor
 from quantplan.ops.gguf import of_blocks
+from quantplan.planning.weights import weight_operands
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
 from quantplan.torch import checkpoints
 from quantplan.torch.checkpoints import Layout
@@ -18,6 +20,7 @@ from quantplan.torch.functions.gguf import gguf_dequantize
 from quantplan.torch.functions.nf4 import nf4_dequantize, nf4_quantize
 from quantplan.torch.hooks import current_weight
 from quantplan.torch.packed import PackedLinear
+from quantplan_kernels.formats.weights.format import WeightFormat
 from quantplan_kernels.formats.weights.nf4 import Nf4
 from quantplan_kernels.formats.weights.registry import WEIGHT_FORMATS
 
@@ -39,7 +42,7 @@ class Nf4Linear(PackedLinear):
         dtype: torch.dtype | None = None,
     ) -> None:
         desc = Nf4GemmDescriptor.model_validate(_sizes(in_features, out_features) | {"block_size": block_size})
-        super().__init__(Nf4(desc.block_size), desc.n, desc.k, bias, device, dtype)
+        super().__init__(*_empty(Nf4(desc.block_size), desc.n, desc.k), bias, device, dtype)
 
     @classmethod
     def from_linear(cls, linear: nn.Linear, *, block_size: int = 64) -> Self:
@@ -89,7 +92,7 @@ class GgufLinear(PackedLinear):
         dtype: torch.dtype | None = None,
     ) -> None:
         desc = GgufGemmDescriptor.model_validate(_sizes(in_features, out_features) | {"format": format})
-        super().__init__(WEIGHT_FORMATS[desc.format], desc.n, desc.k, bias, device, dtype)
+        super().__init__(*_empty(WEIGHT_FORMATS[desc.format], desc.n, desc.k), bias, device, dtype)
 
     @classmethod
     def from_blocks(cls, blocks: Any, bias: Tensor | None = None, *, format: GgufFormatLike) -> Self:
@@ -118,6 +121,10 @@ class GgufLinear(PackedLinear):
 
     def _decoded(self, **fields: Any) -> Any:
         return gguf_dequantize(self.weight, **fields)
+
+
+def _empty(format: WeightFormat, n: int, k: int) -> tuple[Layout, dict[str, Operand]]:
+    return Layout(format.name, n, k, format.block_size), weight_operands(format, (n, k), "input")
 
 
 def _sizes(in_features: int, out_features: int) -> dict[str, Any]:

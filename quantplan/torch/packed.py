@@ -9,17 +9,17 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from quantplan.core.op import Fields, Op
+from quantplan.core.operands import Operand
 from quantplan.interop import torch_private
 from quantplan.interop.allocation import torch_type
+from quantplan.interop.elements import ElementKind
 from quantplan.interop.torch_private import own_tensors
-from quantplan.planning.weights import weight_operands
 from quantplan.runtime.errors import InvalidProblemError
 from quantplan.runtime.forking import lazy
 from quantplan.torch.base import KeepsBuffers, making_state, refuse_rounded
 from quantplan.torch.calls import call, is_watched
 from quantplan.torch.checkpoints import Layout
 from quantplan.torch.eager import Route
-from quantplan_kernels.formats.weights.format import WeightFormat
 
 
 class PackedLinear(KeepsBuffers):
@@ -33,19 +33,28 @@ class PackedLinear(KeepsBuffers):
     _op: ClassVar[Op]  # the GEMM, whose inputs are the activation and then the layer's tensors of the same names
     _checked: Tensor | None = None  # the `layout` that a call has found right
     _dtype = torch.float32  # what a dense layer in its place would have, for when there is no bias to tell
+    _types: Mapping[str, torch.dtype] = {"weight": torch.uint8, "absmax": torch.float32}  # for pickles that have none
     _transient = "_checked", "_eager"
 
     def __init__(
-        self, format: WeightFormat, n: int, k: int, bias: bool, device: Any, dtype: torch.dtype | None
+        self, layout: Layout, planes: Mapping[str, Operand | None], bias: bool, device: Any, dtype: torch.dtype | None
     ) -> None:
+        """A plane that is `None` is an optional one, which this layer does without."""
         super().__init__()
-        self.format, self.out_features, self.in_features, self.block_size = format.name, n, k, format.block_size
+        self.format, self.out_features, self.in_features, self.block_size = layout
         self._dtype = dtype or torch.get_default_dtype()
+        self._types = {name: torch_type(plane.element) for name, plane in planes.items() if plane}
         with making_state():
-            for name, plane in weight_operands(format, (n, k), "input").items():
-                self.register_buffer(name, torch.zeros(plane.shape, dtype=torch_type(plane.element), device=device))
-            self.register_buffer("layout", self._layout.stored(device))
-            self.register_parameter("bias", nn.Parameter(torch.zeros(n, dtype=dtype, device=device)) if bias else None)
+            for name, plane in planes.items():
+                self.register_buffer(name, plane and torch.zeros(plane.shape, dtype=self._types[name], device=device))
+            self.register_buffer("layout", layout.stored(device))
+            zeros = torch.zeros(self.out_features, dtype=dtype, device=device)
+            self.register_parameter("bias", nn.Parameter(zeros) if bias else None)
+
+    def settings(self) -> dict[str, Any]:
+        """The keywords, in plain values, that make an empty layer of this class which can load this one's state."""
+        sizes = {"in_features": self.in_features, "out_features": self.out_features, "bias": self.bias is not None}
+        return {**sizes, **self._format_fields()}
 
     def _format_fields(self) -> Fields:
         """The descriptors' fields that name the format."""
@@ -104,7 +113,7 @@ class PackedLinear(KeepsBuffers):
     def _eager(self) -> tuple[Route, frozenset[str]]:
         """The way for plain calls, and the tensors that it needs."""
         assert self._op.function
-        route = Route(self._op, self._fields(), partial(_check_types, self._layout))
+        route = Route(self._op, self._fields(), partial(_check_types, self._layout, self._types))
         return route, frozenset(["layout", *self._op.function.inputs[1:]])
 
     def _fields(self) -> Fields:
@@ -114,6 +123,12 @@ class PackedLinear(KeepsBuffers):
         assert self._op.function
         return {name: getattr(self, name) for name in self._op.function.inputs[1:]}
 
+    def _planes(self) -> dict[str, Tensor]:
+        return {name: plane for name in self._types if (plane := getattr(self, name, None)) is not None}
+
+    def _buffer_type(self, name: str, own: Tensor) -> torch.dtype:
+        return self._types.get(name, own.dtype)
+
     def _notes(self) -> dict[str, Tensor]:
         return {"layout": self._layout.stored("cpu")}
 
@@ -121,13 +136,17 @@ class PackedLinear(KeepsBuffers):
         self._dtype = fn(torch.empty(0, dtype=self._dtype, device=self.weight.device)).dtype
         return super()._apply(fn, recurse)
 
-    def _holding(self, bias: Tensor | None, **planes: Tensor) -> Self:
+    def _holding(self, bias: Tensor | None, **planes: Tensor | None) -> Self:
         """A layer that was made on the meta device, with these tensors as its own."""
         if bias is not None and bias.shape != (self.out_features,):
             raise InvalidProblemError(f"bias: expected shape ({self.out_features},), got {tuple(bias.shape)}")
-        device = planes["weight"].device
+        held = {name: plane for name, plane in planes.items() if plane is not None}
+        device = held["weight"].device
+        for name, own in self._planes().items():
+            if name in held and held[name].shape != own.shape:
+                raise InvalidProblemError(f"{name}: expected shape {tuple(own.shape)}, got {tuple(held[name].shape)}")
         with making_state():
-            state = {name: tensor.to(device) for name, tensor in (self._notes() | planes).items()}
+            state = {name: tensor.to(device) for name, tensor in (self._notes() | held).items()}
             self.load_state_dict(state, assign=True)
             if bias is not None:
                 trains = bias.requires_grad or not isinstance(bias, nn.Parameter)
@@ -138,26 +157,30 @@ class PackedLinear(KeepsBuffers):
         """Refuse, before anything of this layer is written, bytes that would only seem to fit."""
         if (layout := state.get(f"{prefix}layout")) is not None and not layout.is_meta:
             _refuse_another(f"{prefix}weight", self._layout, Layout.read(f"{prefix}layout", layout))
-        if (weight := state.get(f"{prefix}weight")) is not None and weight.dtype != torch.uint8:
-            raise InvalidProblemError(f"{prefix}weight: expected packed u8, got {weight.dtype}: load, and then swap")
+        if (weight := state.get(f"{prefix}weight")) is not None and weight.dtype != self._types["weight"]:
+            expected = ElementKind(self._types["weight"])
+            raise InvalidProblemError(
+                f"{prefix}weight: expected packed {expected}, got {weight.dtype}: load, and then swap"
+            )
         super()._load_from_state_dict(state, prefix, *others)
 
     def _check(self) -> None:
         """What loading a state dict refuses, for loaders that set the tensors themselves."""
-        _check_types(self._layout, self._tensors())
+        _check_types(self._layout, self._types, self._tensors())
         if is_dynamo_compiling():
             _check_layout(self.layout, *self._layout)
         elif self.layout is not self._checked and _check_layout(self.layout, *self._layout):
             self._checked = self.layout
 
 
-def _check_types(layout: Layout, tensors: Mapping[str, Any]) -> None:
+def _check_types(layout: Layout, types: Mapping[str, torch.dtype], tensors: Mapping[str, Any]) -> None:
     """A function would convert a scale that has been rounded, and be none the wiser."""
-    if (dtype := tensors["weight"].dtype) != torch.uint8:
-        raise InvalidProblemError(f"weight: expected {layout} as u8, got {dtype}: leave a tied layer dense")
-    for name, plane in tensors.items():
-        if name not in ("activation", "weight", "bias"):
-            refuse_rounded(name, plane)
+    if (dtype := tensors["weight"].dtype) != types["weight"]:
+        expected = ElementKind(types["weight"])
+        raise InvalidProblemError(f"weight: expected {layout} as {expected}, got {dtype}: leave a tied layer dense")
+    for name, dtype in types.items():
+        if (plane := tensors.get(name)) is not None:
+            refuse_rounded(name, plane, dtype)
 
 
 def _refuse_another(name: str, expected: Layout, stored: Layout) -> None:
