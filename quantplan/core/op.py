@@ -54,6 +54,7 @@ class Backward(NamedTuple):
     wanted: Collection[str]  # the inputs that need a gradient
     call: Callable[["Op", Mapping[str, Any], Fields], Any]  # another op's function
     zeros_like: Callable[[Any], Any]
+    scatter_add: Callable[[Any, Any], Any]  # adds each `x[..., j]` to column `index[..., j]` of zeros, if there is one
 
 
 class Gradient(NamedTuple):
@@ -80,6 +81,7 @@ class Function(NamedTuple):
     numbers: tuple[str, ...] = ()  # the inputs that a framework's op also takes as a Python number
     gradient: Gradient | None = None  # with none, results do not require one
     linear: bool = False  # as in a linear layer, results keep the first input's leading axes, and autocast applies
+    per_row: tuple[str, ...] = ()  # a linear function's other inputs that have something for each row of the first
 
 
 @dataclass(frozen=True, eq=False)

@@ -46,6 +46,8 @@ class MathPrecision(Term):
     BF16 = "bf16"
     F32 = "f32"
     F64 = "f64"
+    S8 = "s8"
+    FP8E4M3 = "fp8e4m3"
 
 
 class QuantizeKind(Term):

@@ -37,7 +37,13 @@ def gradients(ctx: Any, dy: Tensor, inputs: Sequence[str | None], call: Call) ->
 def _derive(ctx: Any, dy: Tensor, wanted: Any, call: Call) -> Any:
     op, fields, shapes, numbers, names = ctx.call
     saved = dict(zip(names, ctx.saved_tensors, strict=True), **numbers)
-    return op.function.gradient.of(Backward(dy, saved, fields, shapes, wanted, call, torch.zeros_like))
+    return op.function.gradient.of(Backward(dy, saved, fields, shapes, wanted, call, torch.zeros_like, _scatter_add))
+
+
+def _scatter_add(x: Tensor, index: Tensor) -> Tensor:
+    width = x.shape[-1]
+    inside = (index >= 0) & (index < width)
+    return torch.zeros_like(x).scatter_add(-1, (index * inside).long().expand(x.shape), x.where(inside, 0))
 
 
 def tangent(ctx: Any, tangents: Sequence[Tensor | None], call: Call) -> Any:

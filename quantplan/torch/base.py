@@ -56,7 +56,7 @@ class KeepsBuffers(nn.Module):
         return applied
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
-        """Floats load into wide floats, all else into its own type, and `assign=True` leaves each buffer as a copy would."""
+        """Only wide floats take another type, and `assign=True` leaves each buffer as a copy would."""
         fitted = {}
         for name, own in self.named_buffers(recurse=False):
             if isinstance(given := state.get(prefix + name), Tensor):

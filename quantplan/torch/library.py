@@ -56,7 +56,7 @@ def compute(op: Op, function: Function, operands: dict[str, Any], fields: Fields
 
 def autocast(device: str, activation: Tensor) -> Tensor:
     """A product's activation as `linear` would have it. The bias follows it, and the weight's scales do not."""
-    if torch.is_autocast_enabled(device) and activation.is_floating_point() and activation.dtype != torch.float64:
+    if torch.is_autocast_enabled(device) and activation.dtype in (torch.float16, torch.bfloat16, torch.float32):
         return activation.to(torch.get_autocast_dtype(device))
     return activation
 
@@ -126,7 +126,11 @@ def _batched(op: Op, function: Function, info: Any, axes: Sequence[int | None], 
     """A product with one weight takes the batch as more rows. Any other call is made for each sample."""
     run = partial(getattr(ops, op.name).default, **fields)
     first, *others = tensors
-    if function.linear and all(axis is None for axis in axes[1:]) and first.dim() > 1 and fields.get("m") is None:
+    by_row = any(
+        one is not None for name, one in zip(function.inputs, tensors, strict=True) if name in function.per_row
+    )
+    one_weight = function.linear and not by_row and all(axis is None for axis in axes[1:])
+    if one_weight and first.dim() > 1 and fields.get("m") is None:
         return run(first.movedim(axes[0], 0), *others), 0
     samples = [
         run(*(one if axis is None else one.select(axis, index) for one, axis in zip(tensors, axes, strict=True)))

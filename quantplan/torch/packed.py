@@ -1,6 +1,6 @@
 """What every linear layer on a packed weight does, whatever the format."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, ClassVar, Self
 
@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from quantplan.core.op import Fields, Op
+from quantplan.core.op import Backward, Fields, Like, Op
 from quantplan.core.operands import Operand
+from quantplan.core.plan import Descriptor
 from quantplan.interop import torch_private
 from quantplan.interop.allocation import torch_type
 from quantplan.interop.elements import ElementKind
@@ -115,6 +116,21 @@ class PackedLinear(KeepsBuffers):
         assert self._op.function
         route = Route(self._op, self._fields(), partial(_check_types, self._layout, self._types))
         return route, frozenset(["layout", *self._op.function.inputs[1:]])
+
+    def _descriptors(self, tokens: int, dtype: torch.dtype) -> Iterator[Descriptor[Any]]:
+        """Of all that it calls for up to so many tokens, forward and backward."""
+        op, fields, tensors = self._op, self._fields(), self._tensors()
+        assert op.function
+        assert op.function.gradient
+        x, dy = (Like((tokens, width), dtype) for width in (self.in_features, self.out_features))
+        calls: list[tuple[Op, Mapping[str, Any], Fields]] = [(op, {"activation": x, **tensors}, fields)]
+        saved, shapes = {name: tensors[name] for name in op.function.gradient.saves(fields)}, {"activation": x.shape}
+        backward = Backward(dy, saved, fields, shapes, shapes, lambda *call: calls.append(call), Like.of, lambda *_: x)
+        op.function.gradient.of(backward)
+        for op, operands, fields in calls:
+            assert op.function
+            likes = (Like.of(operands.get(name)) for name in op.function.inputs)
+            yield op.descriptor(**op.function.infer(fields, *likes), variable_m=True)
 
     def _fields(self) -> Fields:
         return {"n": self.out_features, "k": self.in_features, **self._format_fields()}
