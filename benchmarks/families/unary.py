@@ -137,6 +137,27 @@ def gated_case(
     return Case(f"{kind}{' backward' * backward} {element}{label}", desc, formula, agrees=close, **options)
 
 
+def clamped_case(gate: str, element: str, backward: bool, shape: tuple[int, int], **options: Any) -> Case:
+    descriptor = qp.GatedActivationBackwardDescriptor if backward else qp.GatedActivationDescriptor
+    desc = descriptor(kind="swiglu_clamped", element=element, shape=shape, gate=gate)
+
+    def formula(x: torch.Tensor, dy: torch.Tensor | None = None) -> Tensors:
+        b, a = (x[..., ::2], x[..., 1::2]) if gate == "even" else x.chunk(2, -1)
+        up, capped = a.float().clamp(-desc.limit, desc.limit) + 1, b.float().clamp(max=desc.limit)
+        swish = capped * torch.sigmoid(desc.alpha * capped)
+        if dy is None:
+            return {"y": (up * swish).to(x.dtype)}
+        halves = [
+            aten.silu_backward(dy * up, desc.alpha * capped) * (b <= desc.limit),
+            dy * swish * (a.abs() <= desc.limit),
+        ]
+        return {"dx": (torch.stack(halves, -1).flatten(-2) if gate == "even" else torch.cat(halves, -1)).to(x.dtype)}
+
+    return Case(
+        f"swiglu_clamped{' backward' * backward} {element}, gate {gate}", desc, formula, agrees=close, **options
+    )
+
+
 def gpu_cases() -> Iterator[Case]:
     headline = {"target": FULL, "peer_margins": {"any": 1.03}}
     other = {"target": None, "peer_margins": {"eager": 1.05}, "compiled": False}
@@ -147,6 +168,8 @@ def gpu_cases() -> Iterator[Case]:
                 yield unary_case(kind, element, backward, GPU_SHAPE, **headline)
             for kind in GATES:
                 yield gated_case(kind, element, backward, GPU_SHAPE, **headline)
+            for gate in ("even", "first"):
+                yield clamped_case(gate, element, backward, GPU_SHAPE, **headline)
             yield gated_case("swiglu", element, backward, (GPU_SHAPE[0], 2 * 4099), **awkward)
     for kind in qp.UnaryKind:
         for backward in (False, True) if kind in BACKWARD else (False,):
@@ -163,6 +186,7 @@ def cpu_cases() -> Iterator[Case]:
             yield unary_case(kind, element, True, CPU_SHAPE, **level)
         for backward in (False, True):
             yield gated_case("swiglu", element, backward, CPU_SHAPE, **level)
+            yield clamped_case("even", element, backward, CPU_SHAPE, **level)
         yield gated_case("swiglu", element, False, (CPU_SHAPE[0], 2 * 2051), ", halves of 2051", **level)
 
 

@@ -7,7 +7,7 @@ from quantplan.core.names import UnaryKindLike
 from quantplan.core.sku import PlanPreference
 from quantplan.functional.calls import TensorFields, call
 from quantplan.ops import gated
-from quantplan.ops.gated import GatedKindLike
+from quantplan.ops.gated import GatedKindLike, GatePlace
 from quantplan.ops.unary import UNARY
 
 
@@ -19,6 +19,9 @@ class UnaryFields(TensorFields, total=False):
 class GatedFields(TensorFields, total=False):
     kind: Required[GatedKindLike]
     axis: int
+    gate: GatePlace
+    alpha: float | None
+    limit: float | None
 
 
 def unary(x: Any, *, out: Any = None, preference: PlanPreference | None = None, **fields: Unpack[UnaryFields]) -> Any:
@@ -29,5 +32,5 @@ def unary(x: Any, *, out: Any = None, preference: PlanPreference | None = None, 
 def gated_activation(
     x: Any, *, out: Any = None, preference: PlanPreference | None = None, **fields: Unpack[GatedFields]
 ) -> Any:
-    """`a * g(b)`, for the halves `a` and `b` of `x` along `axis`."""
+    """`a * g(b)`, for the halves `a` and `b` of `x` along `axis`. `gate` says where `b` lies."""
     return call(gated.GATED_ACTIVATION, {"x": x}, fields, out, preference)["y"]

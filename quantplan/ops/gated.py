@@ -3,40 +3,46 @@
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from math import prod
-from typing import Any, Literal, NamedTuple, Self, TypeAlias
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeAlias
 
-from pydantic import model_validator
+from pydantic import ConfigDict, Field, model_validator
 
+from quantplan.core import scalars
 from quantplan.core.accepts import Accepts
 from quantplan.core.op import NO_SECOND_DERIVATIVE, Backward, Fields, Function, Gradient, Op, Probes, every
 from quantplan.core.operands import Operand
 from quantplan.core.plan import Descriptor, Plan
-from quantplan.core.schema import FloatElement, Integer, Model, Shape
+from quantplan.core.schema import AnyCase, FloatElement, Integer, Model, Shape, Since
 from quantplan.core.selection import Candidate, Program, SelectContext
 from quantplan.core.vocabulary import ArchSku, BackendKind, OpCategory, Term
-from quantplan.interop.elements import TRAITS, ElementKind
+from quantplan.interop.elements import TRAITS, ElementKind, arithmetic_of
 from quantplan.ops.unary import guarantee
 from quantplan.planning import flat
-from quantplan.planning.jobs import Job, KernelOp
+from quantplan.planning.jobs import Job, KernelOp, words
 from quantplan.planning.quantization import IN_PLACE
-from quantplan.runtime.launch import divisor
+from quantplan.runtime.launch import Constants, divisor
+from quantplan_kernels.formulas.activations import ALPHA_RANGE
 from quantplan_kernels.formulas.unary import GATES, Bound
 
 
 class GatedActivationKind(Term):
-    """The gate `g`: sigmoid, relu, silu or gelu."""
+    """The gate `g`: sigmoid, relu, silu or gelu; or gpt-oss's SwiGLU, which clamps both halves."""
 
     GLU = "glu"
     REGLU = "reglu"
     SWIGLU = "swiglu"
     GEGLU = "geglu"
+    SWIGLU_CLAMPED = "swiglu_clamped"
 
 
-GatedKindLike: TypeAlias = GatedActivationKind | Literal["glu", "reglu", "swiglu", "geglu"]
+GatedKindLike: TypeAlias = GatedActivationKind | Literal["glu", "reglu", "swiglu", "geglu", "swiglu_clamped"]
+GatePlace: TypeAlias = Literal["second", "first", "even"]
 
 
 class GatedActivation(Model):
     """A gate, and a tensor `x` whose halves along `axis` are `a` and `b`."""
+
+    model_config = ConfigDict(ser_json_inf_nan="constants")
 
     kind: Accepts[GatedKindLike, GatedActivationKind]
     """The gate `g`."""
@@ -46,6 +52,12 @@ class GatedActivation(Model):
     """That of `x`."""
     axis: Integer = -1
     """The axis that is split. It must be even."""
+    gate: Annotated[GatePlace, AnyCase, Since("0.2")] = "second"
+    """Where `b` lies along `axis`: in the second half, in the first, or at the even indices."""
+    alpha: Annotated[float | None, Field(ge=ALPHA_RANGE[0], le=ALPHA_RANGE[1]), Since("0.2")] = None
+    """For `swiglu_clamped`, whose gate is `b * sigmoid(alpha * b)`. By default 1.702."""
+    limit: Annotated[float | None, Field(gt=0), Since("0.2")] = None
+    """For `swiglu_clamped`: `b` is kept below it, and `a` within ± it before 1 is added. By default 7."""
 
     @model_validator(mode="after")
     def _check_axis(self) -> Self:
@@ -53,6 +65,16 @@ class GatedActivation(Model):
             raise ValueError(f"shape {self.shape} has no axis {self.axis}")
         if self.shape[self.axis] % 2:
             raise ValueError(f"axis {self.axis} of shape {self.shape} is split in halves, so it must be even")
+        return self
+
+    @model_validator(mode="after")
+    def _check_parameters(self) -> Self:
+        defaults = {one.name: one.default for one in GATES[self.kind].parameters}
+        for name in ("alpha", "limit"):
+            if value := defaults.get(name):
+                self._default(name, float(value))
+            elif getattr(self, name) is not None:
+                raise ValueError(f"{self.kind} does not use {name}")
         return self
 
 
@@ -92,40 +114,68 @@ def _half_shape(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
 
 
 class _Problem(NamedTuple):
-    walk: flat.FlatProblem  # over one half
+    kind: GatedActivationKind
+    element: ElementKind
+    backward: bool
+    arch: ArchSku
+    elements: int  # of one half
     width: int  # the halves take turns in memory, this many elements at a time
+    gate_first: bool
+    parameters: Constants
 
 
 @cache
-def _kernel(kind: GatedActivationKind, element: ElementKind, backward: bool, arch: ArchSku) -> tuple[KernelOp, Job]:
+def _kernel(
+    kind: GatedActivationKind, element: ElementKind, backward: bool, arch: ArchSku, gate_first: bool, paired: bool
+) -> tuple[KernelOp, Job]:
     row, halves = GATES[kind], {"a": "x", "b": "x"}
     name, bound, operations, operands = kind.value, row.forward_bound, 2, halves | {"y": "y"}
     if backward:
         name, bound, operations = f"{kind}_backward", Bound(*map(max, bound, row.gradient_bound)), 5
         operands = halves | {"da": "dx", "db": "dx", "dy": "dy"}
-    op = KernelOp(name, element, None, arch, guarantee(bound, element), (), operations, OpCategory.GATED_ACTIVATION)
+    details, bits = ("gate_first",) * gate_first, TRAITS[element].bits
+    op = KernelOp(
+        name, element, None, arch, guarantee(bound, element), details, operations, OpCategory.GATED_ACTIVATION
+    )
     options = {"kind": kind.value, "element": element.value, "backward": backward}
-    return op, Job("unary.gating", options, operands, TRAITS[element].bits)
+    if paired:
+        return op, Job("unary.paired_gating", options, words(*dict.fromkeys(operands.values())), bits)
+    return op, Job("unary.gating", options | ({"gate": "first"} if gate_first else {}), operands, bits)
 
 
-def _tiling(variant: str, walk: flat.FlatProblem) -> flat.Tiling:
-    if variant == "vectors":  # with more steps, a gradient takes 160 registers
-        return flat.vector_tiling(walk.op.arch, walk.job.read_bits)._replace(steps=1)
-    return flat.Tiling(8) if walk.op.arch is ArchSku.CPU else flat.Tiling(1, 128, 8)
+def _tiling(variant: str, problem: _Problem) -> flat.Tiling:
+    if variant == "ragged":
+        return flat.Tiling(8) if problem.arch is ArchSku.CPU else flat.Tiling(1, 128, 8)
+    tiling = flat.vector_tiling(problem.arch, TRAITS[problem.element].bits)
+    if variant == "pairs" and problem.backward and tiling.lanes > 2:  # a thread's two neighbouring stores would be slow
+        return tiling._replace(lanes=tiling.lanes // 2, steps=2)
+    return tiling._replace(steps=1)  # with more steps, a gradient takes 160 registers
 
 
 def _objection(variant: str, problem: _Problem) -> str | None:
-    if variant == "vectors" and problem.width % (lanes := _tiling(variant, problem.walk).lanes):
+    if variant == "vectors" and problem.width % (lanes := _tiling(variant, problem).lanes):
         return f"a half's run of {problem.width} elements is not whole vectors of {lanes}"
+    if variant == "pairs" and not (problem.gate_first and problem.width == 1):
+        return "the gates are not every other element"
     return None
 
 
 def _build(variant: str, problem: _Problem) -> Program:
-    ragged = variant == "ragged" and problem.walk.op.arch is ArchSku.CPU
-    return flat.program(problem.walk, variant, _tiling(variant, problem.walk), ragged=ragged)
+    kind, element, backward, arch, elements, width, gate_first, parameters = problem
+    op, job = _kernel(kind, element, backward, arch, gate_first, variant == "pairs")
+    walk, tiling = partial(flat.FlatProblem, op, job, elements), _tiling(variant, problem)
+    if variant == "pairs":
+        return flat.program(walk(parameters), variant, tiling)
+    gaps = {f"{name}_gap": width for name, whole in job.operands.items() if whole in ("x", "dx")}
+    constants = {"width": divisor(width or 1), **gaps, **parameters}
+    return flat.program(walk(constants), variant, tiling, ragged=variant == "ragged" and arch is ArchSku.CPU)
 
 
-_METHODS = {"vectors": "no vector passes the end of a run", "ragged": "runs of any length"}
+_METHODS = {
+    "vectors": "no vector passes the end of a run",
+    "pairs": "neighbours are parted in registers",
+    "ragged": "runs of any length",
+}
 _CANDIDATES = tuple(
     Candidate(variant, backend, method, partial(_objection, variant), partial(_build, variant))
     for backend in (BackendKind.CUDA, BackendKind.CPU)
@@ -151,13 +201,16 @@ def _operands(desc: GatedActivation) -> dict[str, Operand]:
 
 def _make_problem(desc: GatedActivation, context: SelectContext) -> _Problem:
     half, backward = _half_shape(desc.shape, desc.axis), isinstance(desc, GatedActivationBackwardDescriptor)
-    (op, job), width = _kernel(desc.kind, desc.element, backward, context.arch()), prod(half[desc.axis :])
-    gaps = {f"{name}_gap": width for name, whole in job.operands.items() if whole in ("x", "dx")}
-    return _Problem(flat.FlatProblem(op, job, prod(half), {"width": divisor(width or 1), **gaps}), width)
+    width = prod(half[desc.axis :][desc.gate == "even" :])
+    values = (getattr(desc, one.name) for one in GATES[desc.kind].parameters)
+    parameters = {f"parameter{i}": scalars.bits(value, arithmetic_of(desc.element)) for i, value in enumerate(values)}
+    gate_first = desc.gate != "second"
+    return _Problem(desc.kind, desc.element, backward, context.arch(), prod(half), width, gate_first, parameters)
 
 
 def _define(name: str, plan: type[Any], function: Function) -> Op:
-    probes = [Probes(every(kind=GatedActivationKind), [{"shape": (37, 192)}])]
+    settings = every(kind=GatedActivationKind, gate=("second", "first", "even"))
+    probes = [Probes(settings, [{"shape": (37, 192)}])]
     return Op(name, plan, _operands, _make_problem, lambda desc: _CANDIDATES, lambda *_: probes, function)
 
 

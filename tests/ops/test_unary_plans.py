@@ -14,7 +14,8 @@ from tests.support.ptx import checked_ptx
 from tests.support.unary_samples import OPS, PARAMS
 
 MAY_CANCEL = {"lgamma", "gelu", "gelu_tanh", "geglu"} | {
-    f"{kind}_backward" for kind in ("gelu", "gelu_tanh", "silu", "mish", "erf", "erfc", "geglu", "swiglu")
+    f"{kind}_backward"
+    for kind in ("gelu", "gelu_tanh", "silu", "mish", "erf", "erfc", "geglu", "swiglu", "swiglu_clamped")
 }
 
 
@@ -92,6 +93,28 @@ def test_senseless_axes(shape, axis, message):
         qp.GatedActivationDescriptor(kind="glu", element="f32", shape=shape, axis=axis)
 
 
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"kind": "swiglu", "alpha": 1.702}, "swiglu does not use alpha"),
+        ({"kind": "glu", "limit": 7}, "glu does not use limit"),
+        ({"gate": "odd"}, "'second', 'first' or 'even'"),
+        *(({"alpha": alpha}, "alpha") for alpha in (0, -1, 1001, np.nan)),
+        *(({"limit": limit}, "limit") for limit in (0, -7, np.nan)),
+    ],
+)
+def test_senseless_gates(fields, message):
+    with pytest.raises(ValidationError, match=message):
+        qp.GatedActivationDescriptor(**{"kind": "swiglu_clamped", "element": "f32", "shape": (4,), **fields})
+
+
+def test_a_clamped_gate_is_saved_with_its_defaults_or_with_no_limit():
+    usual = describe("swiglu_clamped", False, "f32")
+    assert (usual.gate, usual.alpha, usual.limit) == ("second", 1.702, 7)
+    endless = usual.model_copy(update={"limit": np.inf, "gate": "Even"})
+    assert qp.read_descriptor(endless.model_dump_json()) == endless
+
+
 @pytest.mark.parametrize("kind", ["sign", "step", "floor", "ceil", "round", "trunc", "frac", "lgamma"])
 def test_a_kind_with_no_gradient_says_so(kind):
     with pytest.raises(qp.UnsupportedError, match=f"{kind} has no gradient"):
@@ -128,3 +151,9 @@ def test_unary_ptx(kind, backward, element, sm):
 def test_gated_ptx(case):
     (text,) = checked_ptx(describe(**case), None, 90)
     assert ("ex2.approx" in text) == (case["element"] == "bf16")
+
+
+@pytest.mark.parametrize("case", pairwise(gate=["first", "even"], backward=[False, True], element=["bf16", "f64"]))
+def test_clamped_ptx(case):
+    desc = describe("swiglu_clamped", case["backward"], case["element"]).model_copy(update={"gate": case["gate"]})
+    checked_ptx(desc, None, 80 if case["backward"] else 90)

@@ -3,10 +3,11 @@
 from math import pi, sqrt
 
 from quantplan_kernels.dsl.lanes import Lanes, Value
-from quantplan_kernels.dsl.primitives import absolute, fma, where
-from quantplan_kernels.math.arithmetic import limit, ratio
+from quantplan_kernels.dsl.primitives import absolute, fma, maximum, minimum, where
+from quantplan_kernels.math.arithmetic import limit, ratio, times_sign
 from quantplan_kernels.math.exponential import exp, expm1, quick_exp, sigmoid
 from quantplan_kernels.math.logarithm import finite_log1p
+from quantplan_kernels.math.precision import is_approximate
 
 _SELU_SCALE = 1.0507009873554804934193349852946
 _SELU_DEPTH = 1.7580993408473768599402175208123  # the scale times alpha
@@ -15,6 +16,9 @@ _GELU_LINEAR = 2 * sqrt(2 / pi)  # (1 + tanh(u)) / 2 is sigmoid(2 u), which does
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 _SETTLED = 1000  # beyond this every sigmoid is 0 or 1, even in f64. Stopping there avoids infinity times 0
 _MISH_SETTLED = 22
+
+ALPHA_RANGE = 0.001, 1000  # with a smaller one, a large `x` would show what its sigmoid loses to underflow
+_SWISH_SETTLED = _SETTLED / ALPHA_RANGE[0]
 
 
 def relu(x: Lanes) -> Lanes:
@@ -74,8 +78,8 @@ def softsign(x: Lanes) -> Lanes:
     return ratio(x, 1 + absolute(x))
 
 
-def _sigmoid_and_slope(x: Lanes) -> tuple[Lanes, Lanes]:
-    small = quick_exp(-absolute(x))
+def _sigmoid_and_slope(x: Lanes, correction: Lanes | None = None) -> tuple[Lanes, Lanes]:
+    small = quick_exp(-absolute(x), None if correction is None else times_sign(-correction, x))
     upper = ratio(1, 1 + small)
     lower = small * upper
     return where(x < 0, lower, upper), lower * upper
@@ -92,6 +96,30 @@ def silu(x: Lanes) -> Lanes:
 def silu_slope(x: Lanes) -> Lanes:
     value, slope = _sigmoid_and_slope(x)
     return fma(limit(x, -_SETTLED, _SETTLED), slope, value)
+
+
+def _swish_argument(x: Lanes, alpha: Lanes) -> tuple[Lanes, Lanes | None]:
+    """`alpha x`, and what its rounding lost where that counts: it would cost 60 ulp in the tail."""
+    x = limit(x, -_SWISH_SETTLED, _SWISH_SETTLED)
+    product = x * alpha
+    return product, None if is_approximate() else fma(x, alpha, -product)
+
+
+def capped_swish(x: Lanes, alpha: Lanes, cap: Lanes) -> Lanes:
+    """`x sigmoid(alpha x)`, with `x` at most `cap`."""
+    x = limit(minimum(cap, x), low=-_SWISH_SETTLED)
+    share = sigmoid(x * alpha) if is_approximate() else _sigmoid_and_slope(*_swish_argument(x, alpha))[0]
+    return x * share
+
+
+def capped_swish_gradient(dy: Lanes, x: Lanes, alpha: Lanes, cap: Lanes) -> Lanes:
+    product, correction = _swish_argument(x, alpha)
+    value, slope = _sigmoid_and_slope(product, correction)
+    return where(x <= cap, dy * fma(product, slope, value), 0)
+
+
+def clamped_plus_one(x: Lanes, cap: Lanes) -> Lanes:
+    return maximum(-cap, minimum(cap, x)) + 1
 
 
 def gelu_tanh(x: Lanes) -> Lanes:

@@ -165,6 +165,28 @@ GATES = {
     "reglu": KINDS["relu"],
     "swiglu": KINDS["silu"],
     "geglu": KINDS["gelu"],
+    "swiglu_clamped": Kind(
+        activations.capped_swish,
+        Bound(6),
+        activations.capped_swish_gradient,
+        Bound(8, 3),
+        parameters=(Parameter("alpha", 1.702), Parameter("limit", 7)),
+    ),
+}
+
+
+class Up(NamedTuple):
+    """What a gated kind does to the half that is not the gate. The kind's bounds allow for it."""
+
+    forward: Formula = lambda a: a  # of `a` and the kind's parameters
+    gradient: Formula = lambda dy, a: dy
+
+
+UPS = {
+    "swiglu_clamped": Up(
+        lambda a, _, limit: activations.clamped_plus_one(a, limit),
+        lambda dy, a, _, limit: where(absolute(a) <= limit, dy, 0),
+    )
 }
 
 

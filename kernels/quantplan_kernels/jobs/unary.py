@@ -1,12 +1,14 @@
 """The jobs of the unary and the gated ops."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from math import inf
+from typing import Any
 
-from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, i64, u64
+from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, i64, interleave, u64
 from quantplan_kernels.dsl.primitives import absolute, branch, lane_numbers, where
 from quantplan_kernels.formats.numbers import FORMATS
-from quantplan_kernels.formulas.unary import GATES, KINDS, Formula, at_precision
+from quantplan_kernels.formulas.unary import GATES, KINDS, UPS, Formula, Up, at_precision
 from quantplan_kernels.jobs.elementwise import Elementwise, Parameters
 from quantplan_kernels.jobs.tensors import GappedTensor, Tensor
 from quantplan_kernels.math.division import divide
@@ -37,7 +39,30 @@ class RaggedTensor(GappedTensor):
         return divide(index.to(u64), p.width)[1].to(i64) + lanes <= p.width.value  # type: ignore[no-any-return]
 
 
-def _job(formula: Formula, element: str, parameters: int, inputs: list[Tensor], outputs: list[Tensor]) -> Elementwise:
+class PairedTensor(Tensor):
+    """Each index stands for two neighbours. A lone pair is moved element by element, as it may have any alignment."""
+
+    def address(self, p: Arguments, index: Lanes) -> Lanes:
+        return super().address(p, index * 2)
+
+    def misalignment(self, p: Arguments, lanes: int) -> Lanes:
+        return super().misalignment(p, 2 * lanes)
+
+    def load(self, p: Arguments, index: Lanes, lanes: int = 1) -> Lanes:
+        if lanes > 1:
+            return super().load(p, index, 2 * lanes)
+        return Tensor(self.name, self.format).load(p, index * 2 + lane_numbers(2, i64))
+
+    def store(self, p: Arguments, index: Lanes, raw: Lanes) -> None:
+        if len(raw) > 2:
+            super().store(p, index, raw)
+        else:
+            Tensor(self.name, self.format).store(p, index * 2 + lane_numbers(2, i64), raw)
+
+
+def _job(
+    formula: Formula, element: str, parameters: int, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+) -> Elementwise:
     arithmetic, precise = FORMATS[element].arithmetic, at_precision(formula, SIGNIFICAND_BITS[element])
     context = Parameters(parameters, arithmetic)
     return Elementwise(lambda given, *values: precise(*values, *given), context, inputs, outputs, arithmetic)
@@ -51,17 +76,38 @@ def mapping(kind: str, element: str, backward: bool) -> Elementwise:
     return _job(formula, element, len(row.parameters), inputs, [output])
 
 
-def gating(kind: str, element: str, backward: bool, ragged: bool) -> Elementwise:
+def _gated_formula(kind: str, backward: bool) -> Formula:
+    """Of `a`, `b` and the parameters. The backward one takes `dy` first, and gives `da` and `db`."""
+    gate, up = GATES[kind], UPS.get(kind, Up())
+
+    def gradients(dy: Lanes, a: Lanes, b: Lanes, *given: Lanes) -> Any:
+        assert gate.gradient is not None
+        factor = up.forward(a, *given)
+        both = dy * factor
+        overflows = (absolute(both) == inf) & (absolute(factor) < inf)  # a small slope may yet bring it back into range
+        da = up.gradient(dy * gate.forward(b, *given), a, *given)
+        return da, gate.gradient(where(overflows, dy, both), b, *given) * where(overflows, factor, 1)
+
+    return gradients if backward else lambda a, b, *given: up.forward(a, *given) * gate.forward(b, *given)
+
+
+def gating(kind: str, element: str, backward: bool, ragged: bool, gate: str = "second") -> Elementwise:
     """`a` and `b` are the halves of `x`: rows of `width` elements, which take turns. So are `da` and `db` of `dx`."""
-    row, data, half = GATES[kind], FORMATS[element], RaggedTensor if ragged else GappedTensor
-    a, b, da, db = (half(name, data, after_gap=name.endswith("b")) for name in ("a", "b", "da", "db"))
-    if not backward:
-        return _job(lambda a, b: a * row.forward(b), element, 0, [a, b], [Tensor("y", data)])
+    data, half, later = FORMATS[element], RaggedTensor if ragged else GappedTensor, "b" if gate == "second" else "a"
+    a, b, da, db = (half(name, data, after_gap=name.endswith(later)) for name in ("a", "b", "da", "db"))
+    inputs, outputs = ([Tensor("dy", data), a, b], [da, db]) if backward else ([a, b], [Tensor("y", data)])
+    return _job(_gated_formula(kind, backward), element, len(GATES[kind].parameters), inputs, outputs)
 
-    def gradients(dy: Lanes, a: Lanes, b: Lanes) -> tuple[Lanes, Lanes]:
-        assert row.gradient is not None
-        both = dy * a
-        overflows = (absolute(both) == inf) & (absolute(a) < inf)  # a small slope may yet bring it back into range
-        return dy * row.forward(b), row.gradient(where(overflows, dy, both), b) * where(overflows, a, 1)
 
-    return _job(gradients, element, 0, [Tensor("dy", data), a, b], [da, db])  # type: ignore[arg-type]
+def paired_gating(kind: str, element: str, backward: bool) -> Elementwise:
+    """Each `b` lies just before its `a`, so the halves are parted in registers."""
+    data, formula, parameters = FORMATS[element], _gated_formula(kind, backward), len(GATES[kind].parameters)
+    x, dx = PairedTensor("x", data), PairedTensor("dx", data)
+
+    def gradients(dy: Lanes, x: Lanes, *given: Lanes) -> Lanes:
+        da, db = formula(dy, x[1::2], x[::2], *given)
+        return interleave(db, da)
+
+    if backward:
+        return _job(gradients, element, parameters, [Tensor("dy", data), x], [dx])
+    return _job(lambda x, *given: formula(x[1::2], x[::2], *given), element, parameters, [x], [Tensor("y", data)])
