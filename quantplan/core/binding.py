@@ -45,7 +45,8 @@ class Binder:
         self._readers = {name: partial(_number, name, operand) for name, operand in operands.items()}
         self._usual_forms = [(o.shape, TRAITS[o.element].dtype.name, self._place, None, True) for o in self._operands]
         self._address_masks = [TRAITS[operand.element].dtype.itemsize - 1 for operand in self._operands]
-        self._gap_words = [len(operands) + i for i, operand in enumerate(self._operands) if operand._rules.row_gaps]
+        rules = enumerate((operand._rules for operand in self._operands), len(operands))
+        self._gap_words = [word for word, one in rules if one.row_gaps or one.narrower]
         self._with_gaps = lru_cache(maxsize=8)(self._spans_and_distances)
         self._shortcuts: list[Shortcut] = []
         self.latest: Shortcut = lambda args, workspace=None: None
@@ -163,7 +164,8 @@ class Binder:
         first, second = self._word_of[a], self._word_of[b]
         output, other, at, other_at = self._operands[first], self._operands[second], words[first], words[second]
         allowed = other.role == "input" and output._rules.in_place and other._rules.in_place
-        if at and other_at and not (allowed and at == other_at and output.nbytes == other.nbytes):
+        same_gaps = words[len(self._names) + first] == words[len(self._names) + second]
+        if at and other_at and not (allowed and at == other_at and output.nbytes == other.nbytes and same_gaps):
             place = b + " or exactly in its place" * allowed
             raise InvalidProblemError(f"{a}: expected to lie apart from {place}, got an overlap")
 

@@ -82,6 +82,7 @@ class Function(NamedTuple):
     gradient: Gradient | None = None  # with none, results do not require one
     linear: bool = False  # as in a linear layer, results keep the first input's leading axes, and autocast applies
     per_row: tuple[str, ...] = ()  # a linear function's other inputs that have something for each row of the first
+    added: tuple[str, ...] = ()  # optional inputs that came after the op's release, and so are not in its torch schema
 
 
 @dataclass(frozen=True, eq=False)

@@ -22,6 +22,7 @@ class OperandRules(NamedTuple):
     any_rows: bool = False  # the axes before the last count only by their product
     row_gaps: bool = False  # rows of the last axis may lie any fixed distance apart
     other_dtype: str | None = None  # a second name for the same bytes
+    narrower: ElementKind | None = None  # it may be of this type instead, which kernels are told by a value word of 1
     in_place: bool = False  # an output may be exactly an input, if both have this
     number: Callable[[Any], int] | None = None  # it may be a Python number, which this checks and turns into bits
     absent: int = 0  # the bits that stand in for an optional argument
@@ -61,17 +62,23 @@ class Operand:
 
 
 def span(operand: Operand, gap: int) -> int:
-    """The bytes from the first element to the last, with `gap` elements after each row."""
+    """The bytes from the first element to the last, given what `check` returned."""
+    if gap and operand._rules.narrower:
+        return prod(operand.shape) * TRAITS[operand._rules.narrower].dtype.itemsize
     return operand.nbytes + gap * (prod(operand.shape[:-1]) - 1) * TRAITS[operand.element].dtype.itemsize
 
 
 def check(name: str, operand: Operand, place: int, address: int, form: Form, owner: object) -> int:
     """Raise the error that an array deserves as the argument `name` of a plan on `place`, or return its row gap."""
     dtype, rules = TRAITS[operand.element].dtype, operand._rules
+    if rules.narrower and form.dtype == TRAITS[rules.narrower].dtype.name:
+        narrow = Operand(operand.shape, rules.narrower, operand.role, False, rules._replace(narrower=None))
+        return check(name, narrow, place, address, form, owner) + 1
     if form.place != place:
         raise InvalidProblemError(f"{name}: expected an array on {_place_name(place)}, got {_place_name(form.place)}")
     if form.dtype not in (dtype.name, rules.other_dtype):
-        raise InvalidProblemError(f"{name}: expected {operand.element} ({dtype.name}), got {form.dtype}")
+        other = f" or {rules.narrower}" if rules.narrower else ""
+        raise InvalidProblemError(f"{name}: expected {operand.element} ({dtype.name}){other}, got {form.dtype}")
     if rules.any_shape:
         if (size := prod(form.shape) * dtype.itemsize) != operand.nbytes:
             raise InvalidProblemError(f"{name}: expected {operand.nbytes} bytes, got {size}")

@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from quantplan.core.schema import Model
+from quantplan.core.schema import Model, Since
 from quantplan.interop.elements import fold
 from quantplan.runtime.errors import InvalidProblemError
 
@@ -32,7 +32,10 @@ class Saved(Model):
 
     @model_serializer(mode="wrap")
     def _add_header(self, fields: SerializerFunctionWrapHandler, info: SerializationInfo) -> Any:
-        return ({"type": self._type_name(), "version": VERSION} if info.mode_is_json() else {}) | fields(self)
+        """A later field is left out at its default, so that the rest still fits older releases and sibling types."""
+        later = {name: one for name, one in type(self).model_fields.items() if Since in map(type, one.metadata)}
+        own = {name: one for name, one in fields(self).items() if name not in later or one != later[name].default}
+        return ({"type": self._type_name(), "version": VERSION} if info.mode_is_json() else {}) | own
 
     @model_validator(mode="before")
     @classmethod

@@ -61,6 +61,8 @@ def fitted(name: str, value: Any, plan: Plan[Any, Any], leading: Arrays) -> Any:
         raise InvalidProblemError(f"{name}: expected an array of the first operand's framework, got {type(value)}")
     if not arrays or operand.role == "output" or (operand._rules.row_gaps and has_dense_rows(value)):
         return value
+    if (narrower := operand._rules.narrower) and dtype_name(value.dtype) == TRAITS[narrower].dtype.name:
+        return arrays.dense(value, None)
     convertible = operand._rules.holds != "data" and _kindred(value.dtype, operand.element)
     return arrays.dense(value, operand.element if convertible else None)
 

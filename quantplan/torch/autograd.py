@@ -52,7 +52,9 @@ def tangent(ctx: Any, tangents: Sequence[Tensor | None], call: Call) -> Any:
     function, first = op.function, tangents[0]
     given = dict(zip(function.inputs, tangents, strict=True))
     if function.gradient.diagonal and first is not None:
-        return _derive(ctx, first, function.inputs[:1], call)[function.inputs[0]]
+        found = _derive(ctx, first, [name for name, one in given.items() if one is not None], call)
+        if len(found) == 1:  # or else a scale is learnt, whose tangent would be lost
+            return found[function.inputs[0]]
     if not function.linear:
         raise UnsupportedError(f"{op.name} has no forward-mode derivative: use grad, vjp or jacrev")
     constants = dict(zip(names, ctx.saved_tensors, strict=True))

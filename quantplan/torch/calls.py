@@ -57,17 +57,18 @@ class _Transformable(torch.autograd.Function):
 
     @staticmethod
     def forward(op: Any, whole: _Whole, *inputs: Any) -> Any:
-        return dispatch(op, dict(zip(op.function.inputs, inputs, strict=True)), whole.fields)
+        result = dispatch(op, dict(zip(op.function.inputs, inputs, strict=True)), whole.fields)
+        return tuple(result) if isinstance(result, list) else result
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         op, whole, *values = inputs
-        operands = dict(zip((*op.function.inputs, *op.function.results), (*values, output), strict=True))
+        operands = dict(zip((*op.function.inputs, op.function.results[0]), (*values, output), strict=True))
         ctx.inputs = op.function.inputs
         ctx.save_for_forward(*autograd.save(ctx, op, operands, whole.fields))
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:
+    def backward(ctx: Any, dy: Tensor, *others: Tensor) -> Any:
         return tuple(autograd.gradients(ctx, dy, (None, None, *ctx.inputs), call))
 
     @staticmethod
@@ -84,7 +85,8 @@ def warn_if_trained(name: str, scale: Any) -> None:
 @torch_private.run_while_compiling
 def _warn_of_constant(name: str) -> None:
     warnings.warn(
-        f"{name} requires grad, but is a constant here and will not train. To train it, pass ones in its place and "
-        "apply it yourself, as in fake_quantize(x / scale, 1.0) * scale. To keep it as it is, pass it detached",
+        f"{name} requires grad, but is a constant here and will not train. To train it, give fake_quantize "
+        "learnable=True, or pass ones in its place and apply it yourself, as in fake_quantize(x / scale, 1.0) * scale. "
+        "To keep it as it is, pass it detached",
         stacklevel=4,
     )

@@ -2,6 +2,8 @@
 
 An op takes its tensors in order, and the descriptor's fields as keywords. An operand that is given as a number comes
 as the keyword `<name>_value`. `Library.impl` costs a quarter of the host time of `custom_op`.
+
+A released schema cannot gain a tensor, so a call with an input that was added later goes to `<op>_with_<input>`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -29,13 +31,16 @@ ops: Any = torch.ops.quantplan
 _LIBRARY = torch.library.Library("quantplan", "DEF")
 _NUMBERS: dict[str, str] = {}  # the keyword for each operand that may be a number
 _NOT_TEXT: set[str] = set()  # the fields that are no string in a schema
+_RELEASED: dict[str, Function] = {}  # each op's function without its added inputs
 
 
 def dispatch(op: Op, operands: Mapping[str, Any], fields: Fields) -> Any:
     """Call the torch op, with the operands and fields put as its schema has them."""
     assert op.function
-    tensors, given = [], {}
-    for name in op.function.inputs:
+    function, tensors, given = op.function, [], {}
+    if function.added and all(operands.get(name) is None for name in function.added):
+        function = _RELEASED[op.name]
+    for name in function.inputs:
         value = operands.get(name)
         if name in _NUMBERS and not (value is None or isinstance(value, Tensor)):
             given[_NUMBERS[name]], value = _number(value), None
@@ -43,7 +48,11 @@ def dispatch(op: Op, operands: Mapping[str, Any], fields: Fields) -> Any:
     for name, value in fields.items():
         if value is not None:
             given[name] = _number(value) if name in _NOT_TEXT else _text(value)
-    return getattr(ops, op.name).default(*tensors, **given)
+    return getattr(ops, _name(op, function)).default(*tensors, **given)
+
+
+def _name(op: Op, function: Function) -> str:
+    return "_with_".join((op.name, *function.added))
 
 
 def compute(op: Op, function: Function, operands: dict[str, Any], fields: Fields) -> Any:
@@ -90,7 +99,7 @@ def _schema(op: Op, function: Function) -> str:
         *(f"Scalar? {_NUMBERS[name]}=None" for name in function.numbers),
         *(f"{kind}? {name}=None" for name, kind in types.items()),
     ]
-    return f"{op.name}({', '.join(arguments)}) -> Tensor{'[]' * (len(function.results) > 1)}"
+    return f"{_name(op, function)}({', '.join(arguments)}) -> Tensor{'[]' * (len(function.results) > 1)}"
 
 
 def _operands(function: Function, tensors: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
@@ -124,7 +133,7 @@ def _fake(op: Op, function: Function, /, *tensors: Any, **fields: Any) -> Any:
 
 def _batched(op: Op, function: Function, info: Any, axes: Sequence[int | None], /, *tensors: Any, **fields: Any) -> Any:
     """A product with one weight takes the batch as more rows. Any other call is made for each sample."""
-    run = partial(getattr(ops, op.name).default, **fields)
+    run = partial(getattr(ops, _name(op, function)).default, **fields)
     first, *others = tensors
     by_row = any(
         one is not None for name, one in zip(function.inputs, tensors, strict=True) if name in function.per_row
@@ -159,24 +168,33 @@ def _differentiate(op: Op, function: Function) -> None:
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
         return tuple(autograd.gradients(ctx, dy, function.inputs, dispatch))
 
-    torch.library.register_autograd(f"quantplan::{op.name}", backward, setup_context=save, lib=_LIBRARY)
+    torch.library.register_autograd(f"quantplan::{_name(op, function)}", backward, setup_context=save, lib=_LIBRARY)
 
 
 def _define(op: Op, function: Function) -> None:
+    name = _name(op, function)
     _LIBRARY.define(_schema(op, function), tags=torch.Tag.pt2_compliant_tag)
-    _LIBRARY.impl(op.name, partial(_real, op, function), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"quantplan::{op.name}", partial(_fake, op, function), lib=_LIBRARY)
-    torch.library.register_vmap(f"quantplan::{op.name}", partial(_batched, op, function), lib=_LIBRARY)
+    _LIBRARY.impl(name, partial(_real, op, function), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"quantplan::{name}", partial(_fake, op, function), lib=_LIBRARY)
+    torch.library.register_vmap(f"quantplan::{name}", partial(_batched, op, function), lib=_LIBRARY)
     if function.gradient:
         _differentiate(op, function)
     else:
-        _LIBRARY.impl(op.name, torch.library.fallthrough_kernel, "Autograd")
+        _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     if function.linear:
-        register_flop_formula(getattr(ops, op.name))(_operations)
+        register_flop_formula(getattr(ops, name))(_operations)
         for device in ("cpu", "cuda"):
-            _LIBRARY.impl(op.name, partial(_with_autocast, op.name, device), f"Autocast{device.upper()}")
+            _LIBRARY.impl(name, partial(_with_autocast, name, device), f"Autocast{device.upper()}")
+
+
+def _released(function: Function) -> Function:
+    inputs = tuple(name for name in function.inputs if name not in function.added)
+    return function._replace(inputs=inputs, numbers=tuple(one for one in function.numbers if one in inputs), added=())
 
 
 for _op in OPS.values():
     if _op.function:
         _define(_op, _op.function)
+        if _op.function.added:
+            _RELEASED[_op.name] = _released(_op.function)
+            _define(_op, _RELEASED[_op.name])

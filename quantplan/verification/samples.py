@@ -65,14 +65,21 @@ def scales(rng: Random, shape: Shape, element: str) -> Array:
 def exact_inputs(rng: Random, desc: Any) -> dict[str, Array]:
     """Arrays for every input of an op whose results are exact."""
     operands = op_of(desc).operands(desc)
-    if isinstance(desc, Granularity) and operands["scale"].role == "output":
-        return {"input": blocks_of_every_sort(rng, desc)}
 
     def draw(operand: Operand) -> Array:
         if operand._rules.holds == "zero_point":
-            return cast(rng.integers(desc.q_min, desc.q_max + 1, operand.shape), "i32")
+            fraction = 0 if operand.element is ElementKind.I32 else rng.integers(-3, 4, operand.shape) / 4
+            return cast(rng.integers(desc.q_min, desc.q_max + 1, operand.shape) + fraction, operand.element)
         if operand._rules.holds == "scale" and dtype_of(operand.element).itemsize > 1:
             return scales(rng, operand.shape, operand.element)
         return (floats if operand.element == desc.element else any_bits)(rng, operand.shape, operand.element)
 
-    return {name: draw(one) for name, one in operands.items() if one.role == "input"}
+    inputs = {name: one for name, one in operands.items() if one.role == "input"}
+    if "residual" in inputs:  # a special value spoils its whole row, so most rows must have none
+        rows = Granularity(kind="per_token", element=desc.element, shape=desc.shape)
+        terms = {"input": blocks_of_every_sort(rng, rows), "residual": floats(rng, desc.shape, desc.element, 0)}
+        return {name: draw(one) for name, one in inputs.items() if not one.optional} | terms
+    if isinstance(desc, Granularity) and operands["scale"].role == "output":
+        others = {name: draw(one) for name, one in inputs.items() if name != "input" and not one.optional}
+        return {"input": blocks_of_every_sort(rng, desc), **others}
+    return {name: draw(one) for name, one in inputs.items()}
