@@ -11,7 +11,8 @@ from quantplan.core.operands import Operand
 from quantplan.core.plan import Plan, select
 from quantplan.interop.elements import FP8, ElementKind
 from quantplan.ops.gemm import Gemm
-from quantplan.reference import accuracy, codes, evaluate
+from quantplan.ops.scaled_gemm import ScaledGemmDescriptor
+from quantplan.reference import accuracy, codes, evaluate, scaled_gemm
 from quantplan.reference.accuracy import error_shares
 from quantplan.reference.dispatch import Array
 from quantplan.reference.gemm import plausible_weight, truth
@@ -78,6 +79,8 @@ def _exactly(desc: Any, inputs: Arrays, run: Run) -> Finding:
 def trial(plan: Plan[Any, Any], rng: Random, run: Run) -> Finding:
     """The sort of guarantee decides what it is, so a new op needs none of its own."""
     desc, guarantee = plan.descriptor, plan.precision_guarantee
+    if isinstance(desc, ScaledGemmDescriptor):
+        return _scaled_error(desc, plan, rng, run)
     if guarantee.max_relative_error:
         return _relative_error(desc, plan, rng, run)
     if accuracy.truth.dispatch(type(desc)) is not accuracy.truth.dispatch(object):
@@ -128,6 +131,21 @@ def _relative_error(desc: Gemm, plan: Plan[Any, Any], rng: Random, run: Run) -> 
     return Finding(
         inf if np.isnan(error) else error / (plan.precision_guarantee.max_relative_error or 0), f"{error:.1e}"
     )
+
+
+def _scaled_error(desc: ScaledGemmDescriptor, plan: Plan[Any, Any], rng: Random, run: Run) -> Finding:
+    inputs, guarantee = scaled_gemm.plausible_inputs(desc, rng), plan.precision_guarantee
+    if guarantee.max_ulp == 0:
+        return _exactly(desc, inputs, run)
+    error = float(
+        np.max(
+            [
+                scaled_gemm.truth(desc, **one).error(run(one)["output"])
+                for one in (inputs, scaled_gemm.with_single_terms(inputs, rng))
+            ]
+        )
+    )
+    return Finding(inf if np.isnan(error) else error / (guarantee.max_relative_error or 0), f"{error:.1e}")
 
 
 def gemm_inputs(rng: Random, desc: Gemm) -> Arrays:

@@ -1,0 +1,1 @@
+"""GEMMs whose two matrices are codes."""

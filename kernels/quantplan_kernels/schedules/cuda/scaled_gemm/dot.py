@@ -1,0 +1,32 @@
+"""Dot products of codes without tensor cores: a warp splits k, for a few rows and a few tokens."""
+
+from collections.abc import Callable
+
+from numba import cuda
+
+from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, i64, u32
+from quantplan_kernels.dsl.primitives import branch
+from quantplan_kernels.dsl.tracing import traced
+from quantplan_kernels.jobs.scaled_gemm import GROUP, Dots, ScaledGemm
+from quantplan_kernels.math.division import divide
+from quantplan_kernels.schedules.cuda.team import WARP, exchange
+
+
+def schedule(job: ScaledGemm, threads: int, rows: int, tokens: int) -> Callable[..., None]:
+    """Each warp has `rows` rows. CTAs with the same rows are neighbours, to share the cache."""
+
+    @traced
+    def multiply(p: Arguments, cta: Lanes, thread: Lanes) -> None:
+        down, across = (n.to(i64) for n in divide(cta.to(u32), p.token_tiles))
+        warp, lane = thread.to(i64) >> 5, thread.to(i64) & WARP - 1
+        token, row = across * tokens, (down * (threads // WARP) + warp) * rows
+        dots = Dots(job, p, [token + i for i in range(tokens)], [row + i for i in range(rows)], words=4, width=1)
+        sums = dots.sums(GROUP, lane, WARP)
+        for bit in range(5):
+            sums += exchange(sums, constant(1 << bit, u32))
+        branch(lane == 0, lambda: dots.finish(sums))
+
+    def kernel(p: Arguments) -> None:
+        multiply(p, cuda.blockIdx.x, cuda.threadIdx.x)
+
+    return kernel

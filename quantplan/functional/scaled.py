@@ -1,0 +1,46 @@
+"""The GEMM whose activation and weight are both codes."""
+
+from typing import Any, TypedDict, Unpack
+
+from quantplan.core.sku import PlanPreference
+from quantplan.core.vocabulary import QuantizeKindLike
+from quantplan.functional.calls import call
+from quantplan.interop.elements import ElementLike, FloatLike
+from quantplan.ops.scaled_gemm import SCALED_GEMM
+
+
+class ScaledGemmFields(TypedDict, total=False):
+    element: FloatLike
+    m: int
+    n: int
+    k: int
+    quantized: ElementLike
+    activation_kind: QuantizeKindLike
+    weight_kind: QuantizeKindLike
+
+
+def scaled_gemm(
+    activation: Any,
+    weight: Any,
+    activation_scale: Any,
+    weight_scale: Any,
+    bias: Any = None,
+    *,
+    activation_zero_point: Any = None,
+    out: Any = None,
+    preference: PlanPreference | None = None,
+    **fields: Unpack[ScaledGemmFields],
+) -> Any:
+    """`activation @ weight.T + bias` for s8 or FP8 codes, in bf16 unless told an `element`.
+
+    The kinds follow from the shapes of the scales, which may be of any float type.
+    """
+    operands = {
+        "activation": activation,
+        "weight": weight,
+        "activation_scale": activation_scale,
+        "weight_scale": weight_scale,
+        "bias": bias,
+        "activation_zero_point": activation_zero_point,
+    }
+    return call(SCALED_GEMM, operands, fields, out, preference)["output"]

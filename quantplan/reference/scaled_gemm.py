@@ -1,0 +1,91 @@
+"""The reference for the GEMM of codes: f64 arithmetic, in which sums of s8 products are exact."""
+
+from typing import Any
+
+import numpy as np
+
+from quantplan.core.op import op_of
+from quantplan.interop.elements import TRAITS, ElementKind
+from quantplan.ops.scaled_gemm import ScaledGemmDescriptor
+from quantplan.reference.dispatch import Array, rule
+from quantplan.reference.gemm import Truth
+
+
+def _widened(scale: Any) -> Array:
+    """A Python number counts as the nearest f32."""
+    return np.asarray(scale, np.float32).astype(np.float64)
+
+
+def _centred(activation: Array, zero_point: Any) -> Any:
+    return activation.astype(np.float64) - np.reshape(0 if zero_point is None else zero_point, (-1, 1))
+
+
+def truth(
+    desc: ScaledGemmDescriptor,
+    activation: Array,
+    activation_scale: Any,
+    weight: Array,
+    weight_scale: Any,
+    activation_zero_point: Any = None,
+    bias: Any = None,
+) -> Truth:
+    of_x, of_w = _widened(activation_scale), _widened(weight_scale)
+    if desc.weight_kind == "per_block":
+        groups, blocks = np.arange(desc.k) // 128, np.arange(desc.n) // 128
+        of_x, of_w = of_x[:, groups], of_w[blocks][:, groups]
+    else:
+        of_x, of_w = of_x.reshape(-1, 1), of_w.reshape(-1, 1)
+    x, w = _centred(activation, activation_zero_point) * of_x, weight.astype(np.float64) * of_w
+    b = np.zeros(desc.n) if bias is None else bias.astype(np.float64)
+    return Truth(x @ w.T + b, np.abs(x) @ np.abs(w).T + np.abs(b))
+
+
+def _fused(a: Array, b: Array, c: Array) -> Any:
+    """`a * b + c` for values of f32, rounded once to f32: the f64 sum is first made odd wherever it is inexact."""
+    product = a * b
+    total = product + c
+    from_c = total - product
+    lost = (product - (total - from_c)) + (c - from_c)
+    moves = np.isfinite(total) & (lost != 0) & (total.view(np.int64) % 2 == 0)
+    return np.where(moves, np.nextafter(total, np.copysign(np.inf, lost)), total).astype(np.float32)
+
+
+@rule.register
+def _(desc: ScaledGemmDescriptor, **inputs: Any) -> dict[str, Array]:
+    dtype = TRAITS[desc.element].dtype
+    if desc.quantized is not ElementKind.S8 or desc.weight_kind == "per_block":
+        return {"output": truth(desc, **inputs).value.astype(dtype)}
+    sums = _centred(inputs["activation"], inputs.get("activation_zero_point")) @ inputs["weight"].astype(np.float64).T
+    scaled = _widened(_widened(sums + 0.0) * _widened(inputs["activation_scale"]).reshape(-1, 1))
+    bias = _widened(-0.0 if inputs.get("bias") is None else inputs["bias"])
+    return {"output": _fused(scaled, _widened(inputs["weight_scale"]).reshape(-1), bias).astype(dtype)}
+
+
+def plausible_inputs(desc: ScaledGemmDescriptor, rng: np.random.Generator) -> dict[str, Array]:
+    """Every input, at random. All finite codes occur, and the outputs are well within f16's range."""
+
+    def draw(name: str, shape: tuple[int, ...], element: ElementKind) -> Any:
+        if name == "bias":
+            return rng.normal(0, 10, shape)
+        if name.endswith("scale"):
+            return rng.uniform(0.002, 0.02, shape)
+        if element is ElementKind.FP8E4M3:
+            return (rng.integers(0, 127, shape, np.uint8) | rng.integers(0, 2, shape, np.uint8) << 7).view(
+                TRAITS[element].dtype
+            )
+        return rng.integers(-128, 128, shape)
+
+    inputs = {name: one for name, one in op_of(desc).operands(desc).items() if one.role == "input"}
+    return {
+        name: np.asarray(draw(name, one.shape, one.element)).astype(TRAITS[one.element].dtype)
+        for name, one in inputs.items()
+    }
+
+
+def with_single_terms(inputs: dict[str, Array], rng: np.random.Generator) -> dict[str, Array]:
+    """Each sum cut down to one term, in which no error can hide. The term is large enough not to underflow."""
+    rows, terms = inputs["activation"].shape
+    picked = np.arange(terms) == rng.integers(0, terms, (rows, 1))
+    single = {name: inputs[name] for name in ("weight", "weight_scale")}
+    single["activation"] = (picked * rng.integers(64, 128, picked.shape)).astype(inputs["activation"].dtype)
+    return {**single, "activation_scale": np.asarray(inputs["activation_scale"] * np.float32(128))}
