@@ -23,6 +23,7 @@ from quantplan.functional.gemm import gguf_gemm, nf4_gemm
 from quantplan.functional.gguf import gguf_dequantize
 from quantplan.functional.microscaling import MxCodes, mx_dequantize, mx_quantize
 from quantplan.functional.nf4 import Nf4Codes, nf4_dequantize, nf4_quantize
+from quantplan.functional.scaled import scaled_gemm
 
 __all__ = [
     "MxCodes",
@@ -43,5 +44,6 @@ __all__ = [
     "nf4_gemm",
     "nf4_quantize",
     "quantize",
+    "scaled_gemm",
     "unary",
 ]

@@ -16,8 +16,10 @@ from quantplan.torch.functions.gemm import gguf_gemm, nf4_gemm
 from quantplan.torch.functions.gguf import gguf_dequantize
 from quantplan.torch.functions.microscaling import mx_dequantize, mx_quantize
 from quantplan.torch.functions.nf4 import nf4_dequantize, nf4_quantize
+from quantplan.torch.functions.scaled import scaled_gemm
 from quantplan.torch.linear import GgufLinear, Nf4Linear
 from quantplan.torch.modules import FakeQuantize
+from quantplan.torch.scaled import ScaledLinear
 from quantplan.torch.swapping import swap_linears
 from quantplan.torch.warming import warm
 
@@ -25,6 +27,7 @@ __all__ = [
     "FakeQuantize",
     "GgufLinear",
     "Nf4Linear",
+    "ScaledLinear",
     "compat",
     "compute_scale",
     "dequantize",
@@ -40,6 +43,7 @@ __all__ = [
     "nf4_gemm",
     "nf4_quantize",
     "quantize",
+    "scaled_gemm",
     "swap_linears",
     "unary",
     "warm",

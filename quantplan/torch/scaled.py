@@ -193,7 +193,7 @@ class ScaledLinear(PackedLinear):
         activation_zero_point: Any = None,
         **fields: Unpack[ScaledLinearFields],
     ) -> Self:
-        """Quantizes the weight symmetrically, on its own device. A layer on the meta device gives an empty one there."""
+        """Quantizes the weight symmetrically, on its own device. A layer on meta gives an empty one there."""
         dense, static = current_weight(linear), _static(activation_scale, activation_zero_point)
         layer = cls._empty(linear.in_features, linear.out_features, dense, dense.dtype, static, fields)
         scheme = layer._scheme
