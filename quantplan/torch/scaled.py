@@ -252,7 +252,7 @@ class ScaledLinear(PackedLinear):
             apply: Any = torch.compiler.disable(_WithTangent.apply) if is_dynamo_compiling() else _WithTangent.apply
             return apply(self._scheme, *tensors)
         if torch.is_grad_enabled() and input.requires_grad:
-            return _StraightThrough.apply(self._scheme, *tensors)
+            return _StraightThrough.apply(self._scheme, *tensors)  # type: ignore[no-untyped-call]
         return self._scheme.multiply(*tensors)
 
     def extra_repr(self) -> str:

@@ -1,7 +1,6 @@
 """`scaled_gemm` beside torch's own GEMMs, and `ScaledLinear`."""
 
 import copy
-import pickle
 
 import pytest
 import safetensors.torch
@@ -13,7 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import quantplan as qp
 import quantplan.torch as qt
-from quantplan.torch import ScaledLinear, scaled_gemm
+from quantplan.torch import scaled_gemm
+from quantplan.torch.scaled import ScaledLinear
 
 FP8 = torch.float8_e4m3fn
 SCHEMES = {
@@ -112,14 +112,15 @@ def test_a_checkpoints_tensors_are_shared_and_mean_what_compressed_tensors_says(
 
 @pytest.mark.parametrize("scheme", ["static", "blocks"])
 @pytest.mark.usefixtures("garbage")
-def test_it_saves_loads_and_builds_on_meta(scheme):
+def test_it_saves_loads_and_builds_on_meta(scheme, tmp_path):
     layer, x = layer_of(scheme), torch.randn(3, 272)
     state = safetensors.torch.load(safetensors.torch.save(layer.state_dict()))
     filled, assigned = ScaledLinear(**layer.settings(), device="meta").to_empty(device="cpu"), layer_of(scheme, "meta")
     assert assigned(x.to("meta")).shape == (3, 144)
+    torch.save(layer, tmp_path / "layer.pt")
     filled.load_state_dict(state)
     assigned.load_state_dict(state, assign=True)
-    for other in (filled, assigned, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
+    for other in (filled, assigned, copy.deepcopy(layer), torch.load(tmp_path / "layer.pt", weights_only=False)):
         assert torch.equal(other(x), layer(x))
     with pytest.raises(qp.InvalidProblemError, match="weight: expected 144 × 272 s8 per_tensor weights"):
         layer_of("asymmetric").load_state_dict(state)

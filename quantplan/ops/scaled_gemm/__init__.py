@@ -223,6 +223,7 @@ SCALED_GEMM = Op(
         numbers=NUMBERS,
         gradient=Gradient(_gradient),
         linear=True,
+        per_row=("activation_scale",),
     ),
     row_counts=_row_counts,
 )
