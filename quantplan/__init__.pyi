@@ -58,6 +58,9 @@ from quantplan.ops.nf4 import (
     Nf4DequantizeArgs, Nf4DequantizeDescriptor, Nf4DequantizePlan, Nf4QuantizeArgs, Nf4QuantizeDescriptor,
     Nf4QuantizePlan,
 )
+from quantplan.ops.normalization import (
+    RmsNormQuantizeArgs, RmsNormQuantizeDescriptor, RmsNormQuantizePlan,
+)
 from quantplan.ops.scaled_gemm import (
     ScaledGemmArgs, ScaledGemmDescriptor, ScaledGemmPlan,
 )
@@ -86,7 +89,8 @@ __all__ = [
     "Nf4GemmPlan", "Nf4QuantizeArgs", "Nf4QuantizeDescriptor", "Nf4QuantizePlan", "OpCategory", "Operand", "Plan",
     "PlanPreference", "PrecisionGuarantee", "QuantPlanError", "QuantizeArgs", "QuantizeBackwardArgs",
     "QuantizeBackwardDescriptor", "QuantizeBackwardPlan", "QuantizeDescriptor", "QuantizeKind", "QuantizePlan",
-    "ScaledGemmArgs", "ScaledGemmDescriptor", "ScaledGemmPlan", "TensorRef", "UnaryArgs", "UnaryBackwardArgs",
-    "UnaryBackwardDescriptor", "UnaryBackwardPlan", "UnaryDescriptor", "UnaryKind", "UnaryPlan", "UnsupportedError",
-    "WorkspaceTooSmallError", "functional", "list_skus", "read_descriptor", "select",
+    "RmsNormQuantizeArgs", "RmsNormQuantizeDescriptor", "RmsNormQuantizePlan", "ScaledGemmArgs", "ScaledGemmDescriptor",
+    "ScaledGemmPlan", "TensorRef", "UnaryArgs", "UnaryBackwardArgs", "UnaryBackwardDescriptor", "UnaryBackwardPlan",
+    "UnaryDescriptor", "UnaryKind", "UnaryPlan", "UnsupportedError", "WorkspaceTooSmallError", "functional",
+    "list_skus", "read_descriptor", "select",
 ]

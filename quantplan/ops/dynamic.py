@@ -20,7 +20,7 @@ from quantplan.interop.devices import Device
 from quantplan.interop.elements import FP8, TRAITS, ElementKind, arithmetic_of
 from quantplan.ops.affine import GIVEN_SCALES, QUANTIZING, AffineKernel, affine_job
 from quantplan.planning import elementwise, scaling
-from quantplan.planning.granularity import ScaleBlocks, blocks_of, of_scaled_floats, scale_shape
+from quantplan.planning.granularity import blocks_of, of_scaled_floats, past_the_end, scale_shape
 from quantplan.planning.jobs import Job, KernelOp, words
 from quantplan.planning.quantization import (
     SCALE,
@@ -56,7 +56,7 @@ _VALID_ROWS = Operand(
 )
 
 
-def _check_symmetric(desc: Quantization) -> None:
+def check_symmetric(desc: Quantization) -> None:
     if TRAITS[desc.quantized].dtype.name.startswith("uint"):
         raise ValueError(f"a symmetric scale needs a signed type, not {desc.quantized}")
     if code_range(desc)[1] < 1:
@@ -70,7 +70,7 @@ class ComputedScale(RealQuantization):
     @model_validator(mode="after")
     def _check_mode(self) -> Self:
         if self.mode == "symmetric":
-            _check_symmetric(self)
+            check_symmetric(self)
         elif self.quantized in FP8:
             raise ValueError(f"{self.quantized} has no zero point, so it cannot be asymmetric")
         return self
@@ -94,7 +94,7 @@ class GatedQuantizeDescriptor(StoredQuantization, Descriptor["GatedQuantizePlan"
 
     @model_validator(mode="after")
     def _check_codes(self) -> Self:
-        _check_symmetric(self)
+        check_symmetric(self)
         return self
 
 
@@ -200,10 +200,8 @@ def _constants(desc: Quantization) -> Constants:
 
 def _scaling_problem(kernel: _Kernel, desc: Quantization, context: SelectContext) -> scaling.ScalingProblem:
     job, stages = _scaling_jobs(kernel)
-    blocks, constants = blocks_of(desc), _constants(desc)
-    if not blocks.elements:  # there may be scales all the same, so give each a block that lies past the end
-        blocks, constants = ScaleBlocks(prod(scale_shape(desc)), 1, 1, 1, 1), {**constants, "count": 0}
-    return scaling.ScalingProblem(_kernel_op(kernel), context, job, blocks, constants, stages)
+    blocks, limit = (blocks_of(desc), {}) if prod(desc.shape) else past_the_end(prod(scale_shape(desc)))
+    return scaling.ScalingProblem(_kernel_op(kernel), context, job, blocks, {**_constants(desc), **limit}, stages)
 
 
 class ComputeScalePlan(Plan[ComputeScaleDescriptor, ComputeScaleArgs]):
@@ -249,11 +247,21 @@ def _define(name: str, plan: type[Any], *results: str) -> Op:
     return Op(name, plan, _operands, make_problem, lambda desc: scaling.CANDIDATES, probes, function)
 
 
+def scale_operands(desc: Quantization, dynamic: bool) -> dict[str, Operand]:
+    """Of an op whose symmetric scales are either written or read."""
+    return {"scale": _written_scale(desc), "scale_ub": _SCALE_UB} if dynamic else given_scales(desc, zero_point=False)
+
+
+def given_or_computed(given: Fields, first: Like, scale: Like | None) -> Fields:
+    """The fields of such an op's function."""
+    if given.get("dynamic") and scale:
+        raise InvalidProblemError("scale: expected None, as a dynamic scale is computed")
+    return {"dynamic": scale is None, **of_scaled_floats(given, first)}
+
+
 def _gated_operands(desc: GatedQuantizeDescriptor) -> dict[str, Operand]:
     half = Operand(desc.shape, desc.element, "input", False, OperandRules(row_gaps=True))
-    scales = (
-        {"scale": _written_scale(desc), "scale_ub": _SCALE_UB} if desc.dynamic else given_scales(desc, zero_point=False)
-    )
+    scales = scale_operands(desc, desc.dynamic)
     return {"gate": half, "up": half, **scales, "output": codes_operand(desc.shape, desc.quantized, "output")}
 
 
@@ -274,9 +282,7 @@ def _gated_probes(element: ElementKind, device: Device) -> Iterator[Probes]:
 
 
 def _of_halves(given: Fields, gate: Like, up: Like, scale: Like | None, scale_ub: Like | None) -> Fields:
-    if given.get("dynamic") and scale:
-        raise InvalidProblemError("scale: expected None, as a dynamic scale is computed")
-    return {"dynamic": scale is None, **of_scaled_floats(given, gate)}
+    return given_or_computed(given, gate, scale)
 
 
 COMPUTE_SCALE = _define("compute_scale", ComputeScalePlan, "scale", "zero_point")

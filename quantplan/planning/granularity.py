@@ -93,6 +93,11 @@ def cut(batch: int, rows: int, columns: int, block_rows: int, block_columns: int
     return ScaleBlocks(batch, rows, columns, block_rows, block_columns)
 
 
+def past_the_end(scales: int) -> tuple[ScaleBlocks, dict[str, int]]:
+    """For the scales of an empty tensor: a block for each, and the launch argument that leaves them no elements."""
+    return ScaleBlocks(scales, 1, 1, 1, 1), {"count": 0}
+
+
 class Granularity(Model):
     """The fields of a descriptor that say what the tensor is and which of its elements share a scale."""
 

@@ -36,25 +36,23 @@ def strips(job: Job, backend: BackendKind, columns: int) -> int:
 
 def groups(job: Job, backend: BackendKind, blocks: ScaleBlocks, constants: Constants) -> Launch:
     if backend is BackendKind.CPU:
-        recipe = _recipe(job, "groups", lanes=CPU_LANES, blocks=CPU_GROUPS)
+        recipe = kernel(job, "groups", lanes=CPU_LANES, blocks=CPU_GROUPS)
         return Launch(recipe, ceil_div(blocks.scales, CPU_GROUPS), job.operands, {**blocks.arguments(), **constants})
     lanes = resident_lanes(job, "rows")
     each = resident_elements(job) // lanes
-    recipe = _recipe(
-        job, "register_resident", threads=_SMALL_TEAMS_CTA, shape="rows", lanes=lanes, steps=1, blocks=each
-    )
-    return _in_teams(recipe, job, blocks, constants, _team(blocks.block_columns // lanes), each)
+    recipe = kernel(job, "register_resident", threads=_SMALL_TEAMS_CTA, shape="rows", lanes=lanes, steps=1, blocks=each)
+    return _for_blocks(recipe, job, blocks, constants, team_size(blocks.block_columns // lanes), each)
 
 
 def register_resident(shape: str, job: Job, backend: BackendKind, blocks: ScaleBlocks, constants: Constants) -> Launch:
     recipe, wanted = _holding(job, shape, blocks, 1)
     least = resident_lanes(job, shape) if shape == "ragged" else 1
-    return _in_teams(recipe, job, blocks, constants, _team(max(wanted, least)))
+    return _for_blocks(recipe, job, blocks, constants, team_size(max(wanted, least)))
 
 
 def resident_in_cluster(job: Job, backend: BackendKind, blocks: ScaleBlocks, constants: Constants) -> Launch:
     recipe, wanted = _holding(job, "rows", blocks, CLUSTER)
-    launch = _in_teams(recipe, job, blocks, constants, _team(max(wanted, 2 * WARP)))
+    launch = _for_blocks(recipe, job, blocks, constants, team_size(max(wanted, 2 * WARP)))
     return launch._replace(work=launch.work * CLUSTER, cluster=CLUSTER)
 
 
@@ -62,21 +60,21 @@ def _holding(job: Job, shape: str, blocks: ScaleBlocks, parts: int) -> tuple[Rec
     """The kernel, and the threads that each of a team's `parts` should have."""
     lanes = resident_lanes(job, shape)
     steps, vectors = resident_elements(job) // lanes, ceil_div(blocks.block_size // lanes, parts)
-    recipe = _recipe(job, "register_resident", threads=LARGEST_TEAM, shape=shape, lanes=lanes, steps=steps, parts=parts)
+    recipe = kernel(job, "register_resident", threads=LARGEST_TEAM, shape=shape, lanes=lanes, steps=steps, parts=parts)
     has_threads_to_spare = blocks.scales * parts * vectors < FILLS_A_GPU * _SMALL_TEAMS_CTA
     return recipe, min(vectors, LARGEST_TEAM) if has_threads_to_spare else ceil_div(vectors, steps)
 
 
 def sweep(job: Job, backend: BackendKind, blocks: ScaleBlocks, constants: Constants) -> Launch:
     if backend is BackendKind.CPU:
-        recipe = _recipe(job, "sweep", lanes=2 * CPU_LANES, steps=1)
+        recipe = kernel(job, "sweep", lanes=2 * CPU_LANES, steps=1)
         return Launch(recipe, blocks.scales, job.operands, {**blocks.arguments(), **constants})
     lanes = min(8, 256 // (job.read_bits * job.inputs))
-    recipe = _recipe(job, "sweep", threads=LARGEST_TEAM, lanes=lanes, steps=_STEPS)
+    recipe = kernel(job, "sweep", threads=LARGEST_TEAM, lanes=lanes, steps=_STEPS)
     most = LARGEST_TEAM if blocks.scales < FILLS_A_GPU else LARGEST_TEAM // 4
     across = min(most, _power_of_two(ceil_div(blocks.block_columns, lanes * _STEPS)))
     team = min(most, across * _power_of_two(blocks.block_rows))
-    return _in_teams(recipe, job, blocks, {**constants, "team_across": divisor(across)}, team)
+    return _for_blocks(recipe, job, blocks, {**constants, "team_across": divisor(across)}, team)
 
 
 def columns(job: Job, backend: BackendKind, blocks: ScaleBlocks, constants: Constants) -> Launch:
@@ -84,14 +82,14 @@ def columns(job: Job, backend: BackendKind, blocks: ScaleBlocks, constants: Cons
     arguments = {**blocks.arguments(), **constants, "strips": divisor(across)}
     work = blocks.batch * blocks.down * across
     if backend is BackendKind.CPU:
-        return Launch(_recipe(job, "columns", lanes=lanes, steps=1), work, job.operands, arguments)
-    recipe = _recipe(job, "columns", threads=_COLUMN_WARPS * WARP, lanes=lanes, steps=_COLUMN_STEPS // job.inputs)
+        return Launch(kernel(job, "columns", lanes=lanes, steps=1), work, job.operands, arguments)
+    recipe = kernel(job, "columns", threads=_COLUMN_WARPS * WARP, lanes=lanes, steps=_COLUMN_STEPS // job.inputs)
     warps = min(_COLUMN_WARPS, ceil_div(blocks.block_rows, _COLUMN_STEPS))
     return Launch(recipe, work, job.operands, arguments, warps * WARP)
 
 
 @cache
-def _recipe(job: Job, schedule: str, **options: Any) -> Recipe:
+def kernel(job: Job, schedule: str, **options: Any) -> Recipe:
     return Recipe.of(job.name, dict(job.options), schedule, options)
 
 
@@ -99,12 +97,18 @@ def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-def _team(threads: int) -> int:
+def team_size(threads: int) -> int:
     return _power_of_two(threads) if threads <= WARP else ceil_div(threads, WARP) * WARP
 
 
-def _in_teams(recipe: Recipe, job: Job, blocks: ScaleBlocks, constants: Constants, team: int, each: int = 1) -> Launch:
-    """A launch in which a team of `team` threads has `each` blocks."""
+def in_teams(recipe: Recipe, job: Job, items: int, constants: Constants, team: int, each: int = 1) -> Launch:
+    """A launch in which a team of `team` threads has `each` of the items."""
     teams = _SMALL_TEAMS_CTA // team if team <= WARP else 1
-    arguments = {**blocks.arguments(), **constants, "team": divisor(team), "teams": teams}
-    return Launch(recipe, ceil_div(blocks.scales, teams * each), job.operands, arguments, team * teams)
+    arguments = {**constants, "team": divisor(team), "teams": teams}
+    return Launch(recipe, ceil_div(items, teams * each), job.operands, arguments, team * teams)
+
+
+def _for_blocks(
+    recipe: Recipe, job: Job, blocks: ScaleBlocks, constants: Constants, team: int, each: int = 1
+) -> Launch:
+    return in_teams(recipe, job, blocks.scales, {**blocks.arguments(), **constants}, team, each)

@@ -86,7 +86,7 @@ def whole(
     division: str | None,
 ) -> Scaling:
     """Scales from the elements, and codes too if there is a `division`."""
-    rule = _rule(mode, quantized, scale_element, division or "exact")
+    rule = computed_scales(mode, quantized, scale_element, division or "exact")
     job = Scaling(source(element, activation), _MEASURES[mode], rule, counted=_valid_elements if limited else None)
     codes = Tensor("output", FORMATS[quantized])
     return replace(job, formula=rule.stored.formulas.quantize, output=codes) if division else job
@@ -101,10 +101,10 @@ def parts(element: str, activation: str | None, mode: str, limited: bool) -> Sca
 def from_parts(mode: str, quantized: str, scale_element: str) -> Scaling:
     arithmetic = FORMATS[scale_element].arithmetic
     kept = Source(_planes(arithmetic, mode), arithmetic, lambda *amaxes: amaxes)
-    return Scaling(kept, _MEASURES[mode]._replace(of=tuple), _rule(mode, quantized, scale_element, "exact"))
+    return Scaling(kept, _MEASURES[mode]._replace(of=tuple), computed_scales(mode, quantized, scale_element, "exact"))
 
 
-def _rule(mode: str, quantized: str, scale_element: str, division: str) -> ComputedScales:
+def computed_scales(mode: str, quantized: str, scale_element: str, division: str) -> ComputedScales:
     small = FORMATS[quantized].small
     stored = affine_scales(quantized, scale_element, division)
     return ComputedScales(stored, small and small.ceiling, _SMALLEST_NORMAL[scale_element], mode == "symmetric")

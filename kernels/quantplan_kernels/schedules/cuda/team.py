@@ -1,6 +1,8 @@
-"""Threads that work on one scale block together, and how they merge their amaxes."""
+"""Threads that work on one scale block together, and how they merge their amaxes or their sums."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import TypeAlias
 
 from llvmlite import ir
 
@@ -10,10 +12,12 @@ from quantplan_kernels.dsl.cuda.shared import SharedArray
 from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, each, f32, i32, i64, u32
 from quantplan_kernels.dsl.primitives import branch, call, loop, where
 from quantplan_kernels.jobs.scaling import Amaxes, merge
+from quantplan_kernels.jobs.summing import Sums, add
 from quantplan_kernels.math.division import Divisor, divide
 from quantplan_kernels.schedules.sweeps import Team
 
 WARP = 32
+Combine: TypeAlias = Callable[[tuple[Lanes, ...], tuple[Lanes, ...]], tuple[Lanes, ...]]
 
 
 def barrier() -> None:
@@ -57,14 +61,35 @@ def join_cluster(p: Arguments, cta: Lanes, thread: Lanes, parts: int) -> tuple[L
     return cta >> parts.bit_length() - 1, Team(first, member, first + 1, parts * p.team.value, merge_in_cluster)
 
 
+def butterfly(combine: Combine, values: tuple[Lanes, ...], halvings: Lanes) -> tuple[Lanes, ...]:
+    """Combined among each `2 ** halvings` threads of a warp, neighbours first."""
+
+    def step(bit: Lanes, values: tuple[Lanes, ...]) -> tuple[Lanes, ...]:
+        return combine(values, each(lambda one: exchange(one, 1 << bit), values))
+
+    return loop(constant(0, u32), halvings, 1, step, values)[1]
+
+
+def add_in_team(p: Arguments, thread: Lanes, sums: Sums) -> Sums:
+    """Gives each member of a team the totals, added pairwise from neighbouring members up."""
+    size, thread = p.team.value.to(u32), thread.to(u32)
+
+    def through_shared_memory() -> Sums:
+        arrays, warp = [SharedArray(one.dtype, WARP) for one in sums], thread & WARP - 1
+        for array, total in zip(arrays, map(_warp_sum, sums), strict=True):
+            branch(warp == 0, partial(array.__setitem__, thread >> 5, total))
+        barrier()
+        exists = warp * WARP < size
+        return tuple(_warp_sum(where(exists, array[where(exists, warp, 0)], 0)) for array in arrays)
+
+    return branch(size <= WARP, lambda: butterfly(add, sums, p.team.shift.to(u32)), through_shared_memory)
+
+
 def _merge_in_team(p: Arguments, thread: Lanes, within_warp: bool, amaxes: Amaxes) -> Amaxes:
     size, thread = p.team.value.to(u32), thread.to(u32)
 
     def by_shuffles() -> Amaxes:
-        def step(bit: Lanes, amaxes: Amaxes) -> Amaxes:
-            return merge(amaxes, each(lambda amax: exchange(amax, 1 << bit), amaxes))
-
-        return loop(constant(0, u32), p.team.shift.to(u32), 1, step, amaxes)[1]
+        return butterfly(merge, amaxes, p.team.shift.to(u32))
 
     def through_shared_memory() -> Amaxes:
         arrays = [SharedArray(amax.dtype, WARP) for amax in amaxes]
@@ -96,3 +121,9 @@ def _warp_amax(amax: Lanes) -> Lanes:
     for bit in range(5):
         (amax,) = merge((amax,), (exchange(amax, constant(1 << bit, u32)),))
     return amax
+
+
+def _warp_sum(x: Lanes) -> Lanes:
+    for bit in range(5):
+        x += exchange(x, constant(1 << bit, u32))
+    return x
