@@ -19,7 +19,7 @@ from quantplan.functional.affine import (
     gated_quantize,
     quantize,
 )
-from quantplan.functional.gemm import gguf_gemm, nf4_gemm
+from quantplan.functional.gemm import affine_gemm, gguf_gemm, mx_gemm, nf4_gemm
 from quantplan.functional.gguf import gguf_dequantize
 from quantplan.functional.microscaling import MxCodes, mx_dequantize, mx_quantize
 from quantplan.functional.nf4 import Nf4Codes, nf4_dequantize, nf4_quantize
@@ -30,6 +30,7 @@ __all__ = [
     "Nf4Codes",
     "Quantized",
     "Scales",
+    "affine_gemm",
     "compute_scale",
     "dequantize",
     "dynamic_quantize",
@@ -39,6 +40,7 @@ __all__ = [
     "gguf_dequantize",
     "gguf_gemm",
     "mx_dequantize",
+    "mx_gemm",
     "mx_quantize",
     "nf4_dequantize",
     "nf4_gemm",

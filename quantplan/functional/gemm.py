@@ -1,12 +1,17 @@
 """GEMMs on packed weights."""
 
-from typing import Any, Required, TypedDict, Unpack
+from collections.abc import Sequence
+from typing import Any, Literal, Required, TypedDict, Unpack
 
 from quantplan.core.names import GgufFormatLike
 from quantplan.core.sku import PlanPreference
+from quantplan.core.vocabulary import QuantizeKindLike
 from quantplan.functional.calls import call
-from quantplan.interop.elements import FloatLike
+from quantplan.interop.elements import ElementLike, FloatLike
 from quantplan.ops import gemm
+from quantplan.ops.microscaling import MxFormat
+from quantplan.ops.nf4 import Levels
+from quantplan.ops.quantized_gemm import AFFINE_GEMM, MX_GEMM
 
 
 class GemmFields(TypedDict, total=False):
@@ -19,10 +24,29 @@ class GemmFields(TypedDict, total=False):
 
 class Nf4GemmFields(GemmFields, total=False):
     block_size: int
+    levels: Levels
 
 
 class GgufGemmFields(GemmFields, total=False):
     format: Required[GgufFormatLike]
+
+
+class AffineWeightFields(TypedDict, total=False):
+    kind: QuantizeKindLike
+    axis: int | None
+    group_size: int | None
+    block_shape: Sequence[int] | None
+    quantized: ElementLike
+    scale_element: FloatLike
+    zero_point_element: Literal["i32", "u8"]
+
+
+class AffineGemmFields(GemmFields, AffineWeightFields):
+    pass
+
+
+class MxGemmFields(GemmFields, total=False):
+    format: Required[MxFormat]
 
 
 def nf4_gemm(
@@ -52,3 +76,36 @@ def gguf_gemm(
     """`activation @ weight.T + bias`, with any leading axes. `n` follows from the size of `weight`."""
     operands = {"activation": activation, "weight": weight, "bias": bias}
     return call(gemm.GGUF_GEMM, operands, fields, out, preference)["output"]
+
+
+def affine_gemm(
+    activation: Any,
+    weight: Any,
+    scale: Any,
+    zero_point: Any = None,
+    bias: Any = None,
+    *,
+    column_order: Any = None,
+    out: Any = None,
+    preference: PlanPreference | None = None,
+    **fields: Unpack[AffineGemmFields],
+) -> Any:
+    """`activation @ weight.T + bias` on what `quantize` gave. s4 and u4 need `quantized`, and groups their size."""
+    operands = {"activation": activation, "weight": weight, "scale": scale, "zero_point": zero_point, "bias": bias}
+    return call(AFFINE_GEMM, {**operands, "column_order": column_order}, fields, out, preference)["output"]
+
+
+def mx_gemm(
+    activation: Any,
+    weight: Any,
+    scale: Any,
+    global_scale: Any = None,
+    bias: Any = None,
+    *,
+    out: Any = None,
+    preference: PlanPreference | None = None,
+    **fields: Unpack[MxGemmFields],
+) -> Any:
+    """`activation @ weight.T + bias` on what `mx_quantize` gave."""
+    operands = {"activation": activation, "weight": weight, "scale": scale, "global_scale": global_scale, "bias": bias}
+    return call(MX_GEMM, operands, fields, out, preference)["output"]

@@ -5,10 +5,15 @@ from typing import Any, NamedTuple, Unpack
 from quantplan.core.sku import PlanPreference
 from quantplan.functional.calls import TensorFields, call
 from quantplan.ops import nf4
+from quantplan.ops.nf4 import Levels
 
 
 class Nf4Fields(TensorFields, total=False):
     block_size: int
+
+
+class Nf4DecodingFields(Nf4Fields, total=False):
+    levels: Levels
 
 
 class Nf4Codes(NamedTuple):
@@ -32,7 +37,7 @@ def nf4_dequantize(
     *,
     out: Any = None,
     preference: PlanPreference | None = None,
-    **fields: Unpack[Nf4Fields],
+    **fields: Unpack[Nf4DecodingFields],
 ) -> Any:
     """The weights in `shape`, or else flat and two for each byte."""
     return call(nf4.NF4_DEQUANTIZE, {"input": input, "absmax": absmax}, fields, out, preference)["output"]

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from math import prod
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, TypeAlias, get_args
 
 from pydantic import AfterValidator
 
-from quantplan.core.op import Fields, Function, Like, Op, Probes, of_floats
+from quantplan.core.op import Fields, Function, Like, Op, Probes, every, of_floats
 from quantplan.core.operands import Operand
 from quantplan.core.plan import Descriptor, Plan
-from quantplan.core.schema import FloatElement, Integer, Model, Shape
+from quantplan.core.schema import AnyCase, FloatElement, Integer, Model, Shape, Since
 from quantplan.core.selection import Program, SelectContext
 from quantplan.core.sku import exact_guarantee
 from quantplan.core.vocabulary import ArchSku
@@ -32,6 +32,7 @@ def _a_block_size(size: int) -> int:
 
 
 BlockSize = Annotated[Integer, AfterValidator(_a_block_size)]
+Levels: TypeAlias = Literal["nf4", "fp4"]
 
 
 class _Nf4Tensor(Model):
@@ -49,6 +50,9 @@ class Nf4QuantizeDescriptor(_Nf4Tensor, Descriptor["Nf4QuantizePlan"]):
 
 class Nf4DequantizeDescriptor(_Nf4Tensor, Descriptor["Nf4DequantizePlan"]):
     """`output = code_book[code] * absmax` in f32, rounded once to `element`."""
+
+    levels: Annotated[Levels, AnyCase, Since("0.2")] = "nf4"
+    """Which of bitsandbytes' two code books the codes index."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -140,7 +144,7 @@ NF4_QUANTIZE = Op(
 NF4_DEQUANTIZE = define_decoding(
     "nf4_dequantize",
     Nf4DequantizePlan,
-    lambda desc: Nf4(desc.block_size),
-    _PROBES,
+    lambda desc: Nf4(desc.block_size, desc.levels),
+    [Probes(every(levels=get_args(Levels)), _PROBES[0].problems)],
     Function(("input", "absmax"), infer=_of_codes),
 )

@@ -14,10 +14,12 @@ from quantplan.core.vocabulary import ArchSku, BackendKind, OpCategory
 from quantplan.interop.elements import TRAITS, ElementKind
 from quantplan.planning import flat
 from quantplan.planning.granularity import ceil_div
+from quantplan.planning.jobs import words
 from quantplan.runtime.cache import versions
-from quantplan.runtime.launch import Launch, divisor
+from quantplan.runtime.launch import Divisor, Launch, divisor
 from quantplan_kernels.compile.recipe import Recipe
 from quantplan_kernels.formats.weights.format import Plane, WeightFormat
+from quantplan_kernels.formats.weights.registry import WEIGHT_FORMATS
 
 
 def weight_operands(
@@ -35,8 +37,12 @@ def weight_operands(
 
 
 def plane_words(format: WeightFormat, codes: str = "weight") -> dict[str, str]:
-    """The planes, as `Launch` takes operands."""
-    return {plane.name: plane.name for plane in format.planes} | {"weight": codes}
+    """The format's arrays, as `Launch` takes operands."""
+    return words(*(plane.name for plane in format.planes), numbers=format.operands) | {"weight": codes}
+
+
+def format_arguments(format: WeightFormat, first: int = 0) -> dict[str, int | Divisor]:
+    return {**format.arguments(first), **{name: divisor(value) for name, value in format.divisors().items()}}
 
 
 def job_options(format: WeightFormat, element: ElementKind) -> dict[str, Any]:
@@ -45,20 +51,18 @@ def job_options(format: WeightFormat, element: ElementKind) -> dict[str, Any]:
 
 
 @cache
-def _decoder(
-    format: WeightFormat, element: ElementKind, arch: ArchSku, job: str = "dequantize"
-) -> tuple[Recipe, flat.Tiling]:
+def _decoder(name: str, element: ElementKind, arch: ArchSku, job: str = "dequantize") -> tuple[Recipe, flat.Tiling]:
     tiling = flat.Tiling(64) if arch is ArchSku.CPU else flat.Tiling(128 // TRAITS[element].bits, 128, 8)
-    return Recipe.of(f"weights.{job}", job_options(format, element), "flat", tiling.options()), tiling
+    return Recipe.of(f"weights.{job}", job_options(WEIGHT_FORMATS[name], element), "flat", tiling.options()), tiling
 
 
 def decode(
     format: WeightFormat, element: ElementKind, arch: ArchSku, weights: range, operands: Mapping[str, str]
 ) -> Launch:
     """The launch that decodes a range of weights. `operands` says which words are the planes and `output`."""
-    recipe, tiling = _decoder(format, element, arch)
+    recipe, tiling = _decoder(format.name, element, arch)
     work, constants = tiling.walk(len(weights))
-    return Launch(recipe, work, operands, constants | format.arguments(weights.start))
+    return Launch(recipe, work, operands, constants | format_arguments(format, weights.start))
 
 
 def decode_columns(
@@ -70,10 +74,10 @@ def decode_columns(
     operands: Mapping[str, str],
 ) -> Launch:
     """The same for some columns of every row."""
-    recipe, tiling = _decoder(format, element, arch, "dequantize_columns")
+    recipe, tiling = _decoder(format.name, element, arch, "dequantize_columns")
     work, constants = tiling.walk(shape[0] * len(columns))
     constants |= {"first_column": columns.start, "width": divisor(len(columns)), "weight_gap": shape[1] - len(columns)}
-    return Launch(recipe, work, operands, constants | format.arguments())
+    return Launch(recipe, work, operands, constants | format_arguments(format))
 
 
 class Decoding(NamedTuple):

@@ -5,9 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from quantplan.interop.elements import TRAITS
+from quantplan.interop.elements import FP8, TRAITS, ElementKind
+from quantplan.ops.affine import DequantizeDescriptor
 from quantplan.ops.gemm import Gemm, GgufGemmDescriptor, Nf4GemmDescriptor
-from quantplan.reference import gguf, nf4
+from quantplan.ops.microscaling import MxDequantizeDescriptor
+from quantplan.ops.quantized_gemm import AFFINE_GEMM, MX_GEMM, AffineGemmDescriptor, MxGemmDescriptor, decoding_fields
+from quantplan.reference import codes, gguf, nf4
 from quantplan.reference.dispatch import Array, rule
 
 
@@ -35,7 +38,7 @@ def plausible_weight(desc: object, rng: np.random.Generator) -> dict[str, Array]
 
 @decoded_weight.register
 def _(desc: Nf4GemmDescriptor, weight: Array, absmax: Array) -> Array:
-    return nf4.decode(weight, absmax, desc.n * desc.k, desc.block_size)
+    return nf4.decode(weight, absmax, desc.n * desc.k, desc.block_size, desc.levels)
 
 
 @plausible_weight.register
@@ -54,9 +57,60 @@ def _(desc: GgufGemmDescriptor, rng: np.random.Generator) -> dict[str, Array]:
     return {"weight": gguf.plausible_blocks(rng, desc.format, desc.n * desc.k // desc.format.block_size)}
 
 
-def truth(desc: Gemm, activation: Array, bias: Any = None, **planes: Array) -> Truth:
+@decoded_weight.register
+def _(desc: AffineGemmDescriptor, weight: Array, scale: Any, zero_point: Any = None) -> Array:
+    decoding = DequantizeDescriptor(**decoding_fields(desc) | {"element": "f32", "scale_element": "f32"})
+    scale = np.asarray(scale, TRAITS[desc.scale_element].dtype)
+    return rule(decoding, input=weight, scale=scale, zero_point=zero_point)["output"]
+
+
+@plausible_weight.register
+def _(desc: AffineGemmDescriptor, rng: np.random.Generator) -> dict[str, Array]:
+    operands, (low, high) = AFFINE_GEMM.operands(desc), TRAITS[desc.quantized].code_range or (0, 0)
+    shape, sign = operands["scale"].shape, rng.choice([1, 1, -1], operands["scale"].shape)
+    if desc.quantized in FP8:
+        weight, span = _plausible_fp8(rng, (desc.n, desc.k), desc.quantized), 8
+    else:
+        weight, span = codes.store(rng.integers(low, high + 1, (desc.n, desc.k)), desc.quantized), high - low
+    scale = np.asarray(sign * rng.uniform(0.02, 4, shape) / span).astype(TRAITS[desc.scale_element].dtype)
+    if "zero_point" not in operands:
+        return {"weight": weight, "scale": scale}
+    zero_point = rng.integers(low * (desc.zero_point_element == "i32"), high + 1, shape)
+    return {
+        "weight": weight,
+        "scale": scale,
+        "zero_point": zero_point.astype(TRAITS[operands["zero_point"].element].dtype),
+    }
+
+
+@decoded_weight.register
+def _(desc: MxGemmDescriptor, weight: Array, **scales: Any) -> Array:
+    return rule(MxDequantizeDescriptor(**decoding_fields(desc)), input=weight, **scales)["output"]
+
+
+@plausible_weight.register
+def _(desc: MxGemmDescriptor, rng: np.random.Generator) -> dict[str, Array]:
+    shape, e4m3 = MX_GEMM.operands(desc)["scale"].shape, ElementKind.FP8E4M3
+    if desc.format == "mxfp8":
+        weight = _plausible_fp8(rng, (desc.n, desc.k), e4m3)
+    else:
+        weight = rng.integers(0, 256, (desc.n, desc.k // 2), np.uint8)
+    if desc.format != "nvfp4":
+        return {"weight": weight, "scale": rng.integers(121, 127, shape, np.uint8)}
+    scale = rng.uniform(4, 448, shape).astype(TRAITS[e4m3].dtype)
+    return {"weight": weight, "scale": scale, "global_scale": np.array(rng.uniform(5e-4, 1e-3), np.float32)}
+
+
+def _plausible_fp8(rng: np.random.Generator, shape: tuple[int, ...], element: ElementKind) -> Array:
+    return np.asarray(rng.choice([-1, 1], shape) * 2 ** rng.uniform(-4, 4, shape)).astype(TRAITS[element].dtype)
+
+
+def truth(desc: Gemm, activation: Array, bias: Any = None, column_order: Any = None, **planes: Any) -> Truth:
     decoded = decoded_weight(desc, **planes)
     x, w = activation.astype(np.float64), decoded.reshape(desc.n, desc.k).astype(np.float64)
+    if column_order is not None:
+        inside = (column_order >= 0) & (column_order < desc.k)
+        x = np.where(inside, x[..., column_order * inside], 0)
     w = w.T if desc.transposed else w
     b = np.zeros(len(w)) if bias is None else bias.astype(np.float64)
     return Truth(x @ w.T + b, np.abs(x) @ np.abs(w).T + np.abs(b))

@@ -11,12 +11,14 @@ _CODE_BOOK_BITS = """
     3da2faff 3e24cae3 3e7c04dd 3ead033a 3ee1a4b8 3f1007ab 3f3913b3 3f800000
 """
 CODE_BOOK = np.frombuffer(bytes.fromhex(_CODE_BOOK_BITS), ">f4").astype(np.float32)
+_FP4 = [0, 0.005208333333, 0.66666667, 1, 0.33333333, 0.5, 0.16666667, 0.25]
+CODE_BOOKS = {"nf4": CODE_BOOK, "fp4": np.array([*_FP4, 0, *(-level for level in _FP4[1:])], np.float32)}
 
 
-def decode(packed: Array, absmax: Array, count: int, block_size: int) -> Array:
+def decode(packed: Array, absmax: Array, count: int, block_size: int, levels: str = "nf4") -> Array:
     """`count` weights, in f32 and in a row."""
     codes = np.stack(divmod(packed.reshape(-1), 16), axis=-1).reshape(-1)[:count]
-    return np.asarray(CODE_BOOK[codes] * np.repeat(absmax, block_size)[:count])
+    return np.asarray(CODE_BOOKS[levels][codes] * np.repeat(absmax, block_size)[:count])
 
 
 @rule.register
@@ -31,5 +33,5 @@ def _(desc: Nf4QuantizeDescriptor, input: Array) -> dict[str, Array]:
 
 @rule.register
 def _(desc: Nf4DequantizeDescriptor, input: Array, absmax: Array) -> dict[str, Array]:
-    weights = decode(input, absmax, int(np.prod(desc.shape)), desc.block_size)
+    weights = decode(input, absmax, int(np.prod(desc.shape)), desc.block_size, desc.levels)
     return {"output": weights.reshape(desc.shape).astype(TRAITS[desc.element].dtype)}

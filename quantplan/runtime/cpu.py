@@ -59,7 +59,10 @@ def _step(launch: Launch, word_names: tuple[str, ...], effort: int) -> Execute:
         """It holds the operands, so that they outlive it whatever befalls the caller."""
         function(arguments, _int64(start), _int64(stop))
 
-    return step
+    if not launch.only_with:
+        return step
+    needed = word_names.index(launch.only_with)
+    return lambda words, stream, owners: step(words, stream, owners) if words[needed] else None
 
 
 def object_file(recipe: Recipe, layout: ArgumentNames) -> bytes:

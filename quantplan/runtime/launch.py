@@ -49,7 +49,7 @@ class Launch(NamedTuple):
     operands: Mapping[str, str]  # the kernel's name for a word of the call, and the plan's; one that it lacks is 0
     constants: Constants
     threads: int = 0  # in a CTA, if fewer than the recipe allows
-    only_with: str = ""  # an optional operand of a GPU plan, without which the launch is left out
+    only_with: str = ""  # an optional operand, without which the launch is left out
     shared_bytes: int = 0  # that the kernel leaves to its launch to provide
     cluster: int = 1  # CTAs that can reach each other's shared memory
     pdl: bool = False  # the kernel may start before the one ahead of it ends, since it waits for that itself

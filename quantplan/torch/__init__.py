@@ -3,6 +3,7 @@
 from quantplan.core.moved import keep_old_place
 from quantplan.torch import compat
 from quantplan.torch.distributed import watch_for_ddp
+from quantplan.torch.embedding import PackedEmbedding
 from quantplan.torch.functions.activations import gated_activation, unary
 from quantplan.torch.functions.affine import (
     compute_scale,
@@ -12,22 +13,27 @@ from quantplan.torch.functions.affine import (
     gated_quantize,
     quantize,
 )
-from quantplan.torch.functions.gemm import gguf_gemm, nf4_gemm
+from quantplan.torch.functions.gemm import affine_gemm, gguf_gemm, mx_gemm, nf4_gemm
 from quantplan.torch.functions.gguf import gguf_dequantize
 from quantplan.torch.functions.microscaling import mx_dequantize, mx_quantize
 from quantplan.torch.functions.nf4 import nf4_dequantize, nf4_quantize
 from quantplan.torch.functions.scaled import scaled_gemm
 from quantplan.torch.linear import GgufLinear, Nf4Linear
 from quantplan.torch.modules import FakeQuantize
+from quantplan.torch.quantized import AffineLinear, MxLinear
 from quantplan.torch.scaled import ScaledLinear
 from quantplan.torch.swapping import swap_linears
 from quantplan.torch.warming import warm
 
 __all__ = [
+    "AffineLinear",
     "FakeQuantize",
     "GgufLinear",
+    "MxLinear",
     "Nf4Linear",
+    "PackedEmbedding",
     "ScaledLinear",
+    "affine_gemm",
     "compat",
     "compute_scale",
     "dequantize",
@@ -38,6 +44,7 @@ __all__ = [
     "gguf_dequantize",
     "gguf_gemm",
     "mx_dequantize",
+    "mx_gemm",
     "mx_quantize",
     "nf4_dequantize",
     "nf4_gemm",

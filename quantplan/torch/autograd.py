@@ -37,10 +37,10 @@ def gradients(ctx: Any, dy: Tensor, inputs: Sequence[str | None], call: Call) ->
 def _derive(ctx: Any, dy: Tensor, wanted: Any, call: Call) -> Any:
     op, fields, shapes, numbers, names = ctx.call
     saved = dict(zip(names, ctx.saved_tensors, strict=True), **numbers)
-    return op.function.gradient.of(Backward(dy, saved, fields, shapes, wanted, call, torch.zeros_like, _scatter_add))
+    return op.function.gradient.of(Backward(dy, saved, fields, shapes, wanted, call, torch.zeros_like, scatter_add))
 
 
-def _scatter_add(x: Tensor, index: Tensor) -> Tensor:
+def scatter_add(x: Tensor, index: Tensor) -> Tensor:
     width = x.shape[-1]
     inside = (index >= 0) & (index < width)
     return torch.zeros_like(x).scatter_add(-1, (index * inside).long().expand(x.shape), x.where(inside, 0))
@@ -48,7 +48,7 @@ def _scatter_add(x: Tensor, index: Tensor) -> Tensor:
 
 def tangent(ctx: Any, tangents: Sequence[Tensor | None], call: Call) -> Any:
     """The result's, from one for each input. Only the first input and a bias are not constants."""
-    op, fields, _, _, names = ctx.call
+    op, fields, _, numbers, names = ctx.call
     function, first = op.function, tangents[0]
     given = dict(zip(function.inputs, tangents, strict=True))
     if function.gradient.diagonal and first is not None:
@@ -57,5 +57,5 @@ def tangent(ctx: Any, tangents: Sequence[Tensor | None], call: Call) -> Any:
             return found[function.inputs[0]]
     if not function.linear:
         raise UnsupportedError(f"{op.name} has no forward-mode derivative: use grad, vjp or jacrev")
-    constants = dict(zip(names, ctx.saved_tensors, strict=True))
+    constants = dict(zip(names, ctx.saved_tensors, strict=True), **numbers)
     return call(op, {**constants, function.inputs[0]: first, "bias": given.get("bias")}, fields)

@@ -11,7 +11,6 @@ from torch import Tensor
 from quantplan.ops.gemm import Nf4GemmDescriptor
 from quantplan.planning.granularity import ceil_div
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
-from quantplan_kernels.formats.weights.nf4 import NF4
 
 LAYOUT_VERSION = 1
 _QUANT_STATE = "weight.quant_state.bitsandbytes__"
@@ -52,14 +51,13 @@ def from_bitsandbytes(state: Mapping[str, Tensor], prefix: str) -> dict[str, Ten
 
     def tensor(name: str) -> Tensor:
         if prefix + name not in state:
-            raise InvalidProblemError(f"{prefix}{name}: expected this tensor of a bitsandbytes NF4 layer, got none")
+            raise InvalidProblemError(f"{prefix}{name}: expected this tensor of a bitsandbytes 4-bit layer, got none")
         return state[prefix + name]
 
-    if f"{prefix}{_QUANT_STATE}fp4" in state:
-        raise UnsupportedError(f"{prefix}weight: expected NF4, got bitsandbytes' FP4")
-    name = f"{_QUANT_STATE}nf4"
+    levels = "fp4" if f"{prefix}{_QUANT_STATE}fp4" in state else "nf4"
+    name = _QUANT_STATE + levels
     absmax, about = tensor("weight.absmax"), _from_json(prefix + name, tensor(name), "shape", "blocksize")
-    layout = _bitsandbytes_layout(prefix + name, about)
+    layout = _bitsandbytes_layout(prefix + name, about, levels)
     weights = layout.out_features * layout.in_features
     blocks = ceil_div(weights, layout.block_size)
     codes = _sized(f"{prefix}weight", tensor("weight").detach().reshape(-1).view(torch.uint8), ceil_div(weights, 2))
@@ -72,15 +70,15 @@ def from_bitsandbytes(state: Mapping[str, Tensor], prefix: str) -> dict[str, Ten
         size, offset = about.get("nested_blocksize"), about.get("nested_offset")
         if not (_are_counts([size]) and size and isinstance(offset, int | float)):
             raise InvalidProblemError(f"{prefix}{name}: expected numbers as nested_blocksize and nested_offset")
-        levels, scales = (
+        steps, scales = (
             _sized(prefix + part, tensor(part), count, floats=True).float()
             for part, count in (("weight.nested_quant_map", 256), ("weight.nested_absmax", ceil_div(blocks, size)))
         )
-        absmax = levels[absmax.long()] * scales[torch.arange(blocks, device=scales.device) // size] + offset
+        absmax = steps[absmax.long()] * scales[torch.arange(blocks, device=scales.device) // size] + offset
     return {"weight": codes, "absmax": absmax.float(), "layout": layout.stored(codes.device)}
 
 
-def _bitsandbytes_layout(name: str, about: dict[str, Any]) -> Layout:
+def _bitsandbytes_layout(name: str, about: dict[str, Any], levels: str) -> Layout:
     shape, block_size = about["shape"], about["blocksize"]
     if not (_are_counts(shape) and len(shape) == 2):
         raise InvalidProblemError(f"{name}: expected the shape of a matrix, got {shape!r}")
@@ -88,7 +86,7 @@ def _bitsandbytes_layout(name: str, about: dict[str, Any]) -> Layout:
         desc = Nf4GemmDescriptor(element="f32", m=1, n=shape[0], k=shape[1], block_size=block_size)
     except ValidationError as error:
         raise InvalidProblemError(f"{name}: shape {shape} in blocks of {block_size!r}: {error}") from None
-    return Layout(NF4.name, desc.n, desc.k, desc.block_size)
+    return Layout(levels.upper(), desc.n, desc.k, desc.block_size)
 
 
 def _are_counts(values: Any) -> bool:

@@ -12,6 +12,7 @@ from quantplan.core.op import Fields, Like
 from quantplan.core.operands import Operand
 from quantplan.ops.gemm import GGUF_GEMM, NF4_GEMM, GgufGemmDescriptor, Nf4GemmDescriptor
 from quantplan.ops.gguf import of_blocks
+from quantplan.ops.nf4 import Levels
 from quantplan.planning.weights import weight_operands
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
 from quantplan.torch import checkpoints
@@ -19,14 +20,14 @@ from quantplan.torch.checkpoints import Layout
 from quantplan.torch.functions.gguf import gguf_dequantize
 from quantplan.torch.functions.nf4 import nf4_dequantize, nf4_quantize
 from quantplan.torch.hooks import current_weight
-from quantplan.torch.packed import PackedLinear
+from quantplan.torch.packed import PackedLinear, gemm_sizes, select_rows
 from quantplan_kernels.formats.weights.format import WeightFormat
 from quantplan_kernels.formats.weights.nf4 import Nf4
 from quantplan_kernels.formats.weights.registry import WEIGHT_FORMATS
 
 
 class Nf4Linear(PackedLinear):
-    """`nn.Linear` on NF4 weights. `load_state_dict` also takes the tensors of a bitsandbytes `Linear4bit`."""
+    """`nn.Linear` on NF4 weights, or with `levels` on FP4 ones. `load_state_dict` also takes the tensors of a bitsandbytes `Linear4bit`."""
 
     absmax: Tensor
     _op = NF4_GEMM
@@ -38,11 +39,12 @@ class Nf4Linear(PackedLinear):
         bias: bool = True,
         *,
         block_size: int = 64,
+        levels: Levels = "nf4",
         device: Any = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        desc = Nf4GemmDescriptor.model_validate(_sizes(in_features, out_features) | {"block_size": block_size})
-        super().__init__(*_empty(Nf4(desc.block_size), desc.n, desc.k), bias, device, dtype)
+        desc = Nf4GemmDescriptor(**gemm_sizes(in_features, out_features), block_size=block_size, levels=levels)
+        super().__init__(*_empty(Nf4(desc.block_size, desc.levels), desc.n, desc.k), bias, device, dtype)
 
     @classmethod
     def from_linear(cls, linear: nn.Linear, *, block_size: int = 64) -> Self:
@@ -58,16 +60,29 @@ class Nf4Linear(PackedLinear):
     def from_bitsandbytes(cls, state: Mapping[str, Tensor], prefix: str = "") -> Self:
         """The layer whose tensors in a bitsandbytes checkpoint are `<prefix>weight` and the like."""
         tensors = checkpoints.from_bitsandbytes(state, prefix)
-        _, rows, columns, block_size = Layout.read("layout", tensors["layout"])
-        return cls(columns, rows, False, block_size=block_size, device="meta")._holding(
-            state.get(f"{prefix}bias"), **tensors
+        name, rows, columns, block_size = Layout.read("layout", tensors["layout"])
+        layer = cls(
+            columns, rows, False, block_size=block_size, levels="fp4" if name == "FP4" else "nf4", device="meta"
         )
+        return layer._holding(state.get(f"{prefix}bias"), **tensors)
 
     def _format_fields(self) -> Fields:
-        return {"block_size": self.block_size}
+        return {"block_size": self.block_size, "levels": self.format.lower()}
 
     def _decoded(self, **fields: Any) -> Any:
         return nf4_dequantize(self.weight, self.absmax, **fields)
+
+    def _rows(self, ids: Tensor, element: torch.dtype) -> Any:
+        n, k, size = self.out_features, self.in_features, self.block_size
+        fields: Any = {"shape": (len(ids), k), **self._format_fields()}
+        if k % size == 0:
+            codes, absmax = (select_rows(plane.view(n, -1), ids) for plane in (self.weight, self.absmax))
+            return nf4_dequantize(codes, absmax, element=element, **fields)
+        # Blocks and bytes run on into the next row, so each weight is looked up on its own.
+        index = select_rows(torch.arange(n, device=ids.device), ids)[:, None] * k + torch.arange(k, device=ids.device)
+        every = torch.arange(16, dtype=torch.uint8, device=ids.device) * 17
+        levels = nf4_dequantize(every, self.absmax.new_ones(1), **fields | {"shape": (32,)})[::2]
+        return (levels[self.weight[index // 2] >> 4 * (1 - index % 2) & 15] * self.absmax[index // size]).to(element)
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *others: Any) -> None:
         if checkpoints.is_from_bitsandbytes(state, prefix):
@@ -91,7 +106,7 @@ class GgufLinear(PackedLinear):
         device: Any = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        desc = GgufGemmDescriptor.model_validate(_sizes(in_features, out_features) | {"format": format})
+        desc = GgufGemmDescriptor(**gemm_sizes(in_features, out_features), format=format)
         super().__init__(*_empty(WEIGHT_FORMATS[desc.format], desc.n, desc.k), bias, device, dtype)
 
     @classmethod
@@ -122,13 +137,12 @@ class GgufLinear(PackedLinear):
     def _decoded(self, **fields: Any) -> Any:
         return gguf_dequantize(self.weight, **fields)
 
+    def _rows(self, ids: Tensor, element: torch.dtype) -> Any:
+        return gguf_dequantize(select_rows(self.weight, ids), element=element, format=self.format)
+
 
 def _empty(format: WeightFormat, n: int, k: int) -> tuple[Layout, dict[str, Operand]]:
     return Layout(format.name, n, k, format.block_size), weight_operands(format, (n, k), "input")
-
-
-def _sizes(in_features: int, out_features: int) -> dict[str, Any]:
-    return {"element": "f32", "m": 1, "n": out_features, "k": in_features}
 
 
 def _blocks(weight: Tensor, format: GgufBlockFormat) -> Tensor:

@@ -15,7 +15,7 @@ from quantplan.interop import torch_private
 from quantplan.interop.allocation import torch_type
 from quantplan.interop.elements import ElementKind
 from quantplan.interop.torch_private import own_tensors
-from quantplan.runtime.errors import InvalidProblemError
+from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
 from quantplan.runtime.forking import lazy
 from quantplan.torch.base import KeepsBuffers, making_state, refuse_rounded
 from quantplan.torch.calls import call, is_watched
@@ -63,6 +63,10 @@ class PackedLinear(KeepsBuffers):
 
     def _decoded(self, **fields: Any) -> Any:
         raise NotImplementedError
+
+    def _rows(self, ids: Tensor, element: torch.dtype) -> Any:
+        """`dequantize(element)[ids]`, for a vector of ids, with no other row decoded."""
+        raise UnsupportedError(f"a {type(self).__name__} cannot decode single rows")
 
     def forward(self, input: Tensor) -> Any:
         if not is_dynamo_compiling() and type(input) is Tensor and not is_watched(input):
@@ -153,14 +157,18 @@ class PackedLinear(KeepsBuffers):
         return super()._apply(fn, recurse)
 
     def _holding(self, bias: Tensor | None, **planes: Tensor | None) -> Self:
-        """A layer that was made on the meta device, with these tensors as its own."""
+        """A layer that was made on the meta device, with these tensors as its own. Axes of extent 1 do not count."""
         if bias is not None and bias.shape != (self.out_features,):
             raise InvalidProblemError(f"bias: expected shape ({self.out_features},), got {tuple(bias.shape)}")
         held = {name: plane for name, plane in planes.items() if plane is not None}
         device = held["weight"].device
         for name, own in self._planes().items():
-            if name in held and held[name].shape != own.shape:
-                raise InvalidProblemError(f"{name}: expected shape {tuple(own.shape)}, got {tuple(held[name].shape)}")
+            if name in held:
+                if held[name].squeeze().shape != own.squeeze().shape:
+                    raise InvalidProblemError(
+                        f"{name}: expected shape {tuple(own.shape)}, got {tuple(held[name].shape)}"
+                    )
+                held[name] = held[name].reshape(own.shape) if held[name].shape != own.shape else held[name]
         with making_state():
             state = {name: tensor.to(device) for name, tensor in (self._notes() | held).items()}
             self.load_state_dict(state, assign=True)
@@ -187,6 +195,18 @@ class PackedLinear(KeepsBuffers):
             _check_layout(self.layout, *self._layout)
         elif self.layout is not self._checked and _check_layout(self.layout, *self._layout):
             self._checked = self.layout
+
+
+def gemm_sizes(in_features: int, out_features: int) -> dict[str, Any]:
+    """The fields with which a descriptor can check a layer's others."""
+    return {"element": "f32", "m": 1, "n": out_features, "k": in_features}
+
+
+def select_rows(plane: Tensor, ids: Tensor) -> Tensor:
+    """As bytes, since torch indexes few of the narrow types."""
+    if plane.element_size() > 1:
+        return plane.index_select(0, ids)
+    return plane.view(torch.uint8).index_select(0, ids).view(plane.dtype)
 
 
 def _check_types(layout: Layout, types: Mapping[str, torch.dtype], tensors: Mapping[str, Any]) -> None:

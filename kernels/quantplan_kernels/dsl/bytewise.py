@@ -11,7 +11,7 @@ from quantplan_kernels.dsl import memory
 from quantplan_kernels.dsl.cpu.machine import cpu_has
 from quantplan_kernels.dsl.cuda.primitives import permute
 from quantplan_kernels.dsl.cuda.ptx import ptx
-from quantplan_kernels.dsl.lanes import Lanes, Value, builder, constant, f32, i32, i64, join, llvm_type, u8, u32
+from quantplan_kernels.dsl.lanes import Lanes, Value, builder, constant, f32, i32, i64, join, llvm_type, u8, u16, u32
 from quantplan_kernels.dsl.primitives import call, fma, llvm_math
 from quantplan_kernels.dsl.target import Primitive, target
 
@@ -50,6 +50,19 @@ def spread_bits(bits: Lanes, count: int) -> Lanes:
     return (bits[[lane // words for lane in range(len(shifts))]] >> shifts & 15) * 0x00204081 & EACH_BYTE
 
 
+@Primitive
+def spread_nibbles(words: Lanes) -> Lanes:
+    """Each nibble in a byte of its own, the low one first."""
+    halves = words.view(u8).to(u16)
+    return ((halves | halves << 4) & 0x0F0F).view(u32)
+
+
+@spread_nibbles.overload("cuda")
+def _spread_nibbles_by_permuting(words: Lanes) -> Lanes:
+    low, high = words & 15 * EACH_BYTE, words >> 4 & 15 * EACH_BYTE
+    return join([permute(*word, selector) for word in zip(low, high, strict=True) for selector in (0x5140, 0x7362)])
+
+
 def parity(words: Lanes) -> Lanes:
     suffix = f"v{len(words)}" * (len(words) > 1) + "i32"
     return Lanes(call(f"llvm.ctpop.{suffix}", words.ir.type, words.ir), u32) & 1
@@ -65,18 +78,17 @@ multiply_add.overload("cuda")(fma)
 
 
 @Primitive
-def to_floats(codes: Lanes, zero: int) -> Lanes:
-    """Each byte less `zero`."""
+def to_floats(codes: Lanes, zero: Lanes | int) -> Lanes:
+    """Each byte less `zero`, which is an i32."""
     return (codes.view(u8).to(i32) - zero).to(f32)
 
 
 @to_floats.overload("cuda")
-def _to_floats(codes: Lanes, zero: int) -> Lanes:
+def _to_floats(codes: Lanes, zero: Lanes | int) -> Lanes:
     """A byte under the exponent of 2^23 is that much more than 2^23. A conversion runs at a fraction of the rate."""
     exponent = constant(0x4B000000, u32)
-    return join([permute(word, exponent, 0x7440 + byte) for word in codes for byte in range(4)]).view(f32) - (
-        2.0**23 + zero
-    )
+    counted = join([permute(word, exponent, 0x7440 + byte) for word in codes for byte in range(4)]).view(f32)
+    return counted - (2.0**23 + zero if isinstance(zero, int) else zero.to(f32) + 2.0**23)
 
 
 @Primitive

@@ -3,7 +3,7 @@
 from typing import Any
 
 from quantplan_kernels.dsl.lanes import DType, Lanes, builder, constant, each, join, llvm_type, u32, unsigned
-from quantplan_kernels.dsl.target import target
+from quantplan_kernels.dsl.target import Primitive, target
 
 WIDEST = 16  # bytes in a GPU thread's widest access
 _GLOBAL = 1  # NVVM's address space for device memory
@@ -19,6 +19,18 @@ def load(address: Lanes, dtype: DType, count: int = 1) -> Lanes:
         for offset in range(0, size, piece)
     ]
     return join(pieces).view(dtype)
+
+
+@Primitive
+def gather(addresses: Lanes, dtype: DType) -> Lanes:
+    """One value from each address."""
+    return join([load(address, dtype) for address in addresses])
+
+
+@Primitive
+def gather_ahead(addresses: Lanes, dtype: DType) -> Lanes:
+    """The same, of unsigned integers and as u32, where what follows each will soon be wanted too."""
+    return gather(addresses, dtype).to(u32)
 
 
 def store(address: Lanes, x: Lanes, *, streaming: bool = False) -> None:

@@ -90,3 +90,8 @@ def to_fp8(x: Lanes, small: Minifloat) -> Lanes:
 @Primitive
 def from_fp8(raw: Lanes, small: Minifloat) -> Lanes:
     return value_of(extend(raw, u32), small)
+
+
+def from_e8m0(byte: Lanes) -> Lanes:
+    """`2^(byte - 127)` for a u32, and NaN for 255."""
+    return where(byte == 255, np.nan, at_least(byte << 23, 1 << 22).view(f32))

@@ -12,6 +12,7 @@ from quantplan_kernels.dsl.primitives import at_most, branch, fold, loop, where
 from quantplan_kernels.formats.numbers import FORMATS, NumberFormat
 from quantplan_kernels.formats.weights.format import SHORTEST_BLOCK, WeightFormat
 from quantplan_kernels.formats.weights.registry import WEIGHT_FORMATS
+from quantplan_kernels.jobs.column_order import reordered
 from quantplan_kernels.jobs.elementwise import Elementwise
 from quantplan_kernels.jobs.tensors import GappedTensor, Tensor
 from quantplan_kernels.math.division import divide
@@ -63,6 +64,18 @@ class Gemm:
         _, sums = loop(member * lanes, end, members * lanes, partial(add_terms, lanes, width), zeros(width))
         return loop(end, p.k, _STRETCH * members, add_stretch, tuple(fold(add, vector) for vector in sums))[1]
 
+    def activations(self, p: Arguments, first: Lanes, column: Lanes, lanes: int) -> Lanes:
+        """In f32, what meets some neighbouring columns, of the row that starts at the activation's element `first`."""
+        raw = branch(
+            self.is_reordered(p),
+            lambda: reordered(p, self.format, first, column, lanes),
+            lambda: Tensor("activation", self.format).load(p, first + column, lanes),
+        )
+        return self.format.decode(raw)
+
+    def is_reordered(self, p: Arguments) -> Lanes | bool:
+        return self.weights.reorders and p.column_order != 0
+
     def bias(self, p: Arguments, row: Lanes, lanes: int = 1) -> Lanes:
         bias, none = Tensor("bias", self.format), constant([-0.0] * lanes, f32)
         return branch(p.bias != 0, lambda: self.format.decode(bias.load(p, row, lanes)), lambda: none)
@@ -88,12 +101,10 @@ class Gemm:
     def _terms(
         self, p: Arguments, rows: Sequence[Lanes], tokens: Sequence[Lanes], column: Lanes, lanes: int, width: int
     ) -> Sums:
-        activation, sums = Tensor("activation", self.format), None
+        sums = None
         for number, runs in enumerate(zip(*(self.weights.fetch(p, column, lanes, row) for row in rows), strict=True)):
             length = len(runs[0])
-            values = [
-                self.format.decode(activation.load(p, token + column + number * length, length)) for token in tokens
-            ]
+            values = [self.activations(p, token, column + number * length, length) for token in tokens]
             terms = tuple(_narrow_dot(w, x, width) for w in runs for x in values)
             sums = terms if sums is None else each(add, sums, terms)
         return sums or ()

@@ -9,7 +9,7 @@ from quantplan_kernels.formats.weights import nf4
 from quantplan_kernels.jobs.scaling import MAGNITUDE, Amaxes, Scaling, Source
 from quantplan_kernels.jobs.tensors import Tensor
 
-_CODES = NumberFormat(4, u8, lambda raw: nf4.levels(raw.view(u32), 2 * len(raw)), nf4.NF4.encode)
+_CODES = NumberFormat(4, u8, lambda raw: nf4.LEVELS["nf4"].values(raw.view(u32), 2 * len(raw)), nf4.NF4.encode)
 
 
 class _Absmax:

@@ -12,7 +12,6 @@ from quantplan.ops.gemm import dequant_blas, fused, mma_configs, persistent, per
 from quantplan.ops.gemm.persistent_configs import overlapped
 from quantplan.ops.gemm.problem import GemmProblem
 from quantplan.planning.granularity import ceil_div
-from quantplan_kernels.formats.weights.format import SHORTEST_BLOCK
 
 _FILLING_OUTPUTS = 2**19  # a panel's GEMM with fewer outputs leaves most of a GPU idle
 
@@ -61,7 +60,7 @@ _TABLE = (*fused.CANDIDATES, *persistent.CANDIDATES, *dequant_blas.CANDIDATES)
 
 def _most_roundings(problem: GemmProblem) -> int:
     """Where cuBLAS's panels are narrow, the promise is that of the kernel which needs no workspace."""
-    if problem.k % SHORTEST_BLOCK and not problem.transposed:  # a bucket's fewest tokens are over half its most
+    if problem.raggedness and not problem.transposed:  # a bucket's fewest tokens are over half its most
         return 0 if _narrow_panels(problem, 2 * _FILLING_OUTPUTS) else problem.most_roundings
     return 4 if _narrow_panels(problem) else problem.most_roundings
 

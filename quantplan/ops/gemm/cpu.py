@@ -1,9 +1,11 @@
 """The CPU's GEMMs, all in f32: dot products for a few tokens, outer products for more, and NumPy's BLAS."""
 
+from quantplan.core.binding import WORKSPACE_ALIGNMENT
 from quantplan.core.selection import Candidate, Program
 from quantplan.core.vocabulary import BackendKind
 from quantplan.interop.elements import ElementKind
-from quantplan.ops.gemm.problem import GemmProblem, not_for_a_library, only_along_rows, wrong_element
+from quantplan.ops.gemm.problem import GemmProblem, aligned, not_for_a_library, only_along_rows, wrong_element
+from quantplan.ops.gemm.reordering import in_order
 from quantplan.planning.granularity import ceil_div
 from quantplan.runtime import blas
 from quantplan.runtime.launch import Launch
@@ -19,8 +21,7 @@ _PANEL_BYTES, _WIDENED_TOKENS = 2**26, 512
 
 
 def _ragged(problem: GemmProblem) -> str | None:
-    whole = problem.k % SHORTEST_BLOCK == 0
-    return None if whole else f"a row of {problem.k} is not a multiple of {SHORTEST_BLOCK}, so weights decode singly"
+    return problem.raggedness and f"{problem.raggedness}, so weights decode singly"
 
 
 def _dot_objection(problem: GemmProblem) -> str | None:
@@ -68,7 +69,7 @@ def _split(problem: GemmProblem) -> tuple[int, int]:
 
     If even the fewest rows do not fit, `select` finds that the workspace is over its limit.
     """
-    room, row_bytes = problem.room, 4 * problem.terms
+    room, row_bytes = problem.room - problem.reordered_bytes - WORKSPACE_ALIGNMENT * problem.reorders, 4 * problem.terms
     narrow = problem.element is not ElementKind.F32
     tokens = max(1, min(problem.bucket, _WIDENED_TOKENS, room // 4 // row_bytes)) if narrow else 0
     rows = min(room - tokens * row_bytes, _PANEL_BYTES + 4 * tokens * problem.outputs) // (row_bytes + 4 * tokens)
@@ -81,8 +82,9 @@ def _not_for_blas(problem: GemmProblem) -> str | None:
 
 def _blas(problem: GemmProblem) -> Program:
     (rows, tokens), terms = _split(problem), problem.terms
-    steps = problem.panels(rows, ElementKind.F32, lambda panel: blas.multiply(panel, tokens))
     scratch = 4 * (rows * terms + tokens * (terms + rows))
+    steps = in_order(problem, rows, ElementKind.F32, lambda panel: blas.multiply(panel, tokens), aligned(scratch))
+    scratch = aligned(scratch) + problem.reordered_bytes if problem.reorders else scratch
     return Program(
         problem.sku("blas", CPU), steps, problem.operations, scratch, 8 * problem.n * problem.k, problem.can_do_without
     )

@@ -1,8 +1,8 @@
 """The op that multiplies by a weight format. All of it follows from the format."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from quantplan.core.op import Backward, Fields, Function, Gradient, Like, Op, Probes, every
 from quantplan.core.operands import Operand, OperandRules
@@ -10,6 +10,7 @@ from quantplan.core.selection import SelectContext
 from quantplan.interop.devices import Device
 from quantplan.interop.elements import ElementKind
 from quantplan.ops.gemm import cost_model, cpu
+from quantplan.ops.gemm.descriptor import Gemm
 from quantplan.ops.gemm.problem import GemmProblem, token_buckets
 from quantplan.planning.weights import weight_operands
 from quantplan.runtime.errors import InvalidProblemError
@@ -19,23 +20,45 @@ _CANDIDATES = (*cost_model.CANDIDATES, *cpu.CANDIDATES)
 _ROWS, _BIAS = OperandRules(any_rows=True, row_gaps=True), OperandRules("bias")
 
 
-def define_gemm(
-    name: str, plan: type[Any], format_of: Callable[[Fields], WeightFormat], settings: Sequence[Fields]
-) -> Op:
+class Packing(NamedTuple):
+    """How a GEMM's weight is stored."""
+
+    inputs: tuple[str, ...]  # those of its function
+    format: Callable[[Any], WeightFormat]  # from a descriptor
+    operands: Callable[[Any], dict[str, Operand]]  # the weight's, from a descriptor whose sizes may be symbolic
+    infer: Callable[[Fields, Mapping[str, Any]], Fields]  # all the fields, from the others and each input's `Like`
+    numbers: tuple[str, ...] = ()
+
+    @classmethod
+    def in_planes(cls, format_of: Callable[[Fields], WeightFormat], *scales: str) -> "Packing":
+        """For a format that is nothing but its planes, which may come in any shape."""
+
+        def infer(fields: Fields, likes: Mapping[str, Any]) -> Fields:
+            known, other = "nk" if fields.get("transposed") else "kn"
+            if other in fields:
+                return fields
+            return {**fields, other: _other_extent(format_of(fields), likes["weight"], fields, known, other)}
+
+        def operands(desc: Any) -> dict[str, Operand]:
+            return weight_operands(format_of(vars(desc)), (desc.n, desc.k), "input")
+
+        return cls(("activation", "weight", *scales, "bias"), lambda desc: format_of(vars(desc)), operands, infer)
+
+
+def define_gemm(name: str, plan: type[Any], packing: Packing, settings: Sequence[Fields]) -> Op:
     """Each of the `settings`, which are the format's own fields, has kernels of its own."""
-    planes = tuple(plane.name for plane in format_of(settings[0]).planes)
 
     def operands(desc: Any) -> dict[str, Operand]:
         outputs, terms = (desc.k, desc.n) if desc.transposed else (desc.n, desc.k)
         return {
             "activation": Operand((desc.m, terms), desc.element, "input", False, _ROWS),
-            **weight_operands(format_of(vars(desc)), (desc.n, desc.k), "input"),
+            **packing.operands(desc),
             "bias": Operand((outputs,), desc.element, "input", True, _BIAS),
             "output": Operand((desc.m, outputs), desc.element, "output", False, _ROWS),
         }
 
     def make_problem(desc: Any, context: SelectContext) -> GemmProblem:
-        format, m, n, k = format_of(vars(desc)), desc.m, desc.n, desc.k
+        format, m, n, k = packing.format(desc), desc.m, desc.n, desc.k
         if desc.transposed and not m * n * k:  # no weight is read, so any candidate will do
             return GemmProblem(format, desc.element, m, k, 0, context)
         return GemmProblem(format, desc.element, m, n, k, context, desc.transposed)
@@ -49,28 +72,26 @@ def define_gemm(
             raise InvalidProblemError(f"{lacking}: expected an array with at least one axis")
         if given.get("variable_m"):
             raise InvalidProblemError("variable_m: expected it only of a plan, as a function takes any rows anyway")
-        known, other = "nk" if given.get("transposed") else "kn"
+        known = "n" if given.get("transposed") else "k"
         fields = {"element": activation.dtype, "m": prod(activation.shape[:-1]), known: activation.shape[-1], **given}
-        return (
-            fields
-            if other in fields
-            else {**fields, other: _other_extent(format_of(fields), weight, fields, known, other)}
-        )
+        return packing.infer(fields, dict(zip(packing.inputs, (activation, weight, *others), strict=False)))
 
     def gradient(backward: Backward) -> Fields:
-        dy, found = backward.dy, {}
+        dy, found, saved = backward.dy, {}, dict(backward.saved)
         outputs, terms, transposed = dy.shape[-1], backward.shapes["activation"][-1], backward.fields.get("transposed")
         if "activation" in backward.wanted:
-            own = {field: value for field, value in backward.fields.items() if field in settings[0]}
+            own = {field: value for field, value in backward.fields.items() if field not in Gemm.model_fields}
             n, k = (terms, outputs) if transposed else (outputs, terms)
-            fields = {**own, "n": n, "k": k, "transposed": not transposed}
-            found["activation"] = backward.call(op, {"activation": dy, **backward.saved}, fields)
+            fields, order = {**own, "n": n, "k": k, "transposed": not transposed}, saved.pop("column_order", None)
+            in_order = backward.call(op, {"activation": dy, **saved}, fields)
+            found["activation"] = in_order if order is None else backward.scatter_add(in_order, order)
         if "bias" in backward.wanted:
             found["bias"] = dy.reshape(prod(dy.shape[:-1]), outputs).sum(0, dtype=dy.dtype)  # whatever autocast says
         return found
 
-    differentiated = Gradient(gradient, lambda fields: planes)
-    function = Function(("activation", *planes, "bias"), infer=infer, gradient=differentiated, linear=True)
+    constants = tuple(one for one in packing.inputs if one not in ("activation", "bias"))
+    differentiated = Gradient(gradient, lambda fields: constants)
+    function = Function(packing.inputs, infer=infer, numbers=packing.numbers, gradient=differentiated, linear=True)
     op = Op(name, plan, operands, make_problem, lambda desc: _CANDIDATES, probes, function, row_counts=_row_counts)
     return op
 

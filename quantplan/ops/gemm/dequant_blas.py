@@ -6,9 +6,9 @@ from quantplan.core.binding import WORKSPACE_ALIGNMENT
 from quantplan.core.selection import Candidate, Program
 from quantplan.core.vocabulary import BackendKind
 from quantplan.interop.elements import TRAITS, ElementKind
-from quantplan.ops.gemm.problem import ROW_GAPS, GemmProblem, not_for_a_library
+from quantplan.ops.gemm.problem import ROW_GAPS, GemmProblem, aligned, not_for_a_library
+from quantplan.ops.gemm.reordering import in_order
 from quantplan.planning import flat
-from quantplan.planning.granularity import ceil_div
 from quantplan.planning.jobs import words
 from quantplan.runtime import cublas
 from quantplan.runtime.launch import Launch, divisor
@@ -22,7 +22,7 @@ def _cublas_split(problem: GemmProblem) -> tuple[int, int]:
     least, most = _CUBLAS_BYTES
     scratch = max(least, min(most, 64 * problem.bucket * problem.outputs, problem.room // 8) & -WORKSPACE_ALIGNMENT)
     row_bytes = problem.terms * TRAITS[problem.element].dtype.itemsize
-    return problem.panel_width((problem.room - scratch) // row_bytes), scratch
+    return problem.panel_width((problem.room - scratch - problem.reordered_bytes) // row_bytes), scratch
 
 
 def panel_width(problem: GemmProblem) -> int:
@@ -44,7 +44,7 @@ def _bias_kernel(element: ElementKind) -> tuple[Recipe, flat.Tiling]:
 def _with_cublas(problem: GemmProblem) -> Program:
     element, (rows, scratch) = problem.element, _cublas_split(problem)
     size = TRAITS[element].dtype.itemsize
-    start = ceil_div(rows * problem.terms * size, WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
+    start = aligned(rows * problem.terms * size)
     recipe, tiling = _bias_kernel(element)
     work, constants = tiling.walk(problem.m * problem.outputs)
     bias = Launch(
@@ -54,10 +54,11 @@ def _with_cublas(problem: GemmProblem) -> Program:
         {**constants, "width": divisor(problem.outputs)},
         only_with="bias",
     )
-    steps = problem.panels(rows, element, lambda panel: cublas.multiply(panel, start, scratch))
+    steps = in_order(problem, rows, element, lambda panel: cublas.multiply(panel, start, scratch), start + scratch)
     sku = problem.sku("cublas", BackendKind.CUBLAS, weight_roundings=int(element is not ElementKind.F32))
     read_again = 2 * problem.n * problem.k * size
-    return Program(sku, [bias, *steps], problem.operations, start + scratch, read_again, problem.can_do_without)
+    total = start + scratch + problem.reordered_bytes
+    return Program(sku, [bias, *steps], problem.operations, total, read_again, problem.can_do_without)
 
 
 CANDIDATES = (

@@ -58,7 +58,8 @@ def _options(config: PersistentConfig) -> dict[str, int]:
 
 def _staging(problem: GemmProblem, config: PersistentConfig, start: int) -> Launch:
     """It asks for some shared memory only so that the SM keeps its split for the kernel that follows."""
-    options, chunks = {"transposed": config.transposed, "widened": config.widened}, ceil_div(problem.terms, CHUNK)
+    options = {"transposed": config.transposed, "widened": config.widened, "reorders": problem.reorders}
+    chunks, operands = ceil_div(problem.terms, CHUNK), words("activation", "workspace") | ROW_GAPS
     recipe = Recipe.of("gemm.nothing", {}, "gemm.persistent.activations", _STAGING | options)
     sizes: Constants = {
         "m": problem.m,
@@ -67,10 +68,10 @@ def _staging(problem: GemmProblem, config: PersistentConfig, start: int) -> Laun
         "chunks": divisor(chunks),
         "block_m": divisor(config.block_m),
     }
+    if problem.reorders:
+        operands, sizes = operands | words("column_order"), {**sizes, "k": problem.k}
     ctas = chunks * ceil_div(problem.m * (1 + config.widened), _STAGED_COLUMNS)
-    return Launch(
-        recipe, ctas, words("activation", "workspace") | ROW_GAPS, sizes, shared_bytes=PIECE, pdl=config.hopper
-    )
+    return Launch(recipe, ctas, operands, sizes, shared_bytes=PIECE, pdl=config.hopper)
 
 
 def _build(problem: GemmProblem) -> Program:

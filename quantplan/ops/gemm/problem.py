@@ -12,10 +12,10 @@ from quantplan.core.vocabulary import ArchSku, BackendKind, MathPrecision, OpCat
 from quantplan.interop.elements import TRAITS, ElementKind
 from quantplan.planning.granularity import ceil_div
 from quantplan.planning.jobs import words
-from quantplan.planning.weights import decode, decode_columns, job_options, plane_words
+from quantplan.planning.weights import decode, decode_columns, format_arguments, job_options, plane_words
 from quantplan.runtime.launch import Call, Constants, Launch, Panel, Step
 from quantplan_kernels.compile.recipe import Recipe
-from quantplan_kernels.formats.weights.format import SHORTEST_BLOCK, WeightFormat
+from quantplan_kernels.formats.weights.format import WeightFormat
 
 ROW_GAPS = {"activation_gap": "activation_value", "output_gap": "output_value"}
 
@@ -29,6 +29,11 @@ _NARROWEST_PANEL = 32  # panels of a multiple of this start on a whole vector of
 _MOST_PANELS = 4096
 _LARGEST_EXTENT = 2**31 - 1
 _LONGEST_ROW = 2**22  # so that a CTA's rows are within 2^31 bytes
+
+
+def aligned(size: int) -> int:
+    """Rounded up, so that what follows it in a workspace is as aligned as the start."""
+    return ceil_div(size, WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
 
 
 def token_bucket(m: int) -> int:
@@ -68,6 +73,15 @@ class GemmProblem(NamedTuple):
         return self.n if self.transposed else self.k
 
     @property
+    def raggedness(self) -> str | None:
+        return self.format.raggedness(self.k)
+
+    @property
+    def reorders(self) -> bool:
+        """Whether a call may bring a `column_order`."""
+        return self.format.reorders and not self.transposed
+
+    @property
     def on_hopper(self) -> bool:
         return self.context.has_sm90 and self.context.device.sm == 90
 
@@ -81,7 +95,7 @@ class GemmProblem(NamedTuple):
         """How often `select` lets a weight be rounded to `element`. Guarantees only tighten, so no figure may rise."""
         if self.element is ElementKind.F32:
             return 0
-        if self.k % SHORTEST_BLOCK:
+        if self.raggedness:
             return int(self.transposed or self.m > (4 if self.k % 8 else 8))
         return 1 if self.transposed or self.m > (128 if self.context.has_sm90 or self.n > 8192 else 64) else 4
 
@@ -97,6 +111,20 @@ class GemmProblem(NamedTuple):
         """The bytes of workspace that it may have."""
         limit = self.context.preference.max_workspace_bytes
         return 2**62 if limit is None else limit - (WORKSPACE_ALIGNMENT - 1)
+
+    @property
+    def reordered_tokens(self) -> int:
+        """How many a library takes at a time, if they may have to be copied into the weight's order first."""
+        fitting = self.room // 2 // (self.k * self.element_bytes or 1)
+        return max(1, min(self.bucket, fitting)) if self.reorders else 0
+
+    @property
+    def reordered_bytes(self) -> int:
+        return aligned(self.reordered_tokens * self.k * self.element_bytes)
+
+    @property
+    def element_bytes(self) -> int:
+        return TRAITS[self.element].dtype.itemsize
 
     @property
     def weight_bytes(self) -> int:
@@ -116,12 +144,13 @@ class GemmProblem(NamedTuple):
         """Of the GEMM's job on a schedule, which has constants of its `own`."""
         recipe = Recipe.of("gemm.multiply", job_options(self.format, self.element), schedule, options)
         operands = words("activation", "bias", "output", "workspace") | plane_words(self.format) | ROW_GAPS
-        constants = {"m": self.m, "n": self.n, "k": self.k, **self.format.arguments(), **own}
+        operands |= words("column_order") if self.format.reorders else {}
+        constants = {"m": self.m, "n": self.n, "k": self.k, **format_arguments(self.format), **own}
         return Launch(recipe, work, operands, constants, **how)
 
     def panels(self, width: int, element: ElementKind, multiply: Callable[[Panel], Call]) -> list[Step]:
         """For each `width` outputs, decoding their weights into the workspace, and a library's GEMM on those."""
-        format, _, m, n, k, context, transposed = self
+        format, _, m, n, k, context, transposed, *_ = self
         operands, steps = plane_words(format) | {"output": "workspace"}, list[Step]()
         for first in range(0, self.outputs, width):
             last = min(self.outputs, first + width)
@@ -157,7 +186,7 @@ def wrong_element(problem: GemmProblem) -> str | None:
 def not_for_a_library(problem: GemmProblem, width: Callable[[], int]) -> str | None:
     if not all(0 < extent <= _LARGEST_EXTENT for extent in (problem.m, problem.n, problem.k)):
         return wrong_element(problem) or f"m, n and k must be from 1 to {_LARGEST_EXTENT}"
-    panels = ceil_div(problem.outputs, width())
+    panels = ceil_div(problem.outputs, width()) * ceil_div(problem.m, problem.reordered_tokens or problem.m)
     return wrong_element(problem) or (f"it would take {panels} panels" if panels > _MOST_PANELS else None)
 
 
@@ -166,8 +195,8 @@ def only_along_rows(problem: GemmProblem) -> str | None:
 
 
 def not_for_tensor_cores(problem: GemmProblem) -> str | None:
-    if problem.k % SHORTEST_BLOCK:
-        return f"a row of {problem.k} is no multiple of {SHORTEST_BLOCK}, so scales would change within a thread's span"
+    if problem.raggedness:
+        return f"{problem.raggedness}, so scales would change within a thread's span"
     return f"a row of {problem.k} is more than {_LONGEST_ROW}" if problem.k > _LONGEST_ROW else wrong_element(problem)
 
 

@@ -4,8 +4,9 @@ from typing import Any, Unpack
 
 from torch import Tensor
 
-from quantplan.functional.gemm import GgufGemmFields, Nf4GemmFields
+from quantplan.functional.gemm import AffineGemmFields, GgufGemmFields, MxGemmFields, Nf4GemmFields
 from quantplan.ops import gemm
+from quantplan.ops.quantized_gemm import AFFINE_GEMM, MX_GEMM
 from quantplan.torch.calls import call, warn_if_trained
 
 
@@ -25,3 +26,33 @@ def nf4_gemm(
 def gguf_gemm(activation: Tensor, weight: Tensor, bias: Tensor | None = None, **fields: Unpack[GgufGemmFields]) -> Any:
     """Like `nf4_gemm`, on GGUF blocks."""
     return call(gemm.GGUF_GEMM, {"activation": activation, "weight": weight, "bias": bias}, fields)
+
+
+def affine_gemm(
+    activation: Tensor,
+    weight: Tensor,
+    scale: Any,
+    zero_point: Any = None,
+    bias: Tensor | None = None,
+    *,
+    column_order: Tensor | None = None,
+    **fields: Unpack[AffineGemmFields],
+) -> Any:
+    """Like `nf4_gemm`, on what `quantize` gave."""
+    warn_if_trained("scale", scale)
+    operands = {"activation": activation, "weight": weight, "scale": scale, "zero_point": zero_point, "bias": bias}
+    return call(AFFINE_GEMM, {**operands, "column_order": column_order}, fields)
+
+
+def mx_gemm(
+    activation: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    global_scale: Any = None,
+    bias: Tensor | None = None,
+    **fields: Unpack[MxGemmFields],
+) -> Any:
+    """Like `nf4_gemm`, on what `mx_quantize` gave."""
+    warn_if_trained("global_scale", global_scale)
+    operands = {"activation": activation, "weight": weight, "scale": scale, "global_scale": global_scale, "bias": bias}
+    return call(MX_GEMM, operands, fields)

@@ -4,7 +4,7 @@ from typing import Any, Unpack
 
 from torch import Tensor
 
-from quantplan.functional.nf4 import Nf4Codes, Nf4Fields
+from quantplan.functional.nf4 import Nf4Codes, Nf4DecodingFields, Nf4Fields
 from quantplan.ops import nf4
 from quantplan.torch.calls import call, warn_if_trained
 
@@ -14,7 +14,7 @@ def nf4_quantize(input: Tensor, **fields: Unpack[Nf4Fields]) -> Nf4Codes:
     return Nf4Codes(*call(nf4.NF4_QUANTIZE, {"input": input}, fields))
 
 
-def nf4_dequantize(input: Tensor, absmax: Tensor, **fields: Unpack[Nf4Fields]) -> Any:
+def nf4_dequantize(input: Tensor, absmax: Tensor, **fields: Unpack[Nf4DecodingFields]) -> Any:
     """The weights in `shape`, or else flat."""
     warn_if_trained("absmax", absmax)
     return call(nf4.NF4_DEQUANTIZE, {"input": input, "absmax": absmax}, fields)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from quantplan_kernels.dsl import primitives
+from quantplan_kernels.dsl import memory, primitives
 from quantplan_kernels.dsl.cuda.ptx import instruction, ptx
 from quantplan_kernels.dsl.lanes import (
     DType,
@@ -74,6 +74,11 @@ def _minimum(a: Lanes, b: Value) -> Lanes | None:
 @primitives.multiply_high.overload("cuda")
 def _multiply_high(a: Lanes, b: Lanes) -> Lanes:
     return instruction("mul.hi", a, b)
+
+
+@memory.gather_ahead.overload("cuda")
+def _gather_ahead(addresses: Lanes, dtype: DType) -> Lanes:
+    return ptx(f"ld.global.L2::256B.u{8 * dtype.itemsize} $0, [$1];", u32, addresses, volatile=True)
 
 
 def permute(a: Lanes, b: Lanes, selector: Lanes | int) -> Lanes:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, i64
 from quantplan_kernels.dsl.offsets import Offset
@@ -29,7 +29,7 @@ class Span(NamedTuple):
     codes: Bytes
     first: Offset  # weights into `codes`
     length: int
-    scales: Sequence[Lanes]  # the staged f32 scales, which share the span equally
+    scales: Sequence[Any]  # the staged f32 scales or else a `RowScaled` format's, which share the span equally
     table: Lanes  # where this thread's bank has the first entry of the format's table
 
 
@@ -41,6 +41,8 @@ class WeightFormat(ABC):
     block_size: int
     code_books: bool = False  # its codes index tables that the `gguf` package publishes
     table_entries: int = 0  # of a table in shared memory that `pairs` looks up, unless it rounds once
+    operands: tuple[str, ...] = ()  # arrays beside the planes, which it reads itself; each may come as `<name>_value`
+    reorders: bool = False  # its GEMM takes a `column_order`
 
     @property
     @abstractmethod
@@ -50,6 +52,14 @@ class WeightFormat(ABC):
     def arguments(self, first: int = 0) -> dict[str, int]:
         """What a kernel needs, beside the planes, to find the weights from number `first` on."""
         return {"first": first, "block_shift": self.block_size.bit_length() - 1}
+
+    def divisors(self) -> dict[str, int]:
+        """More such arguments, which the kernel divides by."""
+        return {}
+
+    def raggedness(self, k: int) -> str | None:
+        """Why rows of `k` weights cannot be decoded in whole runs, each under one scale."""
+        return f"a row of {k} is no multiple of {SHORTEST_BLOCK}" if k % SHORTEST_BLOCK else None
 
     def packed_bytes(self, weights: int) -> int:
         codes = self.planes[0]

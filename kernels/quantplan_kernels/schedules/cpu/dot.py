@@ -18,7 +18,6 @@ from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, each, f32
 from quantplan_kernels.dsl.primitives import at_most
 from quantplan_kernels.dsl.tracing import traced
 from quantplan_kernels.jobs.gemm import Gemm, Sums
-from quantplan_kernels.jobs.tensors import Tensor
 from quantplan_kernels.schedules.cpu.stretches import prefetch_weights, registers, stretches
 
 _BLOCK = 128  # rows
@@ -83,12 +82,11 @@ class _Block:
         return self.inputs + (token * self.span + column) * 4
 
     def _copy(self, start: Lanes, stop: Lanes, token: Lanes) -> None:
-        p, format, width = self.p, self.job.format, register_lanes()
+        p, width = self.p, register_lanes()
         first = at_most(self.first_token + token, p.m - 1) * (p.k + p.activation_gap)
 
         def copy(column: Lanes) -> None:
-            values = format.decode(Tensor("activation", format).load(p, first + column, width))
-            memory.store(self._input(token, column - start), values)
+            memory.store(self._input(token, column - start), self.job.activations(p, first, column, width))
 
         for_range(start, stop, width, copy)
 

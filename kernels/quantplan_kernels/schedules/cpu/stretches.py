@@ -20,7 +20,10 @@ from quantplan_kernels.dsl.offsets import Offset
 from quantplan_kernels.dsl.primitives import lane_numbers, loop
 from quantplan_kernels.formats.weights.blocks import Block, BlockFormat
 from quantplan_kernels.formats.weights.format import SHORTEST_BLOCK, ZERO, WeightFormat
+from quantplan_kernels.formats.weights.levels import nibbles
+from quantplan_kernels.formats.weights.row_scaled import RowScaled, Scale
 from quantplan_kernels.formats.weights.runs import Bytes, Run
+from quantplan_kernels.math.division import divide
 
 T = TypeVar("T")
 
@@ -63,6 +66,26 @@ def _of_blocks(format: BlockFormat, p: Arguments, index: Lanes, count: int) -> I
         scaled = partial(scales.apply, first)
         looked_up = _looked_up(format, _EveryCode(*place), scaled)
         yield from looked_up or _converted(format.decode(_Gathering(*place)), scaled)
+
+
+@registers.register
+def _of_rows(format: RowScaled, p: Arguments, index: Lanes, count: int) -> Iterator[Lanes]:
+    """With AVX-512, 4-bit codes pick among the 16 weights that their run can have."""
+    run, width = min(format.run, count), register_lanes()
+    row, column = (n.to(u32) for n in divide(index.to(u64), p.row_length))
+    scales = format.scales(p, row, column + constant(range(0, count, run), u32))
+    places = [None if lanes is None else (spill(lanes), lanes.dtype) for lanes in scales]
+    for number, first in enumerate(range(0, count, run)):
+        scale = Scale._make(place and memory.load(place[0] + 4 * number, place[1]) for place in places)
+        if format.bits == 4 and width == _TABLE:
+            table = format.values(constant([0x76543210, 0xFEDCBA98], u32), _TABLE, scale)
+            for at in range(first, first + run, _TABLE):
+                yield permute_floats(table, nibbles(format.codes(p, index + at, _TABLE), _TABLE))
+            continue
+        length = min(run, SHORTEST_BLOCK)
+        for at in range(first, first + run, length):
+            values = format.values(format.codes(p, index + at, length), length, scale)
+            yield from (values[start : start + width] for start in range(0, length, width))
 
 
 class _Scales:

@@ -9,7 +9,6 @@ from quantplan_kernels.dsl.primitives import at_most
 from quantplan_kernels.dsl.tracing import traced
 from quantplan_kernels.formats.weights.format import SHORTEST_BLOCK
 from quantplan_kernels.jobs.gemm import Gemm
-from quantplan_kernels.jobs.tensors import Tensor
 
 
 def address(p: Arguments, token: Lanes, column: Lanes) -> Lanes:
@@ -23,12 +22,12 @@ def schedule(job: Gemm) -> Callable[..., None]:
 
     The last token is repeated, to fill whole pairs of registers.
     """
-    width, activation = register_lanes(), Tensor("activation", job.format)
+    width = register_lanes()
 
     @traced
     def copy_square(p: Arguments, token: Lanes, column: Lanes) -> None:
         starts = [at_most(p.first_token + token + lane, p.m - 1) * (p.k + p.activation_gap) for lane in range(width)]
-        square = [job.format.decode(activation.load(p, start + column, width)) for start in starts]
+        square = [job.activations(p, start, column, width) for start in starts]
         for further, tokens in enumerate(transposed(square)):
             memory.store(address(p, token, column + further), tokens)
 

@@ -5,7 +5,7 @@ of the terms. Which quarter does not matter as long as the activations agree, so
 as they lie in the checkpoint. `mma_config.py` has the sizes, and `stage_loader.py` the copies.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import islice, product
@@ -21,9 +21,11 @@ from quantplan_kernels.dsl.primitives import branch, loop, where
 from quantplan_kernels.dsl.tracing import traced
 from quantplan_kernels.formats.half2 import Half2
 from quantplan_kernels.formats.weights.format import Span
+from quantplan_kernels.formats.weights.row_scaled import RowScaled, Scale
 from quantplan_kernels.formats.weights.runs import Bytes
 from quantplan_kernels.jobs.gemm import Gemm
 from quantplan_kernels.schedules.cuda.gemm.mma_config import (
+    CHUNK,
     PIECE,
     SPAN,
     SPAN_PIECES,
@@ -72,12 +74,13 @@ class Pipeline:
     ) -> Sums:
         """Multiply the stage in `slot`, and meanwhile refill the `vacant` one."""
         config, loader, stage = self.config, StageLoader(self.config, p, coords), slot.to(i32) * self.config.stage_bytes
+        unstaged = self._unstaged_scales(p, coords, step)
         shared.wait_for_groups(config.num_stages - 2)
         barrier()  # the stage is full, and everyone has left the last
         copies = loader.copies(routes, step + (config.num_stages - 1), vacant)
         batch, waiting = -(-len(copies) // config.batches), iter(copies)
         _start(islice(waiting, batch))
-        spans = [self._span(loader, step.to(i32), stage, turn) for turn in range(2 * config.warp_tiles)]
+        spans = [self._span(loader, step.to(i32), stage, turn, scales) for turn, scales in enumerate(unstaged)]
         tiles = [interleave(upper, lower) for upper, lower in zip(spans[::2], spans[1::2], strict=True)]
         lane = coords.lane
         if config.block_m == TILE_TOKENS:  # threads with no token read the first, which costs no turn of their own
@@ -126,16 +129,24 @@ class Pipeline:
         loop(coords.thread, StageLoader(config, p, coords).activations.rows * share, config.threads, output, None)
         branch(config.split_k > 1, hopper.cluster_barrier)
 
-    def _span(self, loader: StageLoader, step: Lanes, stage: Lanes, turn: int) -> Lanes:
+    def _unstaged_scales(self, p: Arguments, coords: ThreadCoords, step: Lanes) -> Sequence[Sequence[Scale]]:
+        """For each of the thread's rows. They come while it waits for the stage."""
+        weights, turns = self.job.weights, 2 * self.config.warp_tiles
+        if not isinstance(weights, RowScaled):
+            return [()] * turns
+        rows = coords.first_row.to(i32) + coords.row + constant(range(0, 8 * turns, 8), i32)
+        column = step.to(i32) * self.config.block_k + coords.chunk * CHUNK + (coords.lane & 3) * SPAN
+        return weights.span_scales(p, rows, column, SPAN)
+
+    def _span(self, loader: StageLoader, step: Lanes, stage: Lanes, turn: int, unstaged: Sequence[Scale]) -> Lanes:
         """The thread's weights in the `turn`th of its rows."""
         config, weights, coords, row = self.config, self.job.weights, loader.coords, loader.coords.row + 8 * turn
         start = stage + row * config.row_pitch + loader.weights.skew(row, step)
         source = Bytes(start + coords.chunk * config.chunk_bytes, config.alignment, shared.load)
         first = Offset((coords.lane & 3).to(u32), SPAN)
         scales = [shared.load(stage + loader.scale_place(turn, part), f32) for part in range(config.scales)]
-        return join(
-            [*weights.pairs(self.half2, Span(source, first, SPAN, scales, config.table_start + coords.lane * 4))]
-        )
+        span = Span(source, first, SPAN, unstaged or scales, config.table_start + coords.lane * 4)
+        return join([*weights.pairs(self.half2, span)])
 
 
 def _start(copies: Iterable[Copy]) -> None:

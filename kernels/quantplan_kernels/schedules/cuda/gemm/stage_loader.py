@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from quantplan_kernels.dsl.cuda import shared
 from quantplan_kernels.dsl.cuda.ptx import keep
-from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, i32, i64, u32
-from quantplan_kernels.dsl.primitives import at_most, where
+from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, i32, i64, u16, u32
+from quantplan_kernels.dsl.primitives import at_most, branch, lane_numbers, loop, where
 from quantplan_kernels.formats.weights.registry import WEIGHT_FORMATS
+from quantplan_kernels.jobs.column_order import pick, sources
 from quantplan_kernels.math.division import divide
 from quantplan_kernels.schedules.cuda.gemm.mma_config import (
     CHUNK,
@@ -126,11 +127,28 @@ class StageLoader(NamedTuple):
             source = WEIGHT_FORMATS[config.format].scale_address(p, index + done.to(u32).to(i64))
             shared.start_copy(where(wanted, stage, NOWHERE) + destination, source, 4, present)
 
-        return [
+        copies: list[Copy] = [
             *(partial(copy_scale, part, *route) for (_, part), route in zip(self._scales(), routes[2], strict=True)),
             *self.weights.copies(coords.thread, routes[0], step, stage, wanted),
-            *self.activations.copies(coords.thread, routes[1], step, stage, wanted),
         ]
+        if not WEIGHT_FORMATS[config.format].reorders:
+            return [*copies, *self.activations.copies(coords.thread, routes[1], step, stage, wanted)]
+        copies += self.activations.copies(coords.thread, routes[1], step, stage, wanted & (p.column_order == 0))
+        return [*copies, lambda: branch(wanted & (p.column_order != 0), partial(self._reorder, done, stage))]
+
+    def _reorder(self, done: Lanes, stage: Lanes) -> None:
+        """The activations of a step, element by element."""
+        rows = self.activations
+
+        def one_piece(piece: Lanes, _: None) -> None:
+            def one_token(token: Lanes, _: None) -> None:
+                picked = pick(rows.address + token.to(i64) * rows.pitch, columns, u16)
+                shared.store(stage + rows.place(token, piece), picked.view(u32))
+
+            columns = sources(self.p, (done + 8 * piece).to(i64) + lane_numbers(8, i64))
+            loop(constant(0, i32), rows.rows, 1, one_token, None)
+
+        loop(self.coords.thread, rows.row_pieces, rows.threads, one_piece, None)
 
     def _scales(self) -> Iterator[tuple[int, int]]:
         return product(range(2 * self.config.warp_tiles), range(self.config.scales))

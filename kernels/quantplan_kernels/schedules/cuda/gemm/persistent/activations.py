@@ -19,6 +19,7 @@ from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, f32, i32, i6
 from quantplan_kernels.dsl.primitives import at_most, branch, loop
 from quantplan_kernels.dsl.tracing import traced
 from quantplan_kernels.formats.half2 import BF16_PARTS
+from quantplan_kernels.jobs.column_order import pick, sources
 from quantplan_kernels.math.division import divide
 from quantplan_kernels.schedules.cuda.gemm.mma_config import CHUNK, PIECE, SPAN
 from quantplan_kernels.schedules.cuda.gemm.persistent.config import PANEL, PANEL_PITCH, swizzled
@@ -72,14 +73,14 @@ def load_activations(worker: Worker, lane: Lanes) -> None:
 
 
 def schedule(
-    job: None, threads: int, registers: int, columns: int, transposed: bool, widened: bool
+    job: None, threads: int, registers: int, columns: int, transposed: bool, widened: bool, reorders: bool
 ) -> Callable[..., None]:
     """A warp takes one chunk of some of the tensor cores' `columns`, and a thread one piece of each.
 
     Weights that are `transposed` go through shared memory, so their terms stay in order.
     """
     across, within = (8, 2) if transposed else (2, SPAN)  # terms between threads, and between the pairs of one
-    tokens = columns // (1 + widened)
+    tokens, size, pairs = columns // (1 + widened), 4 if widened else 2, range(0, 4 * within, within)
 
     @traced
     def stage(p: Arguments, cta: Lanes, thread: Lanes) -> None:
@@ -94,13 +95,21 @@ def schedule(
 
         def words(turn: int, offsets: Iterable[int]) -> Lanes:
             """Of a token, from so many terms further on. They are zeros past its end."""
-            size = 4 if widened else 2
             source = _address(p, at_most(first + turn, p.m - 1), term, size)
             loads = ((left > offset, partial(memory.load, source + size * offset, u32)) for offset in offsets)
             return join([branch(present, load, lambda: constant(0, u32)) for present, load in loads])
 
+        def reordering() -> None:
+            def one_token(turn: Lanes, _: None) -> None:
+                picked = pick(_address(p, first + turn, constant(0, i64), size), order, f32 if widened else u16)
+                pieces = [part.pairs(picked) for part in BF16_PARTS] if widened else [picked.view(u32)]
+                for later, one in enumerate(pieces):
+                    memory.store(start + swizzled(row + turn * len(pieces) + later, piece), one)
+
+            order = sources(p, term + constant([at + half for at in pairs for half in range(2)], i64))
+            loop(constant(0, i64), count, 1, one_token, None)
+
         def quickly() -> None:
-            pairs = range(0, 4 * within, within)
             if widened:
                 loaded = [
                     words(turn, [at + half for at in pairs for half in range(2)]).view(f32) for turn in range(tokens)
@@ -122,7 +131,8 @@ def schedule(
         hopper.let_the_next_kernel_start()
         hopper.wait_for_the_kernel_ahead()
         by_words = widened or (p.activation >> 1 | p.terms | p.activation_gap) & 1 == 0
-        branch(count > 0, lambda: branch(by_words, quickly, slowly))
+        in_order = partial(branch, by_words, quickly, slowly)
+        branch(count > 0, lambda: branch(reorders and p.column_order != 0, reordering, in_order))
 
     def kernel(p: Arguments) -> None:
         stage(p, cuda.blockIdx.x, cuda.threadIdx.x)

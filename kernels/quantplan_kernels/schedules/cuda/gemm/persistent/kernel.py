@@ -20,9 +20,10 @@ from quantplan_kernels.dsl.primitives import at_most, branch, loop, where
 from quantplan_kernels.dsl.tracing import traced
 from quantplan_kernels.formats.half2 import BF16_PARTS, Half2
 from quantplan_kernels.formats.weights.format import Span
+from quantplan_kernels.formats.weights.row_scaled import RowScaled, Scale
 from quantplan_kernels.formats.weights.runs import Bytes
 from quantplan_kernels.jobs.gemm import Gemm
-from quantplan_kernels.schedules.cuda.gemm.mma_config import PIECE, SPAN
+from quantplan_kernels.schedules.cuda.gemm.mma_config import CHUNK, PIECE, SPAN
 from quantplan_kernels.schedules.cuda.gemm.persistent.activations import load_activations
 from quantplan_kernels.schedules.cuda.gemm.persistent.config import (
     PANEL,
@@ -104,9 +105,14 @@ class Consumer:
     def _step(self, segment: Segment, step: Lanes, progress: Progress) -> Progress:
         """The weights go from the thread's registers straight into the instruction."""
         ring, box, turn = self.config.rings.weights, Box.of(self.config, segment, step), progress.weights
+        unstaged = self._unstaged_scales(box, self.row, (0, 8), self.thread & 3)
         ring.wait_until_full(turn)
         parts = [
-            [self._span(part, box, turn, self.row + lower, self.thread & 3) for lower in (0, 8)] for part in self.parts
+            [
+                self._span(part, box, turn, self.row + 8 * i, self.thread & 3, scales)
+                for i, scales in enumerate(unstaged)
+            ]
+            for part in self.parts
         ]
         totals = progress.sums
         if self.config.widened:  # tensor cores truncate their sums, so those of each step are added up outside them
@@ -142,8 +148,10 @@ class Consumer:
             place = swizzled((self.lane & 7) + (self.lane >> 4) * 8, (row >> 5) * 2 + (self.lane >> 3 & 1))
             return mma.load_matrices(start + first * PANEL_PITCH + place, transposed=True)
 
+        quarter = (segment.first_output >> 6) + group & 3
+        (unstaged,) = self._unstaged_scales(box, row, (0,), quarter)
         ring.wait_until_full(turn)
-        span = self._span(self.parts[0], box, turn, row, (segment.first_output >> 6) + group & 3)
+        span = self._span(self.parts[0], box, turn, row, quarter, unstaged)
         progress = self._drain(progress)
         statement(f"bar.sync $0, {WARPGROUP};", group + _READ)
         present = box.first_row + row < self.worker.p.n.to(i32)
@@ -201,7 +209,16 @@ class Consumer:
         self.config.rings.activations.release(progress.in_use, self.lane, self.voices[0])
         return progress._replace(in_use=constant(-1, i32), sums=sums)
 
-    def _span(self, half2: Half2, box: Box, turn: Turn, row: Lanes, span: Lanes) -> Iterator[Lanes]:
+    def _unstaged_scales(self, box: Box, row: Lanes, below: Sequence[int], span: Lanes) -> Sequence[Sequence[Scale]]:
+        """For a span of each row that is so far below `row`. They come while the thread waits for the stage."""
+        if not isinstance(weights := self.job.weights, RowScaled):
+            return [()] * len(below)
+        rows = box.first_row + row + constant(below, i32)
+        return weights.span_scales(self.worker.p, rows, box.chunk * CHUNK + span * SPAN, SPAN)
+
+    def _span(
+        self, half2: Half2, box: Box, turn: Turn, row: Lanes, span: Lanes, unstaged: Sequence[Scale]
+    ) -> Iterator[Lanes]:
         config, stage = self.config, self.config.rings.weights.stage(turn)
         start = stage + row * config.row_pitch + box.rows(config, self.worker.p).skew(row, box.chunk)
         first = stage + config.scales_start + row * config.scale_pitch + span * (4 * config.scales)
@@ -211,7 +228,7 @@ class Consumer:
             return shared.load(offset ^ (row & 7) * PIECE if config.swizzles_weights else offset, dtype, count)
 
         codes, table = Bytes(start, config.alignment, load, padded=True), config.scratch_start + self.lane * 4
-        return self.job.weights.pairs(half2, Span(codes, Offset(span.to(u32), SPAN), SPAN, scales, table))
+        return self.job.weights.pairs(half2, Span(codes, Offset(span.to(u32), SPAN), SPAN, unstaged or scales, table))
 
     def _store_f32(self, segment: Segment, sums: Sums) -> None:
         """A thread's two neighbouring columns are the parts of one token."""

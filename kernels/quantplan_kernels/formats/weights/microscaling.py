@@ -1,0 +1,58 @@
+"""What `MxQuantize` writes for a matrix: FP8 or E2M1 codes, and a byte of scale for each 32 or 16 of a row."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantplan_kernels.dsl import memory
+from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, f32, i64, u8, u32, u64
+from quantplan_kernels.dsl.primitives import low_bytes
+from quantplan_kernels.formats.half2 import Half2
+from quantplan_kernels.formats.minifloat import from_e8m0
+from quantplan_kernels.formats.numbers import FORMATS
+from quantplan_kernels.formats.weights.format import Span
+from quantplan_kernels.formats.weights.levels import TABLE_ENTRIES, Levels
+from quantplan_kernels.formats.weights.row_scaled import RowScaled, Scale, look_up
+
+_MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], f32)
+_E2M1, _E4M3 = Levels(np.append(_MAGNITUDES, -_MAGNITUDES), high_first=False, reach=8), FORMATS["fp8e4m3"]
+
+
+@dataclass(frozen=True)
+class Microscaled(RowScaled):
+    format: str
+    k: int = 0
+
+    family = "mx"
+    operands = "scale", "global_scale"
+
+    def __post_init__(self) -> None:
+        bits, run = 8 if self.format == "mxfp8" else 4, 16 if self.format == "nvfp4" else 32
+        name = f"{self.format}_rows".upper()  # GGUF has blocks of the same names
+        vars(self).update(name=name, bits=bits, run=run, block_size=run, table_entries=TABLE_ENTRIES * (bits == 4))
+
+    def scales(self, p: Arguments, rows: Lanes, columns: Lanes) -> Scale:
+        index = rows.to(u64) * p.groups.to(rows.dtype).to(u64) + (columns >> self.run.bit_length() - 1).to(u64)
+        stored = memory.gather_ahead(p.scale + index.to(i64), u8)
+        if self.format != "nvfp4":
+            return Scale(from_e8m0(stored))
+        global_scale = look_up(p, "global_scale", constant(0, i64), u32).view(f32)
+        return Scale(_E4M3.decode(low_bytes(stored)) * global_scale)
+
+    def values(self, words: Lanes, count: int, scale: Scale) -> Lanes:
+        codes = _E2M1.values(words, count) if self.bits == 4 else _E4M3.decode(words.view(u8)[:count])
+        return codes * scale.scale
+
+    def pairs(self, half2: Half2, span: Span) -> Iterator[Lanes]:
+        words = span.codes.read(span.first // (8 // self.bits), span.length * self.bits // 8)
+        if self.bits == 4:
+            return _E2M1.pairs(half2, words, [one.scale for one in span.scales], span.table)
+        eights = ((words[at // 4 : at // 4 + 2], span.scales[at // self.run]) for at in range(0, span.length, 8))
+        return (half2.pairs(self.values(codes, 8, scale)) for codes, scale in eights)
+
+    def table_entry(self, half2: Half2, index: Lanes) -> Lanes:
+        return _E2M1.table_entry(half2, index)
+
+
+MICROSCALED = tuple(map(Microscaled, ("mxfp8", "mxfp4", "nvfp4")))
