@@ -61,6 +61,9 @@ from quantplan.ops.nf4 import (
 from quantplan.ops.normalization import (
     RmsNormQuantizeArgs, RmsNormQuantizeDescriptor, RmsNormQuantizePlan,
 )
+from quantplan.ops.quantized_gemm import (
+    AffineGemmArgs, AffineGemmDescriptor, AffineGemmPlan, MxGemmArgs, MxGemmDescriptor, MxGemmPlan,
+)
 from quantplan.ops.scaled_gemm import (
     ScaledGemmArgs, ScaledGemmDescriptor, ScaledGemmPlan,
 )
@@ -74,17 +77,18 @@ from quantplan.runtime.errors import (
 
 __version__: str
 __all__ = [
-    "ArchSku", "BackendKind", "BufferTooSmallError", "ComputeScaleArgs", "ComputeScaleDescriptor", "ComputeScalePlan",
-    "Cost", "DequantizeArgs", "DequantizeBackwardArgs", "DequantizeBackwardDescriptor", "DequantizeBackwardPlan",
-    "DequantizeDescriptor", "DequantizePlan", "DriverError", "DynamicQuantizeArgs", "DynamicQuantizeDescriptor",
-    "DynamicQuantizePlan", "ElementKind", "FakeQuantizeArgs", "FakeQuantizeBackwardArgs",
-    "FakeQuantizeBackwardDescriptor", "FakeQuantizeBackwardPlan", "FakeQuantizeDescriptor", "FakeQuantizePlan",
-    "GatedActivationArgs", "GatedActivationBackwardArgs", "GatedActivationBackwardDescriptor",
-    "GatedActivationBackwardPlan", "GatedActivationDescriptor", "GatedActivationKind", "GatedActivationPlan",
-    "GatedQuantizeArgs", "GatedQuantizeDescriptor", "GatedQuantizePlan", "GgufBlockFormat", "GgufDequantizeArgs",
-    "GgufDequantizeDescriptor", "GgufDequantizePlan", "GgufGemmArgs", "GgufGemmDescriptor", "GgufGemmPlan",
-    "InvalidProblemError", "KernelSku", "MathPrecision", "MisalignedOperandError", "MxDequantizeArgs",
-    "MxDequantizeDescriptor", "MxDequantizePlan", "MxQuantizeArgs", "MxQuantizeDescriptor", "MxQuantizePlan",
+    "AffineGemmArgs", "AffineGemmDescriptor", "AffineGemmPlan", "ArchSku", "BackendKind", "BufferTooSmallError",
+    "ComputeScaleArgs", "ComputeScaleDescriptor", "ComputeScalePlan", "Cost", "DequantizeArgs",
+    "DequantizeBackwardArgs", "DequantizeBackwardDescriptor", "DequantizeBackwardPlan", "DequantizeDescriptor",
+    "DequantizePlan", "DriverError", "DynamicQuantizeArgs", "DynamicQuantizeDescriptor", "DynamicQuantizePlan",
+    "ElementKind", "FakeQuantizeArgs", "FakeQuantizeBackwardArgs", "FakeQuantizeBackwardDescriptor",
+    "FakeQuantizeBackwardPlan", "FakeQuantizeDescriptor", "FakeQuantizePlan", "GatedActivationArgs",
+    "GatedActivationBackwardArgs", "GatedActivationBackwardDescriptor", "GatedActivationBackwardPlan",
+    "GatedActivationDescriptor", "GatedActivationKind", "GatedActivationPlan", "GatedQuantizeArgs",
+    "GatedQuantizeDescriptor", "GatedQuantizePlan", "GgufBlockFormat", "GgufDequantizeArgs", "GgufDequantizeDescriptor",
+    "GgufDequantizePlan", "GgufGemmArgs", "GgufGemmDescriptor", "GgufGemmPlan", "InvalidProblemError", "KernelSku",
+    "MathPrecision", "MisalignedOperandError", "MxDequantizeArgs", "MxDequantizeDescriptor", "MxDequantizePlan",
+    "MxGemmArgs", "MxGemmDescriptor", "MxGemmPlan", "MxQuantizeArgs", "MxQuantizeDescriptor", "MxQuantizePlan",
     "Nf4DequantizeArgs", "Nf4DequantizeDescriptor", "Nf4DequantizePlan", "Nf4GemmArgs", "Nf4GemmDescriptor",
     "Nf4GemmPlan", "Nf4QuantizeArgs", "Nf4QuantizeDescriptor", "Nf4QuantizePlan", "OpCategory", "Operand", "Plan",
     "PlanPreference", "PrecisionGuarantee", "QuantPlanError", "QuantizeArgs", "QuantizeBackwardArgs",

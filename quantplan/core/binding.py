@@ -42,7 +42,7 @@ class Binder:
         self._written = [name for name, operand in operands.items() if operand.role == "output"]
         self._written += ["workspace"] * bool(workspace_size)
         self._unused = [field.name for field in fields(args_type) if field.name not in (*operands, *spare)]
-        self._readers = {name: partial(_number, name, operand) for name, operand in operands.items()}
+        self._readers = {name: partial(number_word, name, operand) for name, operand in operands.items()}
         self._usual_forms = [(o.shape, TRAITS[o.element].dtype.name, self._place, None, True) for o in self._operands]
         self._address_masks = [TRAITS[operand.element].dtype.itemsize - 1 for operand in self._operands]
         rules = enumerate((operand._rules for operand in self._operands), len(operands))
@@ -179,7 +179,7 @@ def _view(name: str, value: object, stream: int) -> View | None:
         raise refusal(name, value, error) from error
 
 
-def _number(name: str, operand: Operand, value: object) -> int:
+def number_word(name: str, operand: Operand, value: object) -> int:
     read = operand._rules.number
     if read is None or not (type(value) in (float, int) or is_number(value)):
         expected = f"an array of shape {operand.shape}" if read is None else "a number or a one-element array"

@@ -23,11 +23,13 @@ from quantplan.functional.gemm import affine_gemm, gguf_gemm, mx_gemm, nf4_gemm
 from quantplan.functional.gguf import gguf_dequantize
 from quantplan.functional.microscaling import MxCodes, mx_dequantize, mx_quantize
 from quantplan.functional.nf4 import Nf4Codes, nf4_dequantize, nf4_quantize
+from quantplan.functional.normalization import Normalized, rms_norm_quantize
 from quantplan.functional.scaled import scaled_gemm
 
 __all__ = [
     "MxCodes",
     "Nf4Codes",
+    "Normalized",
     "Quantized",
     "Scales",
     "affine_gemm",
@@ -46,6 +48,7 @@ __all__ = [
     "nf4_gemm",
     "nf4_quantize",
     "quantize",
+    "rms_norm_quantize",
     "scaled_gemm",
     "unary",
 ]

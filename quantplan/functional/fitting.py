@@ -63,12 +63,12 @@ def fitted(name: str, value: Any, plan: Plan[Any, Any], leading: Arrays) -> Any:
         return value
     if (narrower := operand._rules.narrower) and dtype_name(value.dtype) == TRAITS[narrower].dtype.name:
         return arrays.dense(value, None)
-    convertible = operand._rules.holds != "data" and _kindred(value.dtype, operand.element)
+    convertible = operand._rules.holds != "data" and kindred(value.dtype, operand.element)
     return arrays.dense(value, operand.element if convertible else None)
 
 
 @cache
-def _kindred(dtype: Any, element: ElementKind) -> bool:
+def kindred(dtype: Any, element: ElementKind) -> bool:
     name = dtype_name(dtype)
     if element in FLOATS:
         return name in (TRAITS[one].dtype.name for one in FLOATS)

@@ -135,7 +135,7 @@ def _affine_operands(desc: AffineGemmDescriptor) -> dict[str, Operand]:
 
 
 def _affine_format(desc: AffineGemmDescriptor) -> affine.Affine:
-    """A block that spans all the rows or all the columns is taken to be as large as any can be, and so is whole runs."""
+    """A block that spans all the rows or all the columns is as large as any can be, and so is whole runs."""
     n, k = desc.n, desc.k
     rows, columns = desc.block_shape or (n if desc.kind is QuantizeKind.PER_TENSOR else 1, desc.group_size or k)
     rows, columns = rows if rows < n else LARGEST_EXTENT, columns if columns < k else LARGEST_EXTENT

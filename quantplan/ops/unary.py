@@ -169,7 +169,7 @@ def _probes(element: ElementKind, device: Device) -> Iterator[Probes]:
 
 def _saves(fields: Fields) -> tuple[str, ...]:
     row = KINDS[UnaryKind(fields["kind"])]
-    return (row.saves,) if row.gradient and row.saves else ()
+    return (row.saves,) if row.saves else ()
 
 
 def _gradient(backward: Backward) -> Fields:

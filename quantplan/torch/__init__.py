@@ -17,11 +17,13 @@ from quantplan.torch.functions.gemm import affine_gemm, gguf_gemm, mx_gemm, nf4_
 from quantplan.torch.functions.gguf import gguf_dequantize
 from quantplan.torch.functions.microscaling import mx_dequantize, mx_quantize
 from quantplan.torch.functions.nf4 import nf4_dequantize, nf4_quantize
+from quantplan.torch.functions.normalization import rms_norm_quantize
 from quantplan.torch.functions.scaled import scaled_gemm
 from quantplan.torch.linear import GgufLinear, Nf4Linear
 from quantplan.torch.modules import FakeQuantize
 from quantplan.torch.quantized import AffineLinear, MxLinear
 from quantplan.torch.scaled import ScaledLinear
+from quantplan.torch.sharding import shardable
 from quantplan.torch.swapping import swap_linears
 from quantplan.torch.warming import warm
 
@@ -50,7 +52,9 @@ __all__ = [
     "nf4_gemm",
     "nf4_quantize",
     "quantize",
+    "rms_norm_quantize",
     "scaled_gemm",
+    "shardable",
     "swap_linears",
     "unary",
     "warm",

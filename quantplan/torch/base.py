@@ -34,12 +34,16 @@ class KeepsBuffers(nn.Module):
         """The small buffers that say what state the module is in, as a new module has them. They are never garbage."""
         return {}
 
+    def _kept(self) -> dict[str, Tensor]:
+        """The tensors whose types are fixed."""
+        return dict(self.named_buffers(recurse=False))
+
     def _buffer_type(self, name: str, own: Tensor) -> torch.dtype:
         """What a buffer should be, even if a loader has left it narrower."""
         return torch.float32 if is_narrow(own) else own.dtype
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        names = {id(buffer): name for name, buffer in self.named_buffers(recurse=False)}
+        names = {id(buffer): name for name, buffer in self._kept().items()}
 
         def apply(tensor: Tensor) -> Tensor:
             if id(tensor) not in names:
@@ -58,7 +62,7 @@ class KeepsBuffers(nn.Module):
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
         """Only wide floats take another type, and `assign=True` leaves each buffer as a copy would."""
         fitted = {}
-        for name, own in self.named_buffers(recurse=False):
+        for name, own in self._kept().items():
             if isinstance(given := state.get(prefix + name), Tensor):
                 dtype = self._buffer_type(name, own)
                 if given.dtype != dtype and not (given.is_floating_point() and dtype in _WIDE):

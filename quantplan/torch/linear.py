@@ -27,7 +27,7 @@ from quantplan_kernels.formats.weights.registry import WEIGHT_FORMATS
 
 
 class Nf4Linear(PackedLinear):
-    """`nn.Linear` on NF4 weights, or with `levels` on FP4 ones. `load_state_dict` also takes the tensors of a bitsandbytes `Linear4bit`."""
+    """`nn.Linear` on NF4 or FP4 weights. `load_state_dict` also takes the tensors of a bitsandbytes `Linear4bit`."""
 
     absmax: Tensor
     _op = NF4_GEMM

@@ -146,6 +146,9 @@ class PackedLinear(KeepsBuffers):
     def _planes(self) -> dict[str, Tensor]:
         return {name: plane for name in self._types if (plane := getattr(self, name, None)) is not None}
 
+    def _kept(self) -> dict[str, Tensor]:
+        return super()._kept() | self._planes()  # which `shardable` makes parameters
+
     def _buffer_type(self, name: str, own: Tensor) -> torch.dtype:
         return self._types.get(name, own.dtype)
 

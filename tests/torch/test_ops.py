@@ -23,6 +23,8 @@ def calls(device, rows):
     x, weight = draw(device, rows, 3, 64), qt.nf4_quantize(draw(device, 10, 64))
     scales = torch.full((3,), 0.02, device=device), torch.ones(3, dtype=torch.int64, device=device)
     blocks = to_torch(plausible_blocks(np.random.default_rng(0), qp.GgufBlockFormat.Q8_0, 20).reshape(10, -1), device)
+    tokens, rows_of_s8 = (qt.dynamic_quantize(one, kind="per_token") for one in (x, draw(device, 10, 64)))
+    u4 = {"quantized": "u4", "group_size": 32}
     return {
         "quantize": ((x, *scales), {"axis": 1, "quantized": "u4"}),
         "dequantize": ((qt.quantize(x, 0.5, quantized="u4"), 0.5, 3), {"quantized": "u4", "element": torch.float16}),
@@ -39,11 +41,15 @@ def calls(device, rows):
         "nf4_gemm": ((x, *weight, draw(device, 10)), {}),
         "gguf_dequantize": ((blocks,), {"format": "Q8_0"}),
         "gguf_gemm": ((x, blocks), {"format": qp.GgufBlockFormat.Q8_0}),
+        "affine_gemm": ((x, *qt.dynamic_quantize(draw(device, 10, 64), **u4, mode="asymmetric"), draw(device, 10)), u4),
+        "mx_gemm": ((x, *qt.mx_quantize(draw(device, 10, 64), format="nvfp4"), 0.5), {"format": "nvfp4"}),
+        "scaled_gemm": ((tokens.codes, rows_of_s8.codes, tokens.scale, rows_of_s8.scale), {}),
+        "rms_norm_quantize": ((x, draw(device, 64), x.flip(0)), {"kind": "per_token"}),
     }
 
 
 NAMES = [name for name in qp.functional.__all__ if name.islower()]
-DIFFERENTIABLE = "fake_quantize", "unary", "gated_activation", "nf4_gemm", "gguf_gemm"
+DIFFERENTIABLE = "fake_quantize", "unary", "gated_activation", "nf4_gemm", "gguf_gemm", "affine_gemm", "mx_gemm"
 
 
 def assert_same(actual, expected):

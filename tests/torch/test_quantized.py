@@ -1,8 +1,8 @@
 """The layers on affine and MX weights, FP4, and the packed embedding."""
 
 import copy
+import io
 import json
-import pickle
 from functools import partial
 
 import pytest
@@ -58,7 +58,8 @@ def test_saving_and_loading(make):
     layer, x = make(dense()), torch.randn(6, 160)
     twin = type(layer)(**json.loads(json.dumps(layer.settings())), device="meta")
     twin.load_state_dict(load(save(layer.state_dict())), assign=True)
-    for other in (twin, pickle.loads(pickle.dumps(layer)), copy.deepcopy(layer)):
+    torch.save(layer, file := io.BytesIO())
+    for other in (twin, torch.load(io.BytesIO(file.getvalue()), weights_only=False), copy.deepcopy(layer)):
         assert torch.equal(other(x), layer(x))
     assert torch.equal(copy.deepcopy(layer).bfloat16().dequantize(torch.float32), layer.dequantize())
 
