@@ -55,6 +55,7 @@ class Backward(NamedTuple):
     call: Callable[["Op", Mapping[str, Any], Fields], Any]  # another op's function
     zeros_like: Callable[[Any], Any]
     scatter_add: Callable[[Any, Any], Any]  # adds each `x[..., j]` to column `index[..., j]` of zeros, if there is one
+    sum_rows: Callable[[Any], Any]  # over all axes but the last, added in f32 and given in the operand's own type
 
 
 class Gradient(NamedTuple):

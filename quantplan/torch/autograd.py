@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import compress
+from math import prod
 from typing import Any, TypeAlias
 
 import torch
@@ -37,7 +38,13 @@ def gradients(ctx: Any, dy: Tensor, inputs: Sequence[str | None], call: Call) ->
 def _derive(ctx: Any, dy: Tensor, wanted: Any, call: Call) -> Any:
     op, fields, shapes, numbers, names = ctx.call
     saved = dict(zip(names, ctx.saved_tensors, strict=True), **numbers)
-    return op.function.gradient.of(Backward(dy, saved, fields, shapes, wanted, call, torch.zeros_like, scatter_add))
+    return op.function.gradient.of(
+        Backward(dy, saved, fields, shapes, wanted, call, torch.zeros_like, scatter_add, _sum_rows)
+    )
+
+
+def _sum_rows(x: Tensor) -> Tensor:
+    return x.reshape(prod(x.shape[:-1]), x.shape[-1]).sum(0, dtype=x.dtype)  # whatever autocast says
 
 
 def scatter_add(x: Tensor, index: Tensor) -> Tensor:

@@ -129,7 +129,7 @@ class PackedLinear(KeepsBuffers):
         x, dy = (Like((tokens, width), dtype) for width in (self.in_features, self.out_features))
         calls: list[tuple[Op, Mapping[str, Any], Fields]] = [(op, {"activation": x, **tensors}, fields)]
         saved, shapes = {name: tensors[name] for name in op.function.gradient.saves(fields)}, {"activation": x.shape}
-        backward = Backward(dy, saved, fields, shapes, shapes, lambda *call: calls.append(call), Like.of, lambda *_: x)
+        backward = Backward(dy, saved, fields, shapes, shapes, lambda *call: calls.append(call), *[lambda *_: x] * 3)
         op.function.gradient.of(backward)
         for op, operands, fields in calls:
             assert op.function

@@ -86,7 +86,7 @@ def define_gemm(name: str, plan: type[Any], packing: Packing, settings: Sequence
             in_order = backward.call(op, {"activation": dy, **saved}, fields)
             found["activation"] = in_order if order is None else backward.scatter_add(in_order, order)
         if "bias" in backward.wanted:
-            found["bias"] = dy.reshape(prod(dy.shape[:-1]), outputs).sum(0, dtype=dy.dtype)  # whatever autocast says
+            found["bias"] = backward.sum_rows(dy)
         return found
 
     constants = tuple(one for one in packing.inputs if one not in ("activation", "bias"))
