@@ -46,7 +46,7 @@ def swap_linears(
         except Exception as error:
             error.add_note(f"while converting {name}")
             raise
-    chosen = {name: one for name, one in chosen.items() if not _needs_floats(model, name, converted[one])}
+    chosen = {name: one for name, one in chosen.items() if not needs_floats(model, name, converted[one])}
     gone = {name: one for name, one in chosen.items() if one not in converted[one].modules()}
     for concern in _concerns(model, found, chosen, gone):
         warnings.warn(f"swap_linears {concern}", stacklevel=2)
@@ -84,7 +84,7 @@ def _as_linear(dense: Any) -> Any:
     return linear.train(dense.training)
 
 
-def _needs_floats(model: nn.Module, name: str, replacement: nn.Module) -> bool:
+def needs_floats(model: nn.Module, name: str, replacement: nn.Module) -> bool:
     """T5 and its kin cast a layer's input to the type of its weight, which they keep in f32 against overflow."""
     path, _, attribute = name.rpartition(".")
     cast = f"self.{attribute}.weight.dtype != torch.int8"

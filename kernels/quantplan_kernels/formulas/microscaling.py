@@ -16,11 +16,6 @@ def exponent_byte(amax: Lanes, largest: float, *, round_up: bool) -> Lanes:
     return where(amax < np.inf, at_least(exponent - ((top >> 23) - 127), 0), 255).view(u32)
 
 
-def power_of_two(byte: Lanes) -> Lanes:
-    """`2^(byte - 127)`, and NaN for 255."""
-    return where(byte == 255, np.nan, at_least(byte << 23, 1 << 22).view(f32))
-
-
 def inverse_power_of_two(byte: Lanes) -> Lanes:
     """For the bytes that `exponent_byte` gives, of which 254 is not one."""
     return where(byte == 255, np.nan, ((254 - byte) << 23).view(f32))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from quantplan_kernels.dsl.lanes import Arguments, Lanes, f32, multiply, u8, u32
+from quantplan_kernels.formats.minifloat import from_e8m0
 from quantplan_kernels.formats.numbers import FORMATS, NumberFormat
 from quantplan_kernels.formulas import microscaling as formulas
 from quantplan_kernels.jobs.elementwise import Elementwise
@@ -41,7 +42,7 @@ class PowerScales(_Bytes):
         return formulas.exponent_byte(amaxes[0], self.codes.small.ceiling, round_up=self.round_up).to(u8)
 
     def prepare(self, p: Arguments, stored: Lanes) -> Lanes:
-        return (formulas.inverse_power_of_two if self.encoding else formulas.power_of_two)(stored.to(u32))
+        return (formulas.inverse_power_of_two if self.encoding else from_e8m0)(stored.to(u32))
 
 
 @dataclass(frozen=True)
