@@ -219,7 +219,7 @@ def _preference(options: Namespace) -> PlanPreference:
 def _in_words(guarantee: PrecisionGuarantee) -> str:
     if guarantee.max_relative_error:
         return f"relative error {guarantee.max_relative_error:.1e}"
-    bound = f"{guarantee.max_ulp} ulp" if guarantee.max_ulp else "exact"
+    bound = f"{guarantee.max_ulp} ulp" if guarantee.max_ulp else "a search" if guarantee.max_ulp is None else "exact"
     bound += f" or {guarantee.max_abs_error:.1e}" if guarantee.max_abs_error else ""
     return bound + ", same bits on CPU and GPU" * guarantee.bit_exact_across_backends
 

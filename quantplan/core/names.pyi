@@ -89,6 +89,7 @@ class GgufBlockFormat(Term):
     IQ4_XS = "IQ4_XS"
     MXFP4 = "MXFP4"
     NVFP4 = "NVFP4"
+    Q1_0 = "Q1_0"
     Q4_0 = "Q4_0"
     Q4_1 = "Q4_1"
     Q5_0 = "Q5_0"
@@ -110,6 +111,6 @@ class GgufBlockFormat(Term):
     def block_bytes(self) -> int: ...
 
 GgufFormatLike: TypeAlias = GgufBlockFormat | Enum | Literal[
-    "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ1_S", "IQ1_M", "IQ4_NL", "IQ4_XS", "MXFP4", "NVFP4", "Q4_0",
-    "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q8_1", "Q8_K", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "TQ1_0", "TQ2_0",
+    "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ1_S", "IQ1_M", "IQ4_NL", "IQ4_XS", "MXFP4", "NVFP4", "Q1_0",
+    "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q8_1", "Q8_K", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "TQ1_0", "TQ2_0",
 ]

@@ -12,6 +12,18 @@ class GgufFields(TensorFields, total=False):
     format: Required[GgufFormatLike]
 
 
+def gguf_quantize(
+    input: Any,
+    importance: Any = None,
+    *,
+    out: Any = None,
+    preference: PlanPreference | None = None,
+    **fields: Unpack[GgufFields],
+) -> Any:
+    """A row of bytes for each row of weights. `importance` weighs each column's squared error."""
+    return call(gguf.GGUF_QUANTIZE, {"input": input, "importance": importance}, fields, out, preference)["output"]
+
+
 def gguf_dequantize(
     input: Any, *, out: Any = None, preference: PlanPreference | None = None, **fields: Unpack[GgufFields]
 ) -> Any:

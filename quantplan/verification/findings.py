@@ -1,6 +1,7 @@
 """For each sort of guarantee, the data that tries it and the measure of a kernel's error."""
 
 from collections.abc import Callable
+from functools import partial
 from math import inf
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,8 +12,9 @@ from quantplan.core.operands import Operand
 from quantplan.core.plan import Plan, select
 from quantplan.interop.elements import FP8, ElementKind
 from quantplan.ops.gemm import Gemm
+from quantplan.ops.gguf import GgufQuantizeDescriptor
 from quantplan.ops.scaled_gemm import ScaledGemmDescriptor
-from quantplan.reference import accuracy, codes, evaluate, scaled_gemm
+from quantplan.reference import accuracy, codes, evaluate, gguf, scaled_gemm
 from quantplan.reference.accuracy import error_shares
 from quantplan.reference.dispatch import Array
 from quantplan.reference.gemm import plausible_weight, truth
@@ -24,6 +26,7 @@ Arrays: TypeAlias = dict[str, Array]
 Run: TypeAlias = Callable[[Arrays], Arrays]
 
 SCALE_ERROR = 1e-4  # relative, of a scale that is computed from approximate values
+SAMPLING_ERROR = 0.04  # relative, of an RMS error that is measured on a few thousand weights
 
 
 class Finding(NamedTuple):
@@ -83,11 +86,32 @@ def trial(plan: Plan[Any, Any], rng: Random, run: Run) -> Finding:
         return _scaled_error(desc, plan, rng, run)
     if guarantee.max_relative_error:
         return _relative_error(desc, plan, rng, run)
+    if isinstance(desc, GgufQuantizeDescriptor):
+        return _search(desc, plan, rng, run)
     if accuracy.truth.dispatch(type(desc)) is not accuracy.truth.dispatch(object):
         return _within_ulps(desc, plan, rng, run)
     if guarantee.max_ulp:
         return _neighbouring_codes(desc, plan, rng, run)
     return _exactly(desc, samples.exact_inputs(rng, desc), run)
+
+
+def _search(desc: GgufQuantizeDescriptor, plan: Plan[Any, Any], rng: Random, run: Run) -> Finding:
+    """An encoder loses no more than llama.cpp's, has `gguf`'s bytes where that has any, and the CPU's on a GPU."""
+    importance = samples.cast(rng.uniform(0.5, 2, desc.shape[-1]), "f32")
+    normal = samples.cast(rng.normal(0, 1, desc.shape), desc.element)
+    if desc.format in gguf.PLAIN_FORMATS:
+        found = _exactly(desc, {"input": samples.floats(rng, desc.shape, desc.element, specials=0)}, run)
+        if found.share:
+            return found
+    if plan.device != "cpu":
+        odd = {"input": samples.floats(rng, desc.shape, desc.element, specials=0.002), "importance": importance}
+        for inputs in odd, {"input": normal}:
+            if wrong := (run(inputs)["output"] != outputs_of(select(desc, device="cpu"), inputs, {})["output"]).sum():
+                return Finding(inf, f"{wrong} bytes differ from the CPU's")
+    blocks = (run({"input": normal, **more})["output"] for more in ({}, {"importance": importance}))
+    errors = map(partial(gguf.relative_error, desc.format), blocks, (normal, normal), (None, importance))
+    share = float(np.max(list(errors))) / gguf.NORMAL_ERRORS[desc.format]
+    return Finding(inf if np.isnan(share) else share / (1 + SAMPLING_ERROR), f"{share:.0%} of libggml's error")
 
 
 def _within_ulps(desc: Any, plan: Plan[Any, Any], rng: Random, run: Run) -> Finding:

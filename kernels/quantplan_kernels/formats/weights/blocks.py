@@ -4,16 +4,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from math import gcd
+from operator import or_
+from typing import NamedTuple
 
 from quantplan_kernels.dsl import memory
 from quantplan_kernels.dsl.bytewise import EACH_BYTE, spread_bits
-from quantplan_kernels.dsl.lanes import Arguments, Lanes, join, u16, u32
+from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, join, u8, u16, u32
 from quantplan_kernels.dsl.offsets import Offset
-from quantplan_kernels.dsl.primitives import where
+from quantplan_kernels.dsl.primitives import fold, is_nan, lane_numbers, where
 from quantplan_kernels.formats.half2 import Half2
-from quantplan_kernels.formats.minifloat import from_f16
+from quantplan_kernels.formats.minifloat import from_f16, to_f16
 from quantplan_kernels.formats.weights.format import ZERO, Plane, Span, WeightFormat
 from quantplan_kernels.formats.weights.runs import Bytes, Run
+from quantplan_kernels.formats.weights.search.sub_blocks import Choice, Search
 
 SHORTEST_RUN = 8
 
@@ -67,7 +70,56 @@ class Block:
         return self.read(byte, size) >> bit.value
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
+class BlockWriter:
+    """`Block` the other way round. Bytes start as zeros and bits are only set, so any sub-block may write the unit."""
+
+    merge: Callable[[Lanes, Lanes], None]  # sets the bits of some integers, from a byte of the block on
+    word: Callable[[Lanes], Lanes]  # of the block's codes, which has one for each four weights
+    at: Offset
+    count: int
+
+    def words(self, count: int) -> Lanes:
+        """The sub-block's first words of codes."""
+        return join([self.word((self.at // 4 + number).value) for number in range(count)])
+
+    def write(self, offset: Offset | int, value: Lanes, size: int = 4) -> None:
+        """The lowest `size` bytes of each word."""
+        self.merge(Offset.of(offset).value, value.to({1: u8, 2: u16, 4: u32}[size]))
+
+    def half(self, offset: int, value: Lanes) -> None:
+        self.write(offset, half_bits(value), 2)
+
+    def field(self, offset: int, index: Offset, value: Lanes, *, bits: int, stride: int = 1) -> None:
+        byte, bit = Block.locate(offset, index, bits, stride)
+        self.write(byte, (value & (1 << bits) - 1) << bit.value, 1)
+
+    def codes(self, offset: int, *, bits: int, stride: int, above: int = 0) -> None:
+        """Of each code, the `bits` that lie `above` its lowest."""
+        fields, size = self.words(self.count // 4) >> above & ((1 << bits) - 1) * EACH_BYTE, min(self.count, stride)
+        for part in range(0, self.count, size):
+            byte, bit = Block.locate(offset, self.at + part, bits, stride)
+            self.write(byte, fields[part // 4 : (part + size) // 4] << bit.value)
+
+    def flags(self, offset: int, *, above: int = 0) -> None:
+        nibbles = (self.words(self.count // 4) >> above & EACH_BYTE) * 0x10204080 >> 28
+        self.write(offset + self.at // 8, fold(or_, nibbles << lane_numbers(len(nibbles), u32) * 4), self.count // 8)
+
+
+def half_bits(value: Lanes) -> Lanes:
+    """An f16 in a u32. Back ends have NaNs of their own, so one is picked."""
+    return where(is_nan(value), constant(0x7E00, u32), to_f16(value).to(u32))
+
+
+Write = Callable[[BlockWriter, Choice], None]
+
+
+class Encoder(NamedTuple):
+    search: Search  # over sub-blocks of the format's `longest_run`
+    write: Write
+
+
+@dataclass(eq=False)
 class BlockFormat(WeightFormat):
     """The blocks at `weight`. Weights are counted from number `first`, which starts a block."""
 
@@ -77,8 +129,18 @@ class BlockFormat(WeightFormat):
     longest_run: int
     decode: Callable[[Block], Run]
     code_books: bool = False
+    encoder: Encoder | None = None
 
     family = "gguf"
+
+    def encodes(self, search: Search) -> Callable[[Write], None]:
+        """Makes the format's encoder of a function that writes what `search` chose."""
+        return lambda write: setattr(self, "encoder", Encoder(search, write))
+
+    @property
+    def team(self) -> int:
+        """The sub-blocks of a block."""
+        return self.block_size // self.longest_run
 
     @property
     def planes(self) -> tuple[Plane, ...]:
