@@ -20,7 +20,7 @@ from quantplan.functional.affine import (
     quantize,
 )
 from quantplan.functional.gemm import affine_gemm, gguf_gemm, mx_gemm, nf4_gemm
-from quantplan.functional.gguf import gguf_dequantize
+from quantplan.functional.gguf import gguf_dequantize, gguf_quantize
 from quantplan.functional.microscaling import MxCodes, mx_dequantize, mx_quantize
 from quantplan.functional.nf4 import Nf4Codes, nf4_dequantize, nf4_quantize
 from quantplan.functional.normalization import Normalized, rms_norm_quantize
@@ -41,6 +41,7 @@ __all__ = [
     "gated_quantize",
     "gguf_dequantize",
     "gguf_gemm",
+    "gguf_quantize",
     "mx_dequantize",
     "mx_gemm",
     "mx_quantize",

@@ -14,7 +14,7 @@ from quantplan.torch.functions.affine import (
     quantize,
 )
 from quantplan.torch.functions.gemm import affine_gemm, gguf_gemm, mx_gemm, nf4_gemm
-from quantplan.torch.functions.gguf import gguf_dequantize
+from quantplan.torch.functions.gguf import gguf_dequantize, gguf_quantize
 from quantplan.torch.functions.microscaling import mx_dequantize, mx_quantize
 from quantplan.torch.functions.nf4 import nf4_dequantize, nf4_quantize
 from quantplan.torch.functions.normalization import rms_norm_quantize
@@ -45,6 +45,7 @@ __all__ = [
     "gated_quantize",
     "gguf_dequantize",
     "gguf_gemm",
+    "gguf_quantize",
     "mx_dequantize",
     "mx_gemm",
     "mx_quantize",
