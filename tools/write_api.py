@@ -213,6 +213,7 @@ def reference() -> Iterator[str]:
     for module in ADAPTERS:
         yield from (f"## `{module}`", described(at(module)))
         yield from module_section(public(module))
+    yield from ("## `quantplan.jax`", f"{described(at('quantplan.jax'))} [JAX](jax.md) has the rest.")
 
 
 def wrapped(items: Iterable[str]) -> str:
