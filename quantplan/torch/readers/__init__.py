@@ -1,0 +1,12 @@
+"""From one layer's tensors in another tool's checkpoint to a packed layer. Only bits move: no weight is decoded.
+
+A reader takes a mapping of tensors, of which it reads those that start with `prefix`, and gives a layer on their device.
+"""
+
+from quantplan.torch.readers.bitsandbytes import read_bitsandbytes
+from quantplan.torch.readers.compressed_tensors import read_compressed_tensors
+from quantplan.torch.readers.fp8 import read_fp8
+from quantplan.torch.readers.gguf import read_gguf
+from quantplan.torch.readers.gptq import read_awq, read_gptq
+
+__all__ = ["read_awq", "read_bitsandbytes", "read_compressed_tensors", "read_fp8", "read_gguf", "read_gptq"]

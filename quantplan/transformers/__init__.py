@@ -1,0 +1,30 @@
+"""Quantized language models for transformers, whose weights stay packed. Importing this registers `QuantplanConfig`."""
+
+from quantplan.torch.readers import (
+    read_awq,
+    read_bitsandbytes,
+    read_compressed_tensors,
+    read_fp8,
+    read_gguf,
+    read_gptq,
+)
+from quantplan.transformers.adapters import watch_for_adapters
+from quantplan.transformers.config import QuantplanConfig
+from quantplan.transformers.exporting import export
+from quantplan.transformers.loading import load
+from quantplan.transformers.quantizer import register
+
+__all__ = [
+    "QuantplanConfig",
+    "export",
+    "load",
+    "read_awq",
+    "read_bitsandbytes",
+    "read_compressed_tensors",
+    "read_fp8",
+    "read_gguf",
+    "read_gptq",
+]
+
+register()
+watch_for_adapters()

@@ -1,0 +1,195 @@
+"""The hooks through which `from_pretrained` and `save_pretrained` handle packed layers."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from pydantic import TypeAdapter
+from torch import Tensor, nn
+from transformers.core_model_loading import ConversionOps
+from transformers.pytorch_utils import Conv1D
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+
+import quantplan.torch as qt
+from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
+from quantplan.torch.readers.stored import blaming
+from quantplan.torch.swapping import _needs_floats
+from quantplan.transformers import layers
+from quantplan.transformers.choosing import chosen_modules
+from quantplan.transformers.config import METHOD, QuantplanConfig
+from quantplan.transformers.methods import OwnMethod
+from quantplan.transformers.naming import ends_of, renamer, some
+from quantplan.transformers.safetensors_files import Shards
+
+
+class Quantizer(HfQuantizer):
+    quantization_config: QuantplanConfig
+    is_trainable = is_compileable = True
+
+    def __init__(self, quantization_config: QuantplanConfig, **keywords: Any) -> None:
+        super().__init__(copy.deepcopy(quantization_config), **keywords)
+        self._waiting: dict[str, float] = {}  # the bytes for each weight that a module will take, until it is packed
+        self.conv1ds: list[str] = []
+        self._is_resident = False
+
+    def _process_model_before_weight_loading(self, model: Any, **keywords: Any) -> None:
+        files = keywords.get("checkpoint_files") or []
+        self._is_resident = self.pre_quantized and not files and isinstance(keywords.get("device_map"), dict)
+        self.conv1ds = [name for name, one in model.named_modules() if isinstance(one, Conv1D)]
+        self._ends = ends_of(model)
+        if self.pre_quantized:
+            self._place_twins(model)
+        else:
+            self._choose(model)
+        if self.quantization_config.tied_head and self._ends.head:  # it gets its layer when that has been loaded
+            model.set_submodule(self._ends.head, nn.Identity())
+            model.all_tied_weights_keys, model._tied_weights_keys = {}, {}
+        if files and all(file.endswith(".safetensors") for file in files):
+            _refuse_misfits(model, Shards(files))
+
+    def _place_twins(self, model: Any) -> None:
+        with blaming("quantization_config.layers"):
+            entries = TypeAdapter(list[layers.Entry]).validate_python(self.quantization_config.layers)
+        rename, modules = renamer(model), dict(model.named_modules())
+        for entry in entries:
+            for name in filter(modules.__contains__, map(rename, entry.names)):  # another task's model has no head
+                with blaming(name):
+                    model.set_submodule(name, layers.empty_twin(entry.type, entry.settings, modules[name]))
+
+    def _choose(self, model: Any) -> None:
+        config, (embedding, head) = self.quantization_config, self._ends
+        chosen, tied = chosen_modules(model, config), model.all_tied_weights_keys
+        shared = {key.removesuffix(".weight") for pair in tied.items() for key in pair}
+        config.tied_head = bool(asked := shared & chosen.keys())
+        if asked:
+            if tied != {f"{head}.weight": f"{embedding}.weight"}:
+                raise UnsupportedError(f"{some(asked)}: expected it to be tied only as a head is to its embedding")
+            chosen = {name: one for name, one in chosen.items() if name != head} | {
+                embedding: model.get_input_embeddings()
+            }
+        for name, dense in chosen.items():
+            with blaming(name):
+                layers.refuse_other(dense)
+                empty = config.pack(layers.as_linear(dense, dense.weight))
+            if not _needs_floats(model, name, empty):
+                self._waiting[name] = sum(one.nbytes for one in empty.buffers()) / max(dense.weight.numel(), 1)
+
+    def pack(self, model: Any, name: str, weight: Tensor) -> dict[str, Tensor]:
+        """Put an empty layer in its place, and give the tensors for transformers to fill it with."""
+        dense = model.get_submodule(name)
+        layer = self.quantization_config.pack(layers.as_linear(dense, weight.to(dense.weight.dtype)))
+        bias = getattr(dense, "bias", None)
+        twin = layers.empty_twin(type(layer).__name__, layer.settings() | {"bias": bias is not None}, dense)
+        layers.linear_of(twin).bias = bias
+        model.set_submodule(name, twin)
+        del self._waiting[name]
+        return layers.state_of(layer, name, dense)
+
+    def param_needs_quantization(self, model: Any, param_name: str, **keywords: Any) -> bool:
+        return param_name.endswith(".weight") and param_name.removesuffix(".weight") in self._waiting
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        """transformers reserves that much memory ahead, which would double that of tensors that are there already."""
+        if self.param_needs_quantization(model, param_name):
+            return self._waiting[param_name.removesuffix(".weight")]
+        return 0 if self._is_resident else param.element_size()
+
+    def get_quantize_ops(self) -> ConversionOps:
+        return _Pack(self)
+
+    def _process_model_after_weight_loading(self, model: Any, **keywords: Any) -> Any:
+        if self._waiting:
+            raise InvalidProblemError(
+                f"{some(f'{name}.weight' for name in self._waiting)}: expected this tensor, got none"
+            )
+        if self.quantization_config.tied_head and self._ends.head:
+            embedding = model.get_submodule(self._ends.embedding)
+            model.set_submodule(self._ends.head, head := layers.linear_of(embedding))
+            if len({*getattr(model, "hf_device_map", {}).values()}) > 1:
+                add_hook_to_module(head, AlignDevicesHook(head.weight.device))
+        model.num_parameters = OwnMethod(_num_parameters, model)
+        self._describe(model)
+        return model.eval()
+
+    def _describe(self, model: Any) -> None:
+        """As it is now, since merging an adapter makes layers dense."""
+        config, modules = self.quantization_config, dict(layers.packed_modules(model))
+        embedding, head = ends_of(model)
+        config.tied_head = embedding in modules and layers.linear_of(modules[embedding]) is modules.get(head)
+        if embedding in modules or head in modules:
+            model.config.tie_word_embeddings = config.tied_head
+        if config.tied_head:
+            del modules[head]
+        config.layers = layers.describe((name, layers.linear_of(one)) for name, one in modules.items())
+        model.config.quantization_config = config
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
+        for name in self.conv1ds:
+            if type(merged := model.get_submodule(name)) is nn.Linear:
+                model.set_submodule(name, layers.as_conv1d(merged))
+        self._describe(model)
+        config, state, head = self.quantization_config, model.state_dict(), f"{ends_of(model).head}."
+        if not config.layers:  # a dense model, which any tool can open
+            self.remove_quantization_config(model)
+        return {key: one for key, one in state.items() if not (config.tied_head and key.startswith(head))}, {}
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def _dequantize(self, model: Any, dtype: Any = None) -> Any:
+        """For `model.dequantize()`."""
+        for name, module in dict(layers.packed_modules(model)).items():
+            dense = module.to_embedding(dtype) if isinstance(module, qt.PackedEmbedding) else module.to_linear(dtype)
+            model.set_submodule(name, layers.as_conv1d(dense) if name in self.conv1ds else dense)
+        if self.quantization_config.tied_head:
+            vars(model).pop("_tied_weights_keys", None)
+            model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
+            model.tie_weights()
+        return model
+
+
+class _Pack(ConversionOps):
+    def __init__(self, quantizer: Quantizer) -> None:
+        self.quantizer = quantizer
+
+    def convert(self, input_dict: Mapping[str, Any], *others: Any, **keywords: Any) -> dict[str, Any]:
+        state = {}
+        for key, value in input_dict.items():
+            weight = value[0] if isinstance(value, list) else value
+            if not self.quantizer.param_needs_quantization(keywords["model"], key):
+                state[key] = weight
+                continue
+            state |= self.quantizer.pack(keywords["model"], key.removesuffix(".weight"), weight)
+            keywords["missing_keys"].discard(key)
+        return state
+
+
+def _refuse_misfits(model: Any, shards: Shards) -> None:
+    """transformers would fill a missing tensor with noise, and convert one of another type."""
+    rename, state = renamer(model), model.state_dict()
+    keys = {rename(key): key for key in shards}
+    packed = {key for name, one in layers.packed_modules(model) for key in one.state_dict(prefix=f"{name}.")}
+    if missing := packed - keys.keys():
+        raise InvalidProblemError(f"{some(missing)}: expected this tensor, got none")
+    for name in state.keys() & keys.keys():
+        exactly = name in packed and not name.endswith(".bias")
+        layers.refuse_unlike(keys[name], shards.like(keys[name]), state[name], exactly)
+
+
+def _num_parameters(model: Any, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
+    """A packed weight counts as the values that it stands for."""
+    count: int = type(model).num_parameters(model, only_trainable, exclude_embeddings)
+    if only_trainable:
+        return count
+    modules = [one for _, one in layers.packed_modules(model)]
+    embeddings = {layers.linear_of(one) for one in modules if isinstance(one, qt.PackedEmbedding)}
+    for layer in {*map(layers.linear_of, modules)}:
+        count -= sum(one.numel() for name, one in layer.named_parameters() if name != "bias")  # after `shardable`
+        count += 0 if exclude_embeddings and layer in embeddings else layer.in_features * layer.out_features
+    return count
+
+
+def register() -> None:
+    register_quantization_config(METHOD)(QuantplanConfig)
+    register_quantizer(METHOD)(Quantizer)

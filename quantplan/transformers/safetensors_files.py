@@ -1,0 +1,128 @@
+"""A checkpoint that is a config and safetensors files."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers import AutoConfig, GenerationConfig
+
+from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
+from quantplan.torch.packed import PackedLinear
+from quantplan.torch.readers.stored import FLOATS, blaming
+from quantplan.transformers.checkpoint import Checkpoint, MissingFileError, Repository
+from quantplan.transformers.naming import renamer
+from quantplan.transformers.schemes import method_of, reader_of
+
+_INDEX = "model.safetensors.index.json"
+_CACHE_SCALE = re.compile(r"\.([qkv]|kv|prob)_(scale|zero_point)$")  # the cache of keys and values is not quantized
+_TYPES = {
+    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu},
+    **{"BF16": torch.bfloat16, "BOOL": torch.bool},
+}
+
+
+class Shards(Mapping[str, Tensor]):
+    """The tensors of several files, each read when it is asked for."""
+
+    def __init__(self, paths: Iterable[Path | str], device: torch.device | str = "cpu") -> None:
+        self.device, self._files = torch.device(device), {}
+        for path in paths:
+            try:  # on the CPU, pages that were mapped would count as memory beside their copy
+                file = safe_open(path, "pt", backend="pread" if self.device.type == "cpu" else "mmap")
+            except SafetensorError as error:
+                raise InvalidProblemError(
+                    f"{path}: expected a whole safetensors file, got one cut short or damaged: {error}"
+                ) from None
+            self._files |= dict.fromkeys(file.keys(), file)
+
+    def __getitem__(self, key: str) -> Tensor:
+        tensor: Tensor = self._files[key].get_tensor(key)
+        return tensor.to(self.device)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._files
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def unread(self, key: str) -> Any:
+        return self._files[key].get_slice(key)
+
+    def like(self, key: str) -> Tensor:
+        """A tensor of its shape and type, on the meta device."""
+        stored = self.unread(key)
+        if (dtype := _TYPES.get(stored.get_dtype())) is None:
+            raise UnsupportedError(f"{key}: expected a type that torch has, got {stored.get_dtype()}")
+        return torch.empty(stored.get_shape(), dtype=dtype, device="meta")
+
+
+class SafetensorsFiles(Checkpoint):
+    def __init__(self, repository: Repository, device: torch.device) -> None:
+        self.device = device
+        self.config, quantization = _config(repository)
+        self.method = method_of(quantization) if quantization else None
+        with blaming("quantization_config"):
+            self._reader = None if self.method in (None, "quantplan") else reader_of(self.method, quantization or {})
+        self.shards = Shards(_paths(repository), device)
+        stored = (one.dtype for one in map(self.shards.like, self.shards) if one.dtype in FLOATS)
+        self.dtype = self.config.dtype or next(stored, torch.float32)
+        generation = repository.json("generation_config.json")
+        self.generation_config = generation and GenerationConfig.from_dict(generation)
+
+    def keys(self, model: Any) -> dict[str, str]:
+        rename = renamer(model)
+        return {key: rename(key) for key in self.shards if not _CACHE_SCALE.search(key)}
+
+    def is_packed(self, keys: Mapping[str, str]) -> bool:
+        ends = {end.rpartition(".")[2] for end in keys}
+        return bool(ends - {"weight", "bias"}) or any(
+            self.shards.like(key).dtype not in FLOATS for key in keys.values()
+        )
+
+    def tensor(self, key: str) -> Tensor:
+        return self.shards[key]
+
+    def unread(self, key: str) -> Any:
+        return self.shards.unread(key)
+
+    def layer(self, prefix: str, name: str) -> PackedLinear:
+        if self._reader is None:
+            raise InvalidProblemError(f"{name}: expected floats, as the config has no quantization_config")
+        return self._reader(self.shards, prefix, name)
+
+
+def _config(repository: Repository) -> tuple[Any, dict[str, Any] | None]:
+    """The model's, of a class that transformers itself has, and apart from it the quantization's."""
+    path = repository.file("config.json")
+    try:
+        config = AutoConfig.from_pretrained(repository.name, trust_remote_code=False, **repository.options)
+    except (StrictDataclassError, AttributeError, OSError, TypeError, ValueError) as error:
+        raise InvalidProblemError(f"{path}: {error}") from error
+    found = [vars(one).pop("quantization_config", None) for one in (config, config.get_text_config(decoder=True))]
+    if not (quantization := next(filter(None, found), None)) and (beside := repository.json("quantize_config.json")):
+        quantization = {"quant_method": "gptq", **beside}
+    if not isinstance(quantization, dict | None):
+        raise InvalidProblemError(f"{path}: expected an object as quantization_config, got {quantization!r}")
+    return config, quantization
+
+
+def _paths(repository: Repository) -> list[Path]:
+    try:
+        return [repository.file("model.safetensors")]
+    except MissingFileError:
+        if (index := repository.json(_INDEX)) is None:
+            raise
+    if not isinstance(shards := index.get("weight_map"), dict):
+        raise InvalidProblemError(f"{_INDEX}: expected it to hold a weight_map")
+    return [repository.file(name) for name in sorted({*map(str, shards.values())})]

@@ -1,0 +1,141 @@
+"""Each scheme, as its maker writes it, against its maker's decoder."""
+
+import json
+
+import pytest
+import torch
+from bitsandbytes.functional import dequantize_4bit
+from compressed_tensors.quantization import preset_name_to_scheme
+from safetensors.torch import load_file
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+import quantplan.torch as qt
+from quantplan.transformers import load
+from tests.support.language_models import fingerprint, logits, tiny
+from tests.transformers.makers import STORED, by_compressed_tensors, edited
+
+
+def projections(model):
+    return {name: one for name, one in model.named_modules() if name.endswith("_proj")}
+
+
+def distance(got, expected):
+    return float((got - expected).norm() / expected.norm())
+
+
+@pytest.mark.parametrize("name", ["gptq", "gptq-act-order", "gptq-8-bits", "gptq-v2-mixed", "awq"])
+def test_gptq_and_awq(name, device):
+    model, expected = (
+        load(STORED / name, device=device, dtype="float32"),
+        json.loads((STORED / name / "expected.json").read_text()),
+    )
+    assert {name: fingerprint(one.dequantize()) for name, one in projections(model).items()} == expected["weights"]
+    assert distance(logits(model)[0, -1, :16], torch.tensor(expected["logits"])) < 2e-3  # their weights are f16
+    assert all(isinstance(one, qt.AffineLinear) for one in projections(model).values())
+    assert (model.model.layers[0].mlp.down_proj.column_order is not None) == (name in ("gptq-act-order", "gptq-8-bits"))
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
+def scheme(preset, targets=("Linear",), weights=(), inputs=()):
+    made = preset_name_to_scheme(preset, [*targets])
+    made.weights = made.weights.model_copy(update=dict(weights))
+    if inputs is None or inputs:
+        made.input_activations = inputs and made.input_activations.model_copy(update=inputs)
+    return made
+
+
+SCHEMES = {
+    "W4A16": (qt.AffineLinear, [scheme("W4A16")]),
+    "W4A16 asymmetric and W8A16": (qt.AffineLinear, [scheme("W4A16_ASYM"), scheme("W8A16", ["re:.*mlp.*_proj$"])]),
+    "FP8 weights": (qt.AffineLinear, [scheme("FP8_DYNAMIC", inputs=None)]),
+    "W8A8": (qt.ScaledLinear, [scheme("W8A8")]),
+    "W8A8 static": (
+        qt.ScaledLinear,
+        [scheme("W8A8", inputs={"dynamic": False, "strategy": "tensor", "symmetric": False})],
+    ),
+    "FP8 dynamic": (qt.ScaledLinear, [scheme("FP8_DYNAMIC")]),
+    "FP8 static": (qt.ScaledLinear, [scheme("FP8")]),
+    "FP8 block": (qt.ScaledLinear, [scheme("FP8_BLOCK")]),
+    "NVFP4": (qt.MxLinear, [scheme("NVFP4A16")]),
+    "MXFP4": (qt.MxLinear, [scheme("MXFP4A16")]),
+    "MXFP8": (qt.MxLinear, [scheme("MXFP8A16")]),
+}
+
+
+def wide():
+    return tiny(hidden_size=128, intermediate_size=256, head_dim=64)
+
+
+def by_its_own_decoder(folder, **options):
+    """compressed-tensors decodes the weights in the first forward pass, and goes on quantizing activations."""
+    theirs = AutoModelForCausalLM.from_pretrained(folder, **options)
+    return theirs, logits(theirs)
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_compressed_tensors(name, device, tmp_path):
+    kind, groups = SCHEMES[name]
+    by_compressed_tensors(wide(), tmp_path, **{f"group_{n}": one for n, one in enumerate(groups)})
+    ours, (theirs, expected) = load(tmp_path, device=device), by_its_own_decoder(tmp_path)
+    for path, layer in projections(ours).items():
+        assert isinstance(layer, kind)
+        weight = theirs.get_submodule(path).weight
+        assert_close(layer.dequantize(weight.dtype).cpu(), weight, rtol=2**-22 * (name == "NVFP4"), atol=0)
+    assert distance(logits(ours), expected) < (1e-5 if name != "W8A8" else 0.03)  # its scale is amax / 127.5
+
+
+def test_nvfp4_activations_are_left_as_they_are(tmp_path):
+    for preset in ("NVFP4", "NVFP4A16"):
+        by_compressed_tensors(wide(), tmp_path / preset, group_0=scheme(preset))
+    assert torch.equal(logits(load(tmp_path / "NVFP4")), logits(load(tmp_path / "NVFP4A16")))
+
+
+def test_fp8_as_transformers_writes_and_decodes_it(device, tmp_path):
+    from transformers import FineGrainedFP8Config
+    from transformers.integrations.finegrained_fp8 import Fp8Quantize
+
+    wide().save_pretrained(tmp_path / "dense")
+    config = FineGrainedFP8Config()
+    encoder = Fp8Quantize(type("Quantizer", (), {"quantization_config": config}))
+
+    def encoded(state):
+        parts = (encoder.convert({key: [one]}) for key, one in state.items() if key.endswith("_proj.weight"))
+        return {key: one for part in parts for key, one in part.items()}
+
+    folder = edited(tmp_path / "dense", tmp_path / "fp8", tensors=encoded, quantization_config=config.to_dict())
+    ours = load(folder, device=device)
+    theirs = AutoModelForCausalLM.from_pretrained(folder, quantization_config=FineGrainedFP8Config(dequantize=True))
+    for path, layer in projections(ours).items():
+        assert layer.settings()["activation_kind"] == "per_group"
+        assert torch.equal(layer.dequantize().cpu(), theirs.get_submodule(path).weight)
+    assert 0 < distance(logits(ours), logits(theirs)) < 0.15  # they do not quantize activations on a CPU
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
+        {"bnb_4bit_quant_type": "fp4", "bnb_4bit_quant_storage": torch.bfloat16},
+    ],
+    ids=["nf4", "fp4"],
+)
+def test_bitsandbytes(config, dense, device, tmp_path):
+    options = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, **config), "device_map": "cpu"}
+    (theirs := AutoModelForCausalLM.from_pretrained(dense, **options)).save_pretrained(tmp_path)
+    ours, decoded = load(tmp_path, device=device), AutoModelForCausalLM.from_pretrained(dense)
+    for path, layer in projections(theirs).items():
+        decoded.get_submodule(path).weight.data = weight = dequantize_4bit(layer.weight.data, layer.weight.quant_state)
+        assert_close(ours.get_submodule(path).dequantize().cpu(), weight, rtol=1e-6, atol=0)
+    assert distance(logits(ours), logits(decoded)) < 1e-5
+
+
+def test_bitsandbytes_int8(dense, tmp_path):
+    from bitsandbytes.functional import int8_vectorwise_dequant
+
+    options = {"quantization_config": BitsAndBytesConfig(load_in_8bit=True), "device_map": "cpu"}
+    AutoModelForCausalLM.from_pretrained(dense, **options).save_pretrained(tmp_path)
+    stored = load_file(tmp_path / "model.safetensors")
+    for path, layer in projections(load(tmp_path)).items():
+        expected = int8_vectorwise_dequant(stored[f"{path}.weight"], stored[f"{path}.SCB"])
+        assert_close(layer.dequantize(), expected, rtol=1e-6, atol=0)
