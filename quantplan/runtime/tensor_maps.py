@@ -13,21 +13,23 @@ from quantplan_kernels.dsl.cuda.tma import MAP_BYTES
 def getter(launch: Launch, word_names: tuple[str, ...]) -> Callable[[Words], bytes] | None:
     if not (maps := launch.tensor_maps):
         return None
-    addresses = itemgetter(*(word_names.index(one.operand) for one in maps), -1)
-    return lambda words: _encoded(maps, addresses(words))
+    places = itemgetter(*(word_names.index(one.operand + part) for one in maps for part in ("", "_value")))
+    return lambda words: _encoded(maps, places(words))
 
 
 @lru_cache(maxsize=2**14)
-def _encoded(maps: tuple[TensorMap, ...], addresses: tuple[int, ...]) -> bytes:
-    """Nothing, where a kernel will find that it has to do without TMA."""
-    if any(
-        address % 16 or one.row_bytes % 16 or not one.row_bytes for one, address in zip(maps, addresses, strict=False)
-    ):
+def _encoded(maps: tuple[TensorMap, ...], places: tuple[int, ...]) -> bytes:
+    """Nothing, where a kernel will find that it has to do without TMA.
+
+    `places` has each matrix's address and its row gap. Only a matrix of bytes may have a gap.
+    """
+    if any(place % 16 for place in places) or any(one.row_bytes % 16 or not one.row_bytes for one in maps):
         return b""
-    return b"".join(map(_encode, maps, addresses))
+    return b"".join(map(_encode, maps, places[0::2], places[1::2]))
 
 
-def _encode(one: TensorMap, address: int) -> bytes:
+@lru_cache(maxsize=2**14)
+def _encode(one: TensorMap, address: int, gap: int) -> bytes:
     api = driver.api()
     wide, narrow, swizzles = api.cuuint64_t, api.cuuint32_t, api.CUtensorMapSwizzle
     made = driver.call(
@@ -36,7 +38,7 @@ def _encode(one: TensorMap, address: int) -> bytes:
         2,
         address,
         [wide(one.row_bytes // 4), wide(one.rows)],
-        [wide(one.row_bytes)],
+        [wide(one.row_bytes + gap)],
         [narrow(one.box_bytes // 4), narrow(one.box_rows)],
         [narrow(1)] * 2,
         api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,

@@ -28,6 +28,10 @@ def e4m3_as_f16(words: Lanes) -> Lanes:
     return join([sizes << 7 & 0x7F807F80 | words << 8 & 0x80008000, sizes >> 1 & 0x7F807F80 | words & 0x80008000])
 
 
+def _less(sums: Lanes, zero_point: Lanes, weight_sums: Lanes) -> Lanes:
+    return sums.to(i64) - zero_point.to(i64) * weight_sums.to(i64)
+
+
 class Tokens(NamedTuple):
     """What the epilogue needs of some rows of the activation. With groups, the sums have been scaled already."""
 
@@ -95,13 +99,17 @@ class ScaledGemm:
         scales = OptionalTensor("weight_scale", FORMATS["f32"])
         return Channels(None if self.grouped else scales.load(p, row * p.per_channel), bias)
 
-    def has_zero_point(self, p: Arguments) -> Lanes | bool:
-        return self.exact and p.activation_zero_point | p.activation_zero_point_value != 0
+    def has_zero_point(self, p: Arguments) -> Lanes:
+        given: Lanes = p.activation_zero_point | p.activation_zero_point_value
+        return given != 0
 
-    def centred(self, sums: Lanes, weight_sums: Lanes, tokens: Tokens) -> Lanes:
-        """Exact sums, as they would be had the zero point been taken from each activation."""
-        assert tokens.zero_point is not None
-        return sums.to(i64) - tokens.zero_point.to(i64) * weight_sums.to(i64)
+    def centred(self, p: Arguments, sums: Lanes, tokens: Tokens, weight_sums: Callable[[], Lanes]) -> Lanes:
+        """Whole rows' sums in f32, as they would be had any zero point been taken from each activation."""
+        if (zero_point := tokens.zero_point) is None:
+            return sums
+        return branch(
+            self.has_zero_point(p), lambda: _less(sums, zero_point, weight_sums()).to(f32), lambda: sums.to(f32)
+        )
 
     def outputs(self, sums: Lanes, tokens: Tokens, channels: Channels) -> Lanes:
         """As stored."""
@@ -132,7 +140,7 @@ class Dots:
         """One member's share. It sums `span` terms apart, which keeps i32 from overflowing and chains of f32 short."""
         job, p, span = self.job, self.p, GROUP if self.job.grouped else span
         token = self._spread(self.tokens, self.rows)[0]
-        tokens = job.tokens(p, token)
+        zero_point = job.tokens(p, token).zero_point
 
         def add_span(start: Lanes, total: Lanes) -> Lanes:
             sums, weight_sums = self._span(start, at_most(start + span, p.k))
@@ -141,7 +149,7 @@ class Dots:
                 blocks = [job.block_scale(p, one, start >> 7) for one in self.rows]
                 of_tokens, of_rows = self._spread(scales, blocks)
                 return fma(sums.to(f32), of_tokens * of_rows, total)
-            return total + (job.centred(sums, weight_sums, tokens) if job.exact else sums)
+            return total + (sums if zero_point is None else _less(sums, zero_point, weight_sums))
 
         zeros = constant([0] * len(token), i64 if job.exact else f32)
         return loop(constant(0, i64) + member * span, p.k, members * span, add_span, zeros)[1]

@@ -18,13 +18,13 @@ from quantplan.core.vocabulary import QuantizeKind, QuantizeKindLike
 from quantplan.interop.devices import Device
 from quantplan.interop.elements import TRAITS, ElementKind, dtype_name
 from quantplan.ops.gemm.problem import token_buckets
-from quantplan.ops.scaled_gemm import dot
+from quantplan.ops.scaled_gemm import dot, tensor_cores
 from quantplan.ops.scaled_gemm.problem import GROUP, NUMBERS, ScaledProblem
 from quantplan.planning.granularity import ceil_div
 from quantplan.planning.quantization import SCALE, ZERO_POINT
 from quantplan.runtime.errors import InvalidProblemError
 
-_CANDIDATES = dot.CANDIDATES
+_CANDIDATES = (*tensor_cores.CANDIDATES, *dot.CANDIDATES)
 _CODES = ElementKind.S8, ElementKind.FP8E4M3
 _ROWS = OperandRules(any_rows=True, row_gaps=True)
 _ONE_SCALE = Operand(
@@ -142,7 +142,9 @@ def _probes(element: ElementKind, device: Device) -> list[Probes]:
         *every(quantized=_CODES),
         *every(quantized=_CODES, activation_kind=["per_group"], weight_kind=["per_block"]),
     ]
-    return [Probes(settings, every(m=[1, 7], n=[150], k=[400]))]
+    few, wide = every(m=[1, 7], n=[150], k=[400]), [each * device.sm_count - 8 for each in (32, 64, 128, 256)]
+    many = [*every(m=[13, 30, 60, 125, 250], n=[152, *wide], k=[1040]), *every(m=[250], n=[wide[1] // 2], k=[1040])]
+    return [Probes(settings, [*few, *many] if device.sm_count else few)]
 
 
 def _row_counts(desc: ScaledGemmDescriptor) -> Iterator[int] | None:

@@ -29,6 +29,6 @@ def _on_gpu(problem: ScaledProblem) -> Program:
 
 
 CANDIDATES = (
-    Candidate("dot", BackendKind.CUDA, _METHOD, wrong_element, _on_gpu),
+    Candidate("dot", BackendKind.CUDA, _METHOD, wrong_element, _on_gpu, lambda _: "it leaves the tensor cores idle"),
     Candidate("dot", BackendKind.CPU, _METHOD, wrong_element, _on_cpu),
 )

@@ -50,6 +50,15 @@ class ScaledProblem(NamedTuple):
     def is_fp8(self) -> bool:
         return self.quantized is ElementKind.FP8E4M3
 
+    @property
+    def exact(self) -> bool:
+        """Whether a whole row's sum is an integer."""
+        return not (self.is_fp8 or self.grouped)
+
+    @property
+    def on_hopper(self) -> bool:
+        return self.context.has_sm90 and self.context.device.sm == 90
+
     def launch(self, schedule: str, options: dict[str, Any], work: int, own: Constants, **how: Any) -> Launch:
         """Of the job on a schedule, which has constants of its `own`."""
         job = {"quantized": self.quantized.value, "element": self.element.value, "scales": "grouped" * self.grouped}

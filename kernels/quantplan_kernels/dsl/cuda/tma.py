@@ -19,14 +19,21 @@ def eviction_policy(priority: str) -> Lanes:
 
 def copy(destination: Lanes, source: Lanes, size: int, barrier: Lanes, cluster: int = 1) -> None:
     """One stretch of bytes, to the same place in every CTA of a cluster."""
-    multicast, mask = (".multicast::cluster", f", {2**cluster - 1}") if cluster > 1 else ("", "")
+    multicast, mask = _multicast(cluster)
     statement(f"cp.async.bulk.{_TO_SHARED}{multicast} [$0], [$1], {size}, [$2]{mask};", destination, source, barrier)
 
 
-def copy_box(destination: Lanes, map: Lanes, word: Lanes, row: Lanes, barrier: Lanes, policy: Lanes) -> None:
+def copy_box(
+    destination: Lanes, map: Lanes, word: Lanes, row: Lanes, barrier: Lanes, policy: Lanes, cluster: int = 1
+) -> None:
     """The box of a matrix whose corner is there. What lies outside the matrix becomes zeros."""
-    text = f"cp.async.bulk.tensor.2d.{_TO_SHARED}.L2::cache_hint [$0], [$1, {{$2, $3}}], [$4], $5;"
+    multicast, mask = _multicast(cluster)
+    text = f"cp.async.bulk.tensor.2d.{_TO_SHARED}{multicast}.L2::cache_hint [$0], [$1, {{$2, $3}}], [$4]{mask}, $5;"
     statement(text, destination, map, word, row, barrier, policy)
+
+
+def _multicast(cluster: int) -> tuple[str, str]:
+    return (".multicast::cluster", f", {2**cluster - 1}") if cluster > 1 else ("", "")
 
 
 def prefetch_box(map: Lanes, word: Lanes, row: Lanes) -> None:

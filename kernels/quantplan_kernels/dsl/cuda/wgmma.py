@@ -7,7 +7,7 @@ from llvmlite import ir
 
 from quantplan_kernels.dsl.cuda import shared
 from quantplan_kernels.dsl.cuda.ptx import statement
-from quantplan_kernels.dsl.lanes import Lanes, builder, constant, f32, i32
+from quantplan_kernels.dsl.lanes import DType, Lanes, builder, constant, f32, i32, llvm_type
 
 Sums: TypeAlias = tuple[Lanes, ...]  # a thread's accumulators: for each 8 columns, two in one row and two in another
 
@@ -30,6 +30,29 @@ def multiply(element: str, sums: Sums, a: Lanes, b: Lanes) -> Sums:
     else:
         text += f"mov.b64 a, {{{inputs[0]}, {_SWIZZLED}}}; {name} {{{d}}}, a, b, 1, 1, 1, 1, 0;"
     return _in_place(f"{{{text}}}", sums, [*a, b])
+
+
+def multiply_bytes(element: str, sums: Sums, a: Lanes, b: Lanes) -> Sums:
+    """Begin `sums + a @ b.T` for 64 rows and 128 terms of s8 or e4m3. Both are a `matrix`."""
+    return _in_place(_of_bytes(element, len(sums), 2 * len(sums), adds=True), sums, [a, b])
+
+
+def product_of_bytes(element: str, columns: int, a: Lanes, b: Lanes) -> Sums:
+    """The same from nothing, and waited for."""
+    count, finish = columns // 2, "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
+    text = f"wgmma.fence.sync.aligned; {_of_bytes(element, count, count, adds=False)} {finish}"
+    return _sums(text, i32 if element == "s8" else f32, count, [a, b], ["r", "r"])
+
+
+def _of_bytes(element: str, count: int, first_input: int, *, adds: bool) -> str:
+    total, signs = ("s32", "") if element == "s8" else ("f32", ", 1, 1")
+    name = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k32.{total}.{element}.{element}"
+    d = ", ".join(f"${place}" for place in range(count))
+    start = (
+        f".reg .b64 a, b; mov.b64 a, {{${first_input}, {_SWIZZLED}}}; mov.b64 b, {{${first_input + 1}, {_SWIZZLED}}};"
+    )
+    parts = (f"{name} {{{d}}}, a, b, {int(adds or part > 0)}{signs};" for part in range(4))
+    return f"{{{start} {' add.s64 a, a, 2; add.s64 b, b, 2; '.join(parts)}}}"
 
 
 def begin_group() -> None:
@@ -56,8 +79,12 @@ def set_registers(count: int, *, more: bool) -> None:
 
 
 def _in_place(text: str, sums: Sums, others: Sequence[Lanes]) -> Sums:
-    operands = [one.ir for one in (*sums, *others)]
-    signature = ir.FunctionType(ir.LiteralStructType([ir.FloatType()] * len(sums)), [one.type for one in operands])
-    kinds = ["=f"] * len(sums) + [*map(str, range(len(sums)))] + ["r"] * len(others)
-    result = builder().asm(signature, text, ",".join([*kinds, "~{memory}"]), operands, True)
-    return tuple(Lanes(builder().extract_value(result, place), f32) for place in range(len(sums)))
+    return _sums(text, sums[0].dtype, len(sums), [*sums, *others], [*map(str, range(len(sums)))] + ["r"] * len(others))
+
+
+def _sums(text: str, dtype: DType, count: int, inputs: Sequence[Lanes], kinds: Sequence[str]) -> Sums:
+    operands = [one.ir for one in inputs]
+    signature = ir.FunctionType(ir.LiteralStructType([llvm_type(dtype)] * count), [one.type for one in operands])
+    constraints = ",".join([*["=f" if dtype == f32 else "=r"] * count, *kinds, "~{memory}"])
+    result = builder().asm(signature, text, constraints, operands, True)
+    return tuple(Lanes(builder().extract_value(result, place), dtype) for place in range(count))
