@@ -49,7 +49,8 @@ from quantplan.ops.gemm import (
     GgufGemmArgs, GgufGemmDescriptor, GgufGemmPlan, Nf4GemmArgs, Nf4GemmDescriptor, Nf4GemmPlan,
 )
 from quantplan.ops.gguf import (
-    GgufDequantizeArgs, GgufDequantizeDescriptor, GgufDequantizePlan,
+    GgufDequantizeArgs, GgufDequantizeDescriptor, GgufDequantizePlan, GgufQuantizeArgs, GgufQuantizeDescriptor,
+    GgufQuantizePlan,
 )
 from quantplan.ops.microscaling import (
     MxDequantizeArgs, MxDequantizeDescriptor, MxDequantizePlan, MxQuantizeArgs, MxQuantizeDescriptor, MxQuantizePlan,
@@ -86,15 +87,16 @@ __all__ = [
     "GatedActivationBackwardArgs", "GatedActivationBackwardDescriptor", "GatedActivationBackwardPlan",
     "GatedActivationDescriptor", "GatedActivationKind", "GatedActivationPlan", "GatedQuantizeArgs",
     "GatedQuantizeDescriptor", "GatedQuantizePlan", "GgufBlockFormat", "GgufDequantizeArgs", "GgufDequantizeDescriptor",
-    "GgufDequantizePlan", "GgufGemmArgs", "GgufGemmDescriptor", "GgufGemmPlan", "InvalidProblemError", "KernelSku",
-    "MathPrecision", "MisalignedOperandError", "MxDequantizeArgs", "MxDequantizeDescriptor", "MxDequantizePlan",
-    "MxGemmArgs", "MxGemmDescriptor", "MxGemmPlan", "MxQuantizeArgs", "MxQuantizeDescriptor", "MxQuantizePlan",
-    "Nf4DequantizeArgs", "Nf4DequantizeDescriptor", "Nf4DequantizePlan", "Nf4GemmArgs", "Nf4GemmDescriptor",
-    "Nf4GemmPlan", "Nf4QuantizeArgs", "Nf4QuantizeDescriptor", "Nf4QuantizePlan", "OpCategory", "Operand", "Plan",
-    "PlanPreference", "PrecisionGuarantee", "QuantPlanError", "QuantizeArgs", "QuantizeBackwardArgs",
-    "QuantizeBackwardDescriptor", "QuantizeBackwardPlan", "QuantizeDescriptor", "QuantizeKind", "QuantizePlan",
-    "RmsNormQuantizeArgs", "RmsNormQuantizeDescriptor", "RmsNormQuantizePlan", "ScaledGemmArgs", "ScaledGemmDescriptor",
-    "ScaledGemmPlan", "TensorRef", "UnaryArgs", "UnaryBackwardArgs", "UnaryBackwardDescriptor", "UnaryBackwardPlan",
-    "UnaryDescriptor", "UnaryKind", "UnaryPlan", "UnsupportedError", "WorkspaceTooSmallError", "functional",
-    "list_skus", "read_descriptor", "select",
+    "GgufDequantizePlan", "GgufGemmArgs", "GgufGemmDescriptor", "GgufGemmPlan", "GgufQuantizeArgs",
+    "GgufQuantizeDescriptor", "GgufQuantizePlan", "InvalidProblemError", "KernelSku", "MathPrecision",
+    "MisalignedOperandError", "MxDequantizeArgs", "MxDequantizeDescriptor", "MxDequantizePlan", "MxGemmArgs",
+    "MxGemmDescriptor", "MxGemmPlan", "MxQuantizeArgs", "MxQuantizeDescriptor", "MxQuantizePlan", "Nf4DequantizeArgs",
+    "Nf4DequantizeDescriptor", "Nf4DequantizePlan", "Nf4GemmArgs", "Nf4GemmDescriptor", "Nf4GemmPlan",
+    "Nf4QuantizeArgs", "Nf4QuantizeDescriptor", "Nf4QuantizePlan", "OpCategory", "Operand", "Plan", "PlanPreference",
+    "PrecisionGuarantee", "QuantPlanError", "QuantizeArgs", "QuantizeBackwardArgs", "QuantizeBackwardDescriptor",
+    "QuantizeBackwardPlan", "QuantizeDescriptor", "QuantizeKind", "QuantizePlan", "RmsNormQuantizeArgs",
+    "RmsNormQuantizeDescriptor", "RmsNormQuantizePlan", "ScaledGemmArgs", "ScaledGemmDescriptor", "ScaledGemmPlan",
+    "TensorRef", "UnaryArgs", "UnaryBackwardArgs", "UnaryBackwardDescriptor", "UnaryBackwardPlan", "UnaryDescriptor",
+    "UnaryKind", "UnaryPlan", "UnsupportedError", "WorkspaceTooSmallError", "functional", "list_skus",
+    "read_descriptor", "select",
 ]

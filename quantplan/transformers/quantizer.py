@@ -14,7 +14,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 import quantplan.torch as qt
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
 from quantplan.torch.readers.stored import blaming
-from quantplan.torch.swapping import _needs_floats
+from quantplan.torch.swapping import needs_floats
 from quantplan.transformers import layers
 from quantplan.transformers.choosing import chosen_modules
 from quantplan.transformers.config import METHOD, QuantplanConfig
@@ -72,7 +72,7 @@ class Quantizer(HfQuantizer):
             with blaming(name):
                 layers.refuse_other(dense)
                 empty = config.pack(layers.as_linear(dense, dense.weight))
-            if not _needs_floats(model, name, empty):
+            if not needs_floats(model, name, empty):
                 self._waiting[name] = sum(one.nbytes for one in empty.buffers()) / max(dense.weight.numel(), 1)
 
     def pack(self, model: Any, name: str, weight: Tensor) -> dict[str, Tensor]:
