@@ -59,7 +59,7 @@ def _(desc: GgufGemmDescriptor, rng: np.random.Generator) -> dict[str, Array]:
 
 @decoded_weight.register
 def _(desc: AffineGemmDescriptor, weight: Array, scale: Any, zero_point: Any = None) -> Array:
-    decoding = DequantizeDescriptor(**decoding_fields(desc) | {"element": "f32", "scale_element": "f32"})
+    decoding = DequantizeDescriptor.model_validate(decoding_fields(desc) | {"element": "f32", "scale_element": "f32"})
     scale = np.asarray(scale, TRAITS[desc.scale_element].dtype)
     return rule(decoding, input=weight, scale=scale, zero_point=zero_point)["output"]
 

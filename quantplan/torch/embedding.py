@@ -45,5 +45,5 @@ class PackedEmbedding(nn.Module):
     def to_embedding(self, dtype: torch.dtype | None = None) -> nn.Embedding:
         """A dense embedding of those values, which trains."""
         embedding = nn.Embedding(self.num_embeddings, self.embedding_dim, self.padding_idx, device="meta")
-        embedding.weight = self.layer.to_linear(dtype).weight  # type: ignore[assignment]
+        embedding.weight = self.layer.to_linear(dtype).weight
         return embedding.train(self.training)

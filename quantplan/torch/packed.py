@@ -47,7 +47,8 @@ class PackedLinear(KeepsBuffers):
         self._types = {name: torch_type(plane.element) for name, plane in planes.items() if plane}
         with making_state():
             for name, plane in planes.items():
-                self.register_buffer(name, plane and torch.zeros(plane.shape, dtype=self._types[name], device=device))
+                empty = torch.zeros(plane.shape, dtype=self._types[name], device=device) if plane else None
+                self.register_buffer(name, empty)
             self.register_buffer("layout", layout.stored(device))
             zeros = torch.zeros(self.out_features, dtype=dtype, device=device)
             self.register_parameter("bias", nn.Parameter(zeros) if bias else None)

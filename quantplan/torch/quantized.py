@@ -36,6 +36,7 @@ class AffineLinear(PackedLinear):
     zero_point: Tensor | None
     column_order: Tensor | None
     _op = AFFINE_GEMM
+    _own: dict[str, Any]
 
     def __init__(
         self,
@@ -93,8 +94,8 @@ class AffineLinear(PackedLinear):
         """Shares the tensors that `affine_gemm` would take, and infers what it would."""
         planes = {"weight": weight, "scale": scale, "zero_point": zero_point, "column_order": column_order}
         own = _inferred(AFFINE_GEMM, planes, fields, in_features)
-        present = {name: planes[name] is not None for name in _OPTIONAL}
-        return cls(bias=False, device="meta", dtype=dtype, **present, **own)._holding(bias, **planes)
+        own |= {name: planes[name] is not None for name in _OPTIONAL}
+        return cls(bias=False, device="meta", dtype=dtype, **own)._holding(bias, **planes)
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {name: getattr(self, name) is not None for name in _OPTIONAL}

@@ -13,7 +13,7 @@ from quantplan.transformers.layers import is_matrix
 _ROUTERS = ".gate", ".router", ".shared_expert_gate"
 
 
-def chosen_modules(model: Any, config: QuantplanConfig) -> dict[str, nn.Module]:
+def chosen_modules(model: Any, config: QuantplanConfig) -> dict[str, Any]:
     found = {name: one for name, one in model.named_modules() if is_matrix(one)}
     body, head = set(model.base_model.modules()), model.get_output_embeddings()
     usual = {

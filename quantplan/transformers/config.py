@@ -29,9 +29,9 @@ _FORMATS: dict[str, tuple[Any, dict[str, Any]]] = {
 class QuantplanConfig(QuantizationConfigMixin):
     """For `from_pretrained(quantization_config=…)`, which then quantizes each weight as it is read.
 
-    `format` is `nf4`, a GGUF or an MX format, `w4a16`, `w8a16`, `w8a8` or `fp8`, and `fields` go to the `from_linear` of
-    its layer. `skip` has names or patterns, such as `"*.down_proj"`, of layers to leave dense. `include` has those of the
-    head, embeddings or routers to pack, which otherwise stay dense.
+    `format` is `nf4`, a GGUF or an MX format, `w4a16`, `w8a16`, `w8a8` or `fp8`, and `fields` go to its layer's
+    `from_linear`. `skip` has names or patterns, such as `"*.down_proj"`, of layers to leave dense. `include` has those
+    of the head, embeddings or routers to pack, which otherwise stay dense.
     """
 
     layers: list[dict[str, Any]] | None = None  # once they are packed

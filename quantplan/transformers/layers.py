@@ -17,6 +17,8 @@ from quantplan.torch.packed import PackedLinear
 class SeenAsLinear(nn.Linear):
     """PEFT adapts only subclasses of `nn.Linear`. Each packed class has one such, which behaves as it does."""
 
+    bias: Any
+
     def __init__(self) -> None:
         nn.Module.__init__(self)
 
@@ -141,14 +143,15 @@ def state_of(layer: PackedLinear, name: str, dense: nn.Module) -> dict[str, Tens
 
 def as_linear(dense: nn.Module, weight: Tensor) -> nn.Linear:
     """With no bias. `weight` is laid out as that of `dense`."""
-    linear = nn.Linear(*reversed(sizes_of(dense)), bias=False, device="meta")
+    rows, columns = sizes_of(dense)
+    linear = nn.Linear(columns, rows, bias=False, device="meta")
     linear.weight = nn.Parameter(weight.T.contiguous() if isinstance(dense, Conv1D) else weight, requires_grad=False)
     return linear
 
 
 def as_conv1d(linear: Any) -> nn.Module:
     with torch.device("meta"):
-        conv: nn.Module = Conv1D(linear.out_features, linear.in_features)  # type: ignore[no-untyped-call]
+        conv: nn.Module = Conv1D(linear.out_features, linear.in_features)
     conv.weight = nn.Parameter(linear.weight.detach().T.contiguous(), linear.weight.requires_grad)
     conv.bias = linear.bias
     return conv

@@ -22,6 +22,8 @@ from quantplan.transformers.gguf_files import GgufFiles
 from quantplan.transformers.naming import ends_of, owner_of, some
 from quantplan.transformers.safetensors_files import SafetensorsFiles
 
+_MODELS: Any = AutoModelForCausalLM
+
 
 def load(
     name_or_path: str | os.PathLike[str],
@@ -34,8 +36,8 @@ def load(
     """A causal language model whose weights stay packed, from a folder, a hub name or a `.gguf` file.
 
     `gguf_file` names a file within the folder or the hub's repository. `dtype` is that of the activations and of what
-    is dense: the checkpoint's own, or for GGUF f32 on the CPU and bf16 on a GPU. `options` are `from_pretrained`'s, such as
-    `revision`, `attn_implementation` or a `quantization_config` for a dense checkpoint.
+    is dense: the checkpoint's own, or for GGUF f32 on the CPU and bf16 on a GPU. `options` are `from_pretrained`'s,
+    such as `revision`, `attn_implementation` or a `quantization_config` for a dense checkpoint.
     """
     name, place = os.path.expanduser(name_or_path), _device(device)
     hub = {option: options.pop(option) for option in HUB_OPTIONS if option in options}
@@ -57,7 +59,7 @@ def load(
 
     options = {"device_map": {"": place}, **options, "dtype": _dtype(dtype, checkpoint), "output_loading_info": True}
     if checkpoint.method == METHOD or options.get("quantization_config") is not None:
-        model, report = AutoModelForCausalLM.from_pretrained(name, trust_remote_code=False, **hub, **options)
+        model, report = _MODELS.from_pretrained(name, trust_remote_code=False, **hub, **options)
     else:
         model, report = _convert(checkpoint, options)
         model.name_or_path = model.config.name_or_path = name
@@ -89,7 +91,7 @@ def _convert(checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
         setattr(config, option, options.pop(option))
     try:
         with torch.device("meta"):
-            skeleton = AutoModelForCausalLM.from_config(config, dtype=options["dtype"], trust_remote_code=False)
+            skeleton = _MODELS.from_config(config, dtype=options["dtype"], trust_remote_code=False)
     except (ArithmeticError, KeyError, RuntimeError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise InvalidProblemError(f"expected the config of a causal language model: {cause}") from error
@@ -109,7 +111,7 @@ def _read(checkpoint: Checkpoint, skeleton: Any) -> tuple[dict[str, Any], dict[s
     for key, name in checkpoint.keys(skeleton).items():
         owner = owner_of(name, modules)
         owned[owner][name.removeprefix(f"{owner}.")] = key
-    state, packed = {}, {}
+    state, packed = dict[str, Any](), dict[str, PackedLinear]()
     for owner, keys in tqdm(owned.items(), desc="Reading weights"):
         if layers.holds_matrices(dense := modules[owner]) and checkpoint.is_packed(keys):
             packed[owner] = _layer(checkpoint, owner, keys, dense)

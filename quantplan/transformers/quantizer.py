@@ -9,7 +9,8 @@ from pydantic import TypeAdapter
 from torch import Tensor, nn
 from transformers.core_model_loading import ConversionOps
 from transformers.pytorch_utils import Conv1D
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
 
 import quantplan.torch as qt
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError

@@ -24,8 +24,11 @@ _TYPES = {
     **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
     **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
-    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu},
-    **{"BF16": torch.bfloat16, "BOOL": torch.bool},
+    "BF16": torch.bfloat16,
+    "BOOL": torch.bool,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
 }
 
 
@@ -33,7 +36,7 @@ class Shards(Mapping[str, Tensor]):
     """The tensors of several files, each read when it is asked for."""
 
     def __init__(self, paths: Iterable[Path | str], device: torch.device | str = "cpu") -> None:
-        self.device, self._files = torch.device(device), {}
+        self.device, self._files = torch.device(device), dict[str, Any]()
         for path in paths:
             try:  # on the CPU, pages that were mapped would count as memory beside their copy
                 file = safe_open(path, "pt", backend="pread" if self.device.type == "cpu" else "mmap")

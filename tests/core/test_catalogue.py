@@ -28,7 +28,8 @@ def test_whatever_select_could_give_is_listed(device):
 
 def test_filters():
     assert [sku.id for sku in qp.list_skus("cpu", op="GELU-tanh", element=np.float16)] == ["gelu_tanh.f16.flat.cpu"]
-    assert {sku.op for sku in qp.list_skus(category="gemm", element="f32")} == {"nf4_gemm", "gguf_gemm", "scaled_gemm"}
+    gemms = {sku.op for sku in qp.list_skus("cpu", category="gemm", element="f32")}
+    assert gemms == {f"{format}_gemm" for format in ("affine", "gguf", "mx", "nf4", "scaled")}
     assert qp.list_skus(op="nf4_gemm", element="f64") == []
     for bad in ({"op": "gelo", "element": "f16"}, {"element": "s8"}, {"element": "f8"}, {"category": "conv"}):
         with pytest.raises(qp.InvalidProblemError, match=next(iter(bad.values()))):

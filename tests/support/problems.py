@@ -21,6 +21,11 @@ CHOICES = {
     "format": [*["mxfp8", "mxfp4", "nvfp4"] * 8, *qp.GgufBlockFormat],
     "scale_rounding": [None, "floor", "rceil"],
     "block_size": [32, 64, 512, 4096],
+    "levels": ["nf4", "fp4"],
+    "gate": ["second", "first", "even"],
+    "zero_point_element": ["i32", "u8"],
+    "activation_kind": ["per_tensor", "per_token", "per_group"],
+    "weight_kind": ["per_tensor", "per_channel", "per_block"],
     "m": [0, 1, 2, 9, 17, 33, 70, 300, 5000],
     "n": [0, 1, 100, 1024, 4096, 6144, 9001, 14336, 28672, 128256],
     "k": [0, 33, 96, 256, 4096, 14336],
@@ -36,7 +41,7 @@ def random_fields(rng, kind):
     fields = granularity(rng) | {name: pick(choices) for name, choices in CHOICES.items()}
     if rng.random() < 0.3:
         fields["shape"] = tuple(extent * pick([0, 1, 1, 1, 8, 300]) for extent in fields["shape"])
-    if "division" not in kind.model_fields:
+    if "quantized" not in kind.model_fields:
         fields["kind"] = pick([*qp.GatedActivationKind] if "axis" in kind.model_fields else [*qp.UnaryKind])
         fields["params"] = PARAMS.get(fields["kind"])
     return {name: value for name, value in fields.items() if name in kind.model_fields}

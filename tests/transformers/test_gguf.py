@@ -87,7 +87,7 @@ def test_a_file_in_parts(tmp_path):
     agree(load(first), theirs)
     agree(load(tmp_path, gguf_file=second.name), theirs)
 
-    with pytest.raises(qp.InvalidProblemError, match="-00001-of-00003.gguf, as it is one part"):
+    with pytest.raises(qp.InvalidProblemError, match=r"-00001-of-00003.gguf, as it is one part"):
         load(first.rename(tmp_path / "renamed.gguf"))
     (tmp_path / "renamed.gguf").rename(first)
     third.unlink()

@@ -48,7 +48,7 @@ def test_an_index_names_only_files_of_its_folder(tmp_path):
     (folder := tmp_path / "model").mkdir()
     sharded(folder).rename(tmp_path / "outside.safetensors")
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "../outside.safetensors"}}))
-    with pytest.raises(qp.InvalidProblemError, match="outside.safetensors: expected a file within"):
+    with pytest.raises(qp.InvalidProblemError, match=r"outside.safetensors: expected a file within"):
         load(folder)
 
 
@@ -150,11 +150,11 @@ def test_nothing_in_a_checkpoint_is_run(tmp_path):
     mark = tmp_path / "mark"
     edited(GPTQ, tmp_path, model_type="own", auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"})
     (tmp_path / "own.py").write_text(f"open({str(mark)!r}, 'w')")
-    with pytest.raises(qp.InvalidProblemError, match="config.json"):
+    with pytest.raises(qp.InvalidProblemError, match=r"config.json"):
         load(tmp_path)
     assert not mark.exists()
 
     torch.save(load_file(edited(GPTQ, tmp_path) / "model.safetensors"), tmp_path / "pytorch_model.bin")
     (tmp_path / "model.safetensors").unlink()
-    with pytest.raises(qp.InvalidProblemError, match="model.safetensors: expected this file"):
+    with pytest.raises(qp.InvalidProblemError, match=r"model.safetensors: expected this file"):
         load(tmp_path)

@@ -1,6 +1,6 @@
 """From one layer's tensors in another tool's checkpoint to a packed layer. Only bits move: no weight is decoded.
 
-A reader takes a mapping of tensors, of which it reads those that start with `prefix`, and gives a layer on their device.
+A reader takes a mapping of tensors, reads those that start with `prefix`, and gives a layer on their device.
 """
 
 from quantplan.torch.readers.bitsandbytes import read_bitsandbytes

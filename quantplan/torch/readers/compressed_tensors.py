@@ -15,6 +15,7 @@ from quantplan.torch.readers.stored import FLOATS, Stored, blaming
 
 _FORMATS = {f"{one}-quantized" for one in ("pack", "int", "float", "naive", "mxfp4-pack", "nvfp4-pack", "mxfp8")}
 _CODES = {"int": torch.int8, "float": torch.float8_e4m3fn}
+_MICROSCALED = {("float", 4, 16): "nvfp4", ("float", 4, 32): "mxfp4", ("float", 8, 32): "mxfp8"}
 ACTIVATION_KINDS = {"tensor": "per_tensor", "token": "per_token", "group": "per_group"}
 WEIGHT_KINDS = {"tensor": "per_tensor", "channel": "per_channel", "block": "per_block"}
 
@@ -57,12 +58,10 @@ def read_compressed_tensors(
             raise UnsupportedError(f"format: expected one of {', '.join(sorted(_FORMATS))}, got {parsed.format!r}")
         if parsed.output_activations:
             raise UnsupportedError(f"output_activations: expected none, got {parsed.output_activations}")
-        kind = weights.type, weights.num_bits
-        if format := {(4, 16): "nvfp4", (4, 32): "mxfp4", (8, 32): "mxfp8"}.get(
-            (weights.num_bits, weights.group_size or 0)
-        ):
-            if weights.type == "float" and (format != "mxfp8" or parsed.format == "mxfp8-quantized"):
-                return _microscaled(stored, format, weights.group_size or 0)
+        kind, group_size = (weights.type, weights.num_bits), weights.group_size or 0
+        format = _MICROSCALED.get((*kind, group_size))
+        if format and (format != "mxfp8" or parsed.format == "mxfp8-quantized"):
+            return _microscaled(stored, format, group_size)
         if kind not in (("int", 4), ("int", 8), ("float", 8)):
             raise UnsupportedError(f"weights: expected int4, int8, FP8, MXFP4, MXFP8 or NVFP4, got {weights}")
         if inputs:

@@ -14,8 +14,8 @@ from quantplan.torch.readers.stored import blaming
 def read_gguf(tensor: Any, bias: Tensor | None = None, *, rotary_heads: int | None = None) -> GgufLinear:
     """From a tensor of a `gguf.GGUFReader`, which is copied.
 
-    `rotary_heads` is for the `attn_q` and `attn_k` of a Llama: with their number of heads, the rows and the bias go from
-    llama.cpp's order back to that of transformers.
+    `rotary_heads` is for the `attn_q` and `attn_k` of a Llama: with their number of heads, the rows and the bias go
+    from llama.cpp's order back to that of transformers.
     """
     with blaming(tensor.name):
         blocks = tensor.data if isinstance(tensor.data, Tensor) else torch.from_numpy(np.array(tensor.data))
@@ -28,4 +28,4 @@ def unpermute(rows: Tensor, heads: int) -> Tensor:
     """llama.cpp rotates neighbouring rows of a head together, and transformers rows that are half a head apart."""
     if heads < 1 or len(rows) % (2 * heads):
         raise InvalidProblemError(f"expected an even number of rows for each of {heads} heads, got {len(rows)} in all")
-    return rows.unflatten(0, (heads, -1, 2)).transpose(1, 2).flatten(0, 2)
+    return torch.unflatten(rows, 0, (heads, -1, 2)).transpose(1, 2).flatten(0, 2)

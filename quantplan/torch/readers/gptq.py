@@ -39,7 +39,7 @@ def read_awq(tensors: Mapping[str, Tensor], prefix: str = "", *, group_size: int
     """From the `qweight`, `qzeros` and `scales` of AWQ's `gemm` version."""
 
     def by_output(rows: Tensor) -> Tensor:
-        return rows.unflatten(0, (-1, 8))[:, _AWQ_NIBBLES].flatten(0, 1)
+        return torch.unflatten(rows, 0, (-1, 8))[:, _AWQ_NIBBLES].flatten(0, 1)
 
     with blaming(prefix):
         stored = Stored(tensors, prefix)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from quantplan.interop.elements import ElementKind
 from quantplan.planning.granularity import ceil_div
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
 from quantplan.torch import AffineLinear
@@ -77,8 +78,8 @@ def affine_layer(
         packed, fields["column_order"] = pack(unpack(packed, bits).index_select(1, order), bits), order
     if zero_point is None or bool((zero_point == 1 << bits - 1).all()):
         signed = flip_signs(packed, bits).view(torch.int8 if bits == 8 else torch.uint8)
-        return AffineLinear.from_codes(signed, scale, None, bias, quantized=f"s{bits}", **fields)
-    return AffineLinear.from_codes(packed, scale, zero_point, bias, quantized=f"u{bits}", **fields)
+        return AffineLinear.from_codes(signed, scale, None, bias, quantized=ElementKind(f"s{bits}"), **fields)
+    return AffineLinear.from_codes(packed, scale, zero_point, bias, quantized=ElementKind(f"u{bits}"), **fields)
 
 
 def _column_order(groups: Tensor, columns: int, group_size: int) -> Tensor | None:
