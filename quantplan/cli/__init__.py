@@ -3,12 +3,14 @@
 import argparse
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from quantplan import __version__
 from quantplan.cli import commands
+from quantplan.cli.quantize.mixtures import CHOICES, FORMATS
 from quantplan.runtime.errors import QuantPlanError
 
 
@@ -21,17 +23,27 @@ def _at_least(least: int) -> Callable[[str], int]:
     return whole_number
 
 
+def _override(text: str) -> tuple[re.Pattern[str], str]:
+    pattern, _, format = (part.strip() for part in text.rpartition("="))
+    if not pattern or format.upper() not in FORMATS:
+        raise argparse.ArgumentTypeError(f"expected REGEX=FORMAT with one of {', '.join(FORMATS)}, got {text!r}")
+    try:
+        return re.compile(pattern, re.IGNORECASE), format.upper()
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"expected a regular expression, got {pattern!r}: {error}") from None
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("quantplan", description="What is supported, what will run, and what it promises.")
     parser.add_argument("--version", action="version", version=__version__)
     chooser = parser.add_subparsers(required=True, metavar="COMMAND")
-    every = commands.info, commands.skus, commands.explain, commands.verify, commands.warm
+    every = commands.info, commands.skus, commands.explain, commands.verify, commands.warm, commands.quantize
     parsers = [chooser.add_parser(one.__name__, help=one.__doc__, description=one.__doc__) for one in every]
     for command, one in zip(every, parsers, strict=True):
         one.set_defaults(command=command)
         one.add_argument("--json", action="store_true", help="print JSON rather than tables")
-    _, skus, explain, verify, warm = parsers
-    for one in (skus, explain, verify, warm):
+    _, skus, explain, verify, warm, quantize = parsers
+    for one in (skus, explain, verify, warm, quantize):
         one.add_argument("--device", help="cpu, cuda, cuda:N or the like of sm_90; by default the GPU, or else the CPU")
     for one in (skus, verify):
         one.add_argument("--op", help="such as dynamic_quantize or gelu_backward")
@@ -46,6 +58,20 @@ def _parser() -> argparse.ArgumentParser:
         one.add_argument("--max-workspace-bytes", type=_at_least(0), metavar="N")
         one.add_argument("--variant", help="pin a candidate")
         one.add_argument("--only-sm80", action="store_true", help="as with allow_sm90a=False")
+    quantize.add_argument("source", type=Path, metavar="INPUT", help="in F32, F16 or BF16; any part of a split file")
+    quantize.add_argument("target", type=Path, metavar="OUTPUT")
+    quantize.add_argument(
+        "--format", required=True, type=str.upper, choices=CHOICES, metavar="NAME", help=", ".join(CHOICES)
+    )
+    quantize.add_argument("--importance", type=Path, metavar="FILE", help="a GGUF file of llama-imatrix")
+    quantize.add_argument(
+        "--tensor-type",
+        type=_override,
+        action="append",
+        default=[],
+        metavar="REGEX=FORMAT",
+        help="for the matrices whose names hold a match; of several, the first counts",
+    )
     return parser
 
 

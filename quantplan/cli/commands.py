@@ -10,6 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 from functools import partial
 from itertools import chain, islice, zip_longest
+from math import prod
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from tabulate import tabulate
 from tqdm import tqdm
 
 from quantplan import __version__
+from quantplan.cli.quantize import quantize_file
 from quantplan.core.catalogue import Entry, entries
 from quantplan.core.plan import Descriptor, Plan, read_descriptor, select
 from quantplan.core.saved import MOST_BYTES
@@ -103,9 +105,7 @@ def verify(options: Namespace) -> Report:
     """Run SKUs against the NumPy reference, and exit with 1 on a breach. Each takes a second or two to compile."""
     from quantplan.verification.findings import examine
 
-    device = _device(options)
-    if device.startswith("sm_"):
-        raise InvalidProblemError(f"device: expected cpu or a GPU that is here, as {device} can only be inspected")
+    device = _device_that_runs(options)
     if not (chosen := _spread(_entries(options, device), options.sample)):
         raise InvalidProblemError("no SKU passes these filters")
     jobs = options.jobs or (thread_count() if device == "cpu" else min(thread_count(), _MOST_JOBS_ON_A_GPU))
@@ -136,6 +136,18 @@ def warm(options: Namespace) -> Report:
             plan = _compile(desc, _preference(options), device)
         data.append({"file": str(file), "id": plan.sku.id})
     return Report(data, lambda: f"{_table([[*row.values()] for row in data], 'File', 'SKU')}\n\nIn {cache.directory()}")
+
+
+def quantize(options: Namespace) -> Report:
+    """Quantize a GGUF file of floats to one format, or to one of llama.cpp's mixtures."""
+    source, target, device = options.source.expanduser(), options.target.expanduser(), _device_that_runs(options)
+    importance = options.importance and options.importance.expanduser()
+    written = quantize_file(source, target, options.format, options.tensor_type, importance, device)
+    rows = [[one.name, " × ".join(map(str, one.shape)), one.format, f"{one.error:.2%}"] for one in written]
+    size, weights = sum(one.bytes for one in written), sum(prod(one.shape) for one in written)
+    summary = f"{target}: {size / 2**20:,.1f} MiB of tensors, {8 * size / weights:.2f} bits for each weight."
+    text = f"{_table(rows, 'Tensor', 'Shape', 'Format', 'RMS error')}\n\n{summary}"
+    return Report([one._asdict() for one in written], lambda: text)
 
 
 def _compile(desc: Descriptor[Any], preference: PlanPreference | None, device: str) -> Plan[Any, Any]:
@@ -179,6 +191,12 @@ def _device(options: Namespace) -> str:
         return open_device(device_name("cuda")).name
     except UnsupportedError:
         return "cpu"
+
+
+def _device_that_runs(options: Namespace) -> str:
+    if (device := _device(options)).startswith("sm_"):
+        raise InvalidProblemError(f"device: expected cpu or a GPU that is here, as {device} can only be inspected")
+    return open_device(device).name
 
 
 def _entries(options: Namespace, device: str) -> list[Entry]:

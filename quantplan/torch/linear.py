@@ -7,17 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from quantplan.core.names import GgufBlockFormat, GgufFormatLike
+from quantplan.core.names import GgufFormatLike
 from quantplan.core.op import Fields, Like
 from quantplan.core.operands import Operand
 from quantplan.ops.gemm import GGUF_GEMM, NF4_GEMM, GgufGemmDescriptor, Nf4GemmDescriptor
 from quantplan.ops.gguf import of_blocks
 from quantplan.ops.nf4 import Levels
 from quantplan.planning.weights import weight_operands
-from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
+from quantplan.runtime.errors import InvalidProblemError
 from quantplan.torch import checkpoints
 from quantplan.torch.checkpoints import Layout
-from quantplan.torch.functions.gguf import gguf_dequantize
+from quantplan.torch.functions.gguf import gguf_dequantize, gguf_quantize
 from quantplan.torch.functions.nf4 import nf4_dequantize, nf4_quantize
 from quantplan.torch.hooks import current_weight
 from quantplan.torch.packed import PackedLinear, gemm_sizes, select_rows
@@ -121,14 +121,16 @@ class GgufLinear(PackedLinear):
         return cls(columns, rows, False, format=format, device="meta")._holding(bias, weight=weight)
 
     @classmethod
-    def from_linear(cls, linear: nn.Linear, *, format: GgufFormatLike = "Q8_0") -> Self:
-        """Encodes the weight with the `gguf` package, which has no encoder for the K and IQ formats.
+    def from_linear(
+        cls, linear: nn.Linear, *, format: GgufFormatLike = "Q8_0", importance: Tensor | None = None
+    ) -> Self:
+        """Encodes the weight on its own device. A layer on the meta device gives an empty one there.
 
-        A layer on the meta device gives an empty one there, in any format.
+        `importance` weighs the squared error of each input feature's weights.
         """
         dense = current_weight(linear)
         layer = cls(linear.in_features, linear.out_features, False, format=format, device="meta", dtype=dense.dtype)
-        weight = layer.weight if dense.is_meta else _blocks(dense, GgufBlockFormat(format))
+        weight = layer.weight if dense.is_meta else gguf_quantize(dense, importance, format=format)
         return layer._holding(linear.bias, weight=weight).train(linear.training)
 
     def _format_fields(self) -> Fields:
@@ -143,14 +145,3 @@ class GgufLinear(PackedLinear):
 
 def _empty(format: WeightFormat, n: int, k: int) -> tuple[Layout, dict[str, Operand]]:
     return Layout(format.name, n, k, format.block_size), weight_operands(format, (n, k), "input")
-
-
-def _blocks(weight: Tensor, format: GgufBlockFormat) -> Tensor:
-    import gguf
-
-    values = weight.detach().float().contiguous().cpu().numpy()
-    try:
-        blocks = gguf.quantize(values, gguf.GGMLQuantizationType[format])
-    except NotImplementedError:
-        raise UnsupportedError(f"format: gguf cannot encode {format}: use from_blocks on a file's") from None
-    return torch.from_numpy(blocks).to(weight.device)

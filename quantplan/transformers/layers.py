@@ -1,5 +1,8 @@
 """The packed layers as a model of transformers holds them, and as its config describes them."""
 
+# To mypy, the bias of an `nn.Linear` is never None.
+# mypy: disable-error-code="misc"
+
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
@@ -16,8 +19,6 @@ from quantplan.torch.packed import PackedLinear
 
 class SeenAsLinear(nn.Linear):
     """PEFT adapts only subclasses of `nn.Linear`. Each packed class has one such, which behaves as it does."""
-
-    bias: Any
 
     def __init__(self) -> None:
         nn.Module.__init__(self)

@@ -132,7 +132,7 @@ class Quantizer(HfQuantizer):
         self._describe(model)
         config, state, head = self.quantization_config, model.state_dict(), f"{ends_of(model).head}."
         if not config.layers:  # a dense model, which any tool can open
-            self.remove_quantization_config(model)
+            self.remove_quantization_config(model)  # type: ignore[no-untyped-call]
         return {key: one for key, one in state.items() if not (config.tied_head and key.startswith(head))}, {}
 
     def is_serializable(self) -> bool:

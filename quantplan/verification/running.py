@@ -1,17 +1,17 @@
 """Running a plan on either back end from NumPy inputs, with sentinels around what it writes."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 
 from quantplan.core.operands import Operand
 from quantplan.core.plan import Plan
+from quantplan.interop.copies import copy_on
 from quantplan.interop.elements import ElementKind
 from quantplan.interop.tensor_ref import TensorRef
 from quantplan.reference.dispatch import Array
-from quantplan.runtime import driver
 from quantplan.verification.samples import dtype_of
 
 SENTINEL, MARGIN = 0xA5, 64
@@ -19,22 +19,6 @@ SENTINEL, MARGIN = 0xA5, 64
 
 class StrayWriteError(Exception):
     """A kernel wrote outside its output."""
-
-
-@contextmanager
-def copy_on(device: str, content: Array) -> Iterator[int]:
-    """Yields the address of a copy of some bytes, and brings them back up to date on the way out."""
-    if device == "cpu":
-        yield content.ctypes.data
-        return
-    with driver.on_gpu(int(device.partition(":")[2] or 0)):
-        address = driver.call("cuMemAlloc", max(content.size, 1))  # no larger, so that compute-sanitizer sees overruns
-        try:
-            driver.call("cuMemcpyHtoD", address, content.ctypes.data, content.size)
-            yield int(address)
-            driver.call("cuMemcpyDtoH", content.ctypes.data, address, content.size)
-        finally:
-            driver.call("cuMemFree", address)
 
 
 def outputs_of(plan: Plan[Any, Any], inputs: Mapping[str, Any], offsets: Mapping[str, int]) -> dict[str, Array]:

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import quantplan as qp
+from quantplan.interop.copies import copy_on
 from quantplan.reference import evaluate
 from quantplan.verification import samples
 from quantplan.verification.findings import ranks
-from quantplan.verification.running import copy_on
 from tests.ops.test_dynamic import PROBLEMS, pinned
 from tests.support.harness import FLOATS, assert_follows_reference, assert_same_bits, pairwise, run, variants
 from tests.support.shapes import granularity

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import quantplan as qp
+from quantplan.interop.copies import copy_on
 from quantplan.verification import samples
-from quantplan.verification.running import copy_on
 from quantplan_kernels.formulas.unary import KINDS
 from tests.support.harness import FLOATS, args_for, assert_follows_reference, assert_same_bits, run
 from tests.support.shapes import granularity, misalign

@@ -94,8 +94,14 @@ def test_a_layer_from_a_files_blocks():
     blocks = gguf.quantize(np.random.default_rng(0).normal(size=(7, 64)).astype("f4"), kind)
     layer = qt.GgufLinear.from_blocks(blocks, format=kind)
     assert np.array_equal(layer(torch.eye(64)).T, gguf.dequantize(blocks, kind))
-    with pytest.raises(qp.UnsupportedError, match="gguf cannot encode Q4_K"):
-        qt.GgufLinear.from_linear(nn.Linear(256, 2), format="Q4_K")
+
+
+def test_a_layer_is_encoded_to_any_format():
+    dense, importance = nn.Linear(256, 8), torch.arange(256.0) ** 4
+    plain, weighted = (qt.GgufLinear.from_linear(dense, format="Q4_K", importance=one) for one in (None, importance))
+    errors = [(one.dequantize() - dense.weight).square() for one in (plain, weighted)]
+    assert errors[0].sum() < 0.08**2 * dense.weight.square().sum()
+    assert (errors[1] @ importance).sum() < (errors[0] @ importance).sum()
 
 
 def test_swapping():

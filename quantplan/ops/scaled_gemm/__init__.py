@@ -204,12 +204,7 @@ def _infer(given: Fields, activation: Like | None, weight: Like | None, *others:
 
 def _gradient(backward: Backward) -> Fields:
     """Codes and scales are constants."""
-    dy = backward.dy
-    return (
-        {"bias": dy.reshape(prod(dy.shape[:-1]), dy.shape[-1]).sum(0, dtype=dy.dtype)}
-        if "bias" in backward.wanted
-        else {}
-    )
+    return {"bias": backward.sum_rows(backward.dy)} if "bias" in backward.wanted else {}
 
 
 SCALED_GEMM = Op(

@@ -23,7 +23,8 @@ def piece_by_bytes(row: Lanes, column: Lanes, k: Lanes) -> Lanes:
     def shift_in(at: Lanes, words: tuple[Lanes, ...]) -> tuple[Lanes, ...]:
         return *words[1:], reduce(or_, (byte(at + i) << 8 * i for i in range(4)))
 
-    return join(loop(column, column + PIECE, 4, shift_in, (constant(0, u32),) * 4)[1])
+    zeros: tuple[Lanes, ...] = (constant(0, u32),) * 4
+    return join(loop(column, column + PIECE, 4, shift_in, zeros)[1])
 
 
 class TensorCores(NamedTuple):

@@ -1,0 +1,103 @@
+"""Writing a GGUF file of floats again, quantized."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from math import prod
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import gguf
+import numpy as np
+from tqdm import tqdm
+
+from quantplan.cli.quantize.encoding import byte_shape, copied, encoded
+from quantplan.cli.quantize.importance import read_importance
+from quantplan.cli.quantize.mixtures import FLOATS, choose_formats, file_type
+from quantplan.interop.gguf_files import GgufModel
+from quantplan.runtime.errors import InvalidProblemError
+
+
+class Written(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    format: str
+    bytes: int
+    error: float  # RMS, over that of the weights
+
+
+def quantize_file(
+    source: Path,
+    target: Path,
+    choice: str,
+    overrides: Sequence[tuple[re.Pattern[str], str]],
+    importance_file: Path | None,
+    device: str,
+) -> list[Written]:
+    model, written = GgufModel(str(source)), []
+    _refuse_target(target, [*model.paths, *filter(None, [importance_file])])
+    importance = read_importance(importance_file, model) if importance_file else {}
+    formats = choose_formats(model, choice, overrides, bool(importance))
+    for name in formats:
+        if (kind := model.tensors[name].kind) not in FLOATS:
+            raise InvalidProblemError(f"{name}: expected {' or '.join(FLOATS)}, got {kind}: it is quantized already")
+    formats = {name: format for name, format in formats.items() if format != model.tensors[name].kind}
+    weights = sum(prod(model.tensors[name].shape) for name in formats)
+    with (
+        _whole_or_not_at_all(target) as draft,
+        closing(_Writer(draft, model, formats, file_type(choice))) as writer,
+        tqdm(desc="Quantizing", total=weights, unit=" weights", unit_scale=True, leave=False) as progress,
+    ):
+        for name, tensor in model.tensors.items():
+            if name in formats:
+                data, error = encoded(name, tensor, formats[name], importance.get(name), device, progress.update)
+            else:
+                data, error = copied(name, tensor), 0.0
+            writer.write_tensor_data(data)
+            written.append(Written(name, tensor.shape, formats.get(name, tensor.kind), data.nbytes, error))
+    return written
+
+
+def _refuse_target(target: Path, sources: Sequence[Path]) -> None:
+    if not target.parent.is_dir():
+        raise InvalidProblemError(f"{target}: expected it in a folder that exists")
+    if target.exists() and not target.is_file():
+        raise InvalidProblemError(f"{target}: expected the name of a plain file")
+    if target.exists() and any(map(target.samefile, sources)):
+        raise InvalidProblemError(f"{target}: expected an output that is not one of the inputs")
+
+
+@contextmanager
+def _whole_or_not_at_all(target: Path) -> Iterator[Path]:
+    with TemporaryDirectory(prefix=".quantplan-", dir=target.parent) as folder:
+        yield (draft := Path(folder, "draft"))
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        draft.replace(target)
+
+
+class _Writer(gguf.GGUFWriter):  # type: ignore[misc]
+    """It starts a file with a model's metadata, whose values it copies as the bytes that they are."""
+
+    def __init__(self, path: Path, model: GgufModel, formats: Mapping[str, str], file_type: int) -> None:
+        super().__init__(path, "")
+        self.data_alignment = model.value("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
+        for key, field in model.fields.items():
+            if not key.startswith("split.") and key not in ("general.file_type", "general.quantization_version"):
+                self.add_key_value(key, field, field.types[0])
+        self.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        self.add_file_type(file_type)
+        for name, tensor in model.tensors.items():
+            size = prod(byte_shape(tensor.shape, formats[name])) if name in formats else int(tensor.mapped.n_bytes)
+            kind = gguf.GGMLQuantizationType[formats.get(name, tensor.kind)]
+            self.add_tensor_info(name, tensor.shape, np.dtype(np.float32), size, kind)
+        self.write_header_to_file()
+        self.write_kv_data_to_file()
+        self.write_ti_data_to_file()
+
+    def _pack_val(self, value: Any, *others: Any, **keywords: Any) -> Any:
+        if isinstance(value, gguf.ReaderField):
+            return b"".join(part.tobytes() for part in value.parts[2:])  # past its key
+        return super()._pack_val(value, *others, **keywords)

@@ -1,0 +1,90 @@
+"""Reading GGUF files, in one part or several."""
+
+import re
+import struct
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gguf
+import numpy as np
+
+from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
+
+_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
+_LONGEST_PARSED = 1024  # enough for a number for each layer
+
+
+class StoredTensor(NamedTuple):
+    path: Path
+    mapped: Any  # as `gguf.GGUFReader` has it
+
+    @property
+    def kind(self) -> str:
+        return str(self.mapped.tensor_type.name)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.mapped.shape.tolist()[::-1])
+
+    def read(self, part: int = 0, parts: int = 1) -> np.ndarray[Any, Any]:
+        """A copy of its bytes, or of one of equal parts. Pages that were mapped would go on counting as memory."""
+        size = int(self.mapped.n_bytes) // parts
+        return np.fromfile(self.path, np.uint8, size, offset=self.mapped.data_offset + part * size)
+
+
+class GgufModel:
+    """Any part's `name` stands for all the parts. `find` turns a name into a path."""
+
+    def __init__(self, name: str, find: Callable[[str], Path] = Path) -> None:
+        readers = {path: _opened(path) for path in map(find, _parts(name))}
+        self.paths = [*readers]
+        self.fields = {key: one for key, one in readers[self.paths[0]].fields.items() if not key.startswith("GGUF.")}
+        self.tensors = {one.name: StoredTensor(path, one) for path in readers for one in readers[path].tensors}
+        if (count := self.value("split.count") or 1) != len(readers):
+            raise InvalidProblemError(
+                f"{self.paths[0]}: expected a name that ends in -00001-of-{count:05}.gguf, as it is one part"
+            )
+
+    def value(self, key: str, default: Any = None) -> Any:
+        """Of the metadata. A long array, such as the vocabulary, is given as empty."""
+        try:
+            return self.fields[key].contents() if key in self.fields else default
+        except UnicodeDecodeError:
+            raise InvalidProblemError(f"{key}: expected UTF-8") from None
+
+
+class _Reader(gguf.GGUFReader):  # type: ignore[misc]
+    """It keeps a long array as one span of bytes. Parsing a vocabulary would take longer than loading the model."""
+
+    def _get_field_parts(self, start: int, kind: int) -> Any:
+        if kind != gguf.GGUFValueType.ARRAY or self.byte_order != "I":
+            return super()._get_field_parts(start, kind)
+        data = memoryview(self.data)
+        (item, count), end = struct.unpack_from("<IQ", data, start), start + 12
+        if count <= _LONGEST_PARSED or item == gguf.GGUFValueType.ARRAY:
+            return super()._get_field_parts(start, kind)
+        if item == gguf.GGUFValueType.STRING:
+            for _ in range(count):
+                end += 8 + struct.unpack_from("<Q", data, end)[0]
+        else:
+            end += count * np.dtype(self.gguf_scalar_to_np[item]).itemsize
+        return end - start, [self.data[start:end]], [], [gguf.GGUFValueType.ARRAY, gguf.GGUFValueType(item)]
+
+
+def _opened(path: Path) -> Any:
+    try:
+        reader = _Reader(path, "c")
+    except (ValueError, IndexError, KeyError, OverflowError, RecursionError, struct.error) as error:
+        raise InvalidProblemError(
+            f"{path}: expected a whole GGUF file, got one cut short or damaged: {error}"
+        ) from None
+    if reader.byte_order != "I":
+        raise UnsupportedError(f"{path}: expected a little-endian file")
+    return reader
+
+
+def _parts(name: str) -> list[str]:
+    if not (match := _PART.fullmatch(name)):
+        return [name]
+    return [f"{match[1]}-{part + 1:05}-of-{match[2]}.gguf" for part in range(max(1, int(match[2])))]

@@ -1,0 +1,230 @@
+"""`quantplan quantize`. With `llama-quantize` on the path, its choices of format are compared too."""
+
+import json
+import re
+import shutil
+import subprocess
+
+import gguf
+import ml_dtypes
+import numpy as np
+import pytest
+
+from quantplan import functional as F
+from quantplan.cli import main
+from quantplan.cli.quantize import encoding
+from quantplan.cli.quantize.mixtures import CHOICES, choose_formats, file_type
+from quantplan.interop.gguf_files import GgufModel
+
+KINDS = gguf.GGMLQuantizationType
+MIXTURES = CHOICES[:9]
+
+
+def normal(*shape, dtype="f2"):
+    return np.random.default_rng(shape).normal(size=shape).astype(dtype)
+
+
+def write(path, tensors, metadata=(), architecture="llama", **options):
+    writer = gguf.GGUFWriter(path, architecture, **options)
+    for key, value in dict(metadata).items():
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key, value, kind)
+    writer.data_alignment = dict(metadata).get("general.alignment", 32)
+    for name, tensor in tensors.items():
+        data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def tensors_of(path):
+    return {one.name: one for one in gguf.GGUFReader(path).tensors}
+
+
+@pytest.fixture
+def quantize(tmp_path, capsys):
+    """Gives the report by tensor, or the one line of a refusal, after which the folder must be as it was."""
+
+    def run(source, *options, target=tmp_path / "out.gguf", device="cpu"):
+        before = {one: one.read_bytes() for one in tmp_path.iterdir()}
+        status = main(["quantize", str(source), str(target), "--json", "--device", device, *map(str, options)])
+        printed = capsys.readouterr()
+        if status == 0:
+            return {one["name"]: one for one in json.loads(printed.out)}
+        assert (status, before) == (2, {one: one.read_bytes() for one in tmp_path.iterdir()})
+        assert printed.err.count("\n") == 1
+        return printed.err.rpartition("quantplan: ")[2].strip()
+
+    return run
+
+
+def test_tensors_and_metadata(quantize, tmp_path, device):
+    bf16 = normal(5, 64, dtype=ml_dtypes.bfloat16)
+    tensors = {
+        "token_embd.weight": normal(9, 64),
+        "blk.0.ffn_up.weight": (bf16.view("u1"), KINDS.BF16),
+        "blk.0.ffn_down.weight": normal(3, 40, dtype="f4"),
+        "blk.0.ffn_gate_inp.weight": normal(4, 64),
+        "blk.0.attn_norm.weight": normal(64, dtype="f4"),
+        "blk.0.ids": np.arange(5, dtype="i4"),
+    }
+    metadata = {"general.alignment": 128, "general.file_type": 1, "general.name": "ünï", "few": [1.5, 2.5]}
+    metadata |= {"tokenizer.ggml.tokens": [f"é{one}" for one in range(3000)], "many": [*range(2000)]}
+    report = quantize(write(tmp_path / "in.gguf", tensors, metadata), "--format", "q4_0", device=device)
+
+    output = gguf.GGUFReader(tmp_path / "out.gguf")
+    expected = metadata | {"general.architecture": "llama", "general.file_type": 2, "general.quantization_version": 2}
+    assert {key: one.contents() for key, one in output.fields.items() if not key.startswith("GGUF.")} == expected
+    assert [one.tensor_type.name for one in output.tensors] == ["Q4_0", "Q4_0", "F16", "F16", "F32", "I32"]
+    for got, values in zip(output.tensors, (tensors | {"blk.0.ffn_up.weight": bf16}).values(), strict=True):
+        restored = got.data
+        if got.tensor_type == KINDS.Q4_0:
+            assert np.array_equal(got.data, gguf.quantize(values.astype("f4"), KINDS.Q4_0))
+            restored = gguf.dequantize(got.data, KINDS.Q4_0)
+        else:
+            assert np.array_equal(got.data, values.astype(got.data.dtype))
+        error = np.linalg.norm(restored.astype("f8") - values.astype("f8")) / np.linalg.norm(values.astype("f8"))
+        assert report[got.name]["error"] == pytest.approx(error)
+
+
+def imatrix(path, **entries):
+    tensors = {}
+    for name, (sums, counts) in entries.items():
+        tensors[f"blk.0.{name}.weight.in_sum2"] = np.array(sums, "f4", ndmin=2)
+        tensors[f"blk.0.{name}.weight.counts"] = np.array(counts, "f4").reshape(-1, 1)
+    return write(path, tensors)
+
+
+def test_each_expert_has_its_importance_in_a_split_file(quantize, tmp_path, device):
+    experts, sums = normal(3, 4, 64), np.exp(2 * normal(3, 64, dtype="f4"))
+    write(tmp_path / "in.gguf", {"a.weight": normal(2, 64), "blk.0.ffn_up_exps.weight": experts}, split_max_tensors=1)
+    importance = imatrix(tmp_path / "imatrix.gguf", ffn_up_exps=(sums, [4, 0, 2]))
+    quantize(tmp_path / "in-00002-of-00002.gguf", "--format", "Q4_0", "--importance", importance, device=device)
+    assert not [key for key in gguf.GGUFReader(tmp_path / "out.gguf").fields if "split" in key]
+    got = tensors_of(tmp_path / "out.gguf")["blk.0.ffn_up_exps.weight"].data
+    for blocks, weights, own in zip(got, experts, (sums[0] / 4, np.ones(64, "f4"), sums[2] / 2), strict=True):
+        assert np.array_equal(blocks, F.gguf_quantize(weights, own, format="Q4_0"))
+        assert not np.array_equal(blocks, F.gguf_quantize(weights, format="Q4_0"))
+
+
+def llama(path, layers, width=256, kv_heads=8, experts=0, tied=False, architecture="llama"):
+    sizes = {"block_count": layers, "context_length": 8, "embedding_length": width, "feed_forward_length": 256}
+    sizes |= {"attention.head_count": 8, "attention.head_count_kv": kv_heads, "attention.layer_norm_rms_epsilon": 1e-5}
+    sizes |= {"attention.layer_norm_epsilon": 1e-5, "expert_count": experts, "expert_used_count": 2 * bool(experts)}
+    names = ["attn_qkv"] if architecture == "gpt2" else ["attn_q", "attn_k", "attn_v"]
+    names += ["attn_output", *(["ffn_up_exps", "ffn_down_exps", "ffn_gate_inp"] if experts else ["ffn_up", "ffn_down"])]
+    names = ["token_embd", *["output"] * (not tied), *(f"blk.{i}.{name}" for i in range(layers) for name in names)]
+    tensors = {f"{name}.weight": normal(*[experts] * ("exps" in name), 2, width) for name in names}
+    return write(path, tensors, {f"{architecture}.{key}": one for key, one in sizes.items()}, architecture)
+
+
+def test_a_mixture_and_its_fallbacks(tmp_path):
+    def chosen(choice, overrides=(), **model):
+        formats = choose_formats(GgufModel(str(llama(tmp_path / "in.gguf", 16, **model))), choice, overrides, False)
+        return {name.removesuffix(".weight"): format for name, format in formats.items()}
+
+    raised = [f"blk.{layer}.{name}" for layer in (0, 1, 4, 7, 10, 13, 14, 15) for name in ("attn_v", "ffn_down")]
+    formats = chosen("Q4_K_M")
+    assert formats == dict.fromkeys(formats, "Q4_K") | dict.fromkeys(["output", *raised], "Q6_K")
+    formats = chosen("Q4_K_M", width=576, tied=True)
+    assert formats == dict.fromkeys(formats, "Q5_0") | dict.fromkeys(["token_embd", *raised], "Q8_0")
+    assert {*chosen("Q4_K_M", width=40).values()} == {"F16"}
+    formats = chosen("Q4_K", [(re.compile(r"blk\.3\.attn_q"), "BF16"), (re.compile("^output|3.attn_q"), "IQ1_S")])
+    assert formats == dict.fromkeys(formats, "Q4_K") | {
+        "blk.3.attn_q": "BF16",
+        "blk.13.attn_q": "IQ1_S",
+        "output": "IQ1_S",
+    }
+    assert len({*map(file_type, CHOICES)}) == len(CHOICES) - 1  # Q4_K is named as Q4_K_S is
+
+
+@pytest.mark.skipif(not shutil.which("llama-quantize"), reason="needs llama.cpp")
+@pytest.mark.parametrize("has_importance", [False, True])
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"layers": 32, "kv_heads": 2},
+        {"layers": 30, "width": 576, "tied": True},
+        {"layers": 80, "kv_heads": 1},
+        {"layers": 80, "architecture": "qwen2"},
+        {"layers": 12, "architecture": "gpt2"},
+        {"layers": 17, "experts": 8},
+        {"layers": 24, "experts": 4},
+    ],
+    ids=str,
+)
+def test_the_choices_are_those_of_llama_quantize(tmp_path, model, has_importance):
+    source = llama(tmp_path / "in.gguf", **model)
+    sums = {"blk.0.attn_output.weight.in_sum2": np.ones((1, model.get("width", 256)), "f4")}
+    about = {"imatrix.datasets": ["text"], "imatrix.chunk_count": 1, "imatrix.chunk_size": 1}
+    write(tmp_path / "imatrix.gguf", sums | {"blk.0.attn_output.weight.counts": np.ones((1, 1), "f4")}, about)
+    for mixture in MIXTURES:
+        command = ["llama-quantize", "--dry-run", *["--imatrix", tmp_path / "imatrix.gguf"] * has_importance]
+        log = subprocess.run([*command, source, mixture], capture_output=True, text=True, check=True).stderr
+        theirs = {name: format.upper() for name, format in re.findall(r"\] (\S+) +- \[.* MiB \((\w+)\)", log)}
+        assert choose_formats(GgufModel(str(source)), mixture, [], has_importance) == theirs, mixture
+
+
+@pytest.mark.parametrize(
+    ("tensor", "message"),
+    [
+        ({"b.weight": np.array([[0] * 31 + [np.nan]] * 2, "f2")}, "b.weight: expected finite weights, got nan"),
+        ({"b.bias": np.array([0, -np.inf], "f4")}, "b.bias: expected finite weights, got inf"),
+        ({"b.weight": np.full((2, 32), 1e6, "f4")}, "b.weight: expected weights within ±65504, got 1000000.0"),
+        (
+            {"b.weight": (np.zeros((2, 34), "u1"), KINDS.Q8_0)},
+            "b.weight: expected F32 or F16 or BF16, got Q8_0: it is quantized already",
+        ),
+    ],
+)
+def test_a_tensor_that_is_refused_leaves_the_old_output(quantize, tmp_path, tensor, message):
+    (tmp_path / "out.gguf").write_text("old")
+    assert quantize(write(tmp_path / "in.gguf", {"a.weight": normal(2, 32), **tensor}), "--format", "Q4_0") == message
+
+
+@pytest.mark.parametrize(
+    ("entries", "message"),
+    [
+        ({"ffn_up": (np.ones(64), 1)}, "blk.0.ffn_up.weight: expected an importance for 32 columns, got one for 64"),
+        ({"ffn_up": (np.full(32, np.nan), 1)}, "blk.0.ffn_up.weight: expected an importance that is finite"),
+        ({"ffn_gate": (np.ones(32), 1)}, "blk.0.ffn_gate.weight is no tensor of"),
+        ({}, "expected a file of llama-imatrix"),
+    ],
+)
+def test_an_importance_that_does_not_fit(quantize, tmp_path, entries, message):
+    source = write(tmp_path / "in.gguf", {"blk.0.ffn_up.weight": normal(2, 32)})
+    importance = imatrix(tmp_path / "imatrix.gguf", **entries) if entries else source
+    assert message in quantize(source, "--format", "Q4_0", "--importance", importance)
+
+
+def test_bad_files_and_options(quantize, tmp_path, capsys):
+    source, format = write(tmp_path / "in.gguf", {"a.weight": normal(2, 32)}), ("--format", "Q4_0")
+    (tmp_path / "link.gguf").symlink_to(source)
+    (tmp_path / "short.gguf").write_bytes(source.read_bytes()[:-40])
+    (tmp_path / "empty.gguf").touch()
+    for target in source, tmp_path / "link.gguf":
+        assert quantize(source, *format, target=target).endswith("not one of the inputs")
+    assert quantize(source, *format, target=tmp_path).endswith("a plain file")
+    assert quantize(source, *format, target=tmp_path / "no/out.gguf").endswith("a folder that exists")
+    assert "absent.gguf" in quantize(tmp_path / "absent.gguf", *format)
+    for name in "short.gguf", "empty.gguf":
+        assert f"{name}: expected a whole GGUF file" in quantize(tmp_path / name, *format)
+    assert "can only be inspected" in quantize(source, *format, device="sm_90")
+    assert "'atn_v' matches no matrix" in quantize(source, *format, "--tensor-type", "atn_v=q8_0")
+    for options in ("--format", "Q8_K"), *((*format, "--tensor-type", one) for one in ("a", "a=Q4_K_M", "(=Q8_0")):
+        with pytest.raises(SystemExit, match="2"):
+            quantize(source, *options)
+
+
+def test_ctrl_c_leaves_nothing(quantize, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    source = write(tmp_path / "in.gguf", {"a.weight": normal(2, 32)})
+    monkeypatch.setattr(encoding, "_encode", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        quantize(source, "--format", "Q4_0")
+    assert [*tmp_path.iterdir()] == [source]
