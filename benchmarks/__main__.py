@@ -16,14 +16,18 @@ def main() -> None:
     parser.add_argument("--only", default="", metavar="REGEX", help="only the sections whose names match")
     parser.add_argument("--cases", default="", metavar="REGEX", help="only the cases whose names match")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes minutes")
-    parser.add_argument("--ggml", type=Path, metavar="FOLDER", help="where libggml-cpu is, a peer on the CPU")
+    parser.add_argument("--ggml", type=Path, metavar="FOLDER", help="where libggml is, a peer on the CPU")
+    parser.add_argument(
+        "--model", type=Path, nargs="+", default=(), metavar="FILE", help="GGUF files in F16, to encode"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the figures as they come")
     given = parser.parse_args()
 
     chosen = [name for name in sections.on(given.device) if re.search(given.only, name)]
     if not chosen:
         parser.error(f"--only matches none of {', '.join(sections.on(given.device))}")
-    options = Options(given.device, given.cases, given.device == "cuda" and not given.no_compile, given.ggml)
+    compiles = given.device == "cuda" and not given.no_compile
+    options = Options(given.device, given.cases, compiles, given.ggml, tuple(given.model))
     for run in sections.measure(chosen, options):
         if given.json:
             given.json.write_text(json.dumps(run, ensure_ascii=False))

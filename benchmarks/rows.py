@@ -14,6 +14,7 @@ class Options(NamedTuple):
     cases: str = ""
     torch_compile: bool = False
     ggml: Path | None = None
+    models: tuple[Path, ...] = ()
 
     def wants(self, case: str) -> bool:
         return bool(re.search(self.cases, case))

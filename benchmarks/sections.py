@@ -28,15 +28,18 @@ _ON_A_GPU = [f"gemm-{part}" for part in ("bf16", "f16", "shapes", "formats", "f3
 SECTIONS = {
     "host": "host",
     **dict.fromkeys([*_ON_A_GPU, "gemm-cpu", "gemm-cpu-formats", "gemm-cpu-select"], "gemm.sections"),
+    "gemm-scaled": "gemm.scaled",
     "model": "model",
+    **dict.fromkeys(["encode", "encode-error"], "encoding.sections"),
+    "encode-files": "encoding.files",
     **{module.name: "throughput" for module in iter_modules(families.__path__)},
 }
 
 
 def on(device: str) -> list[str]:
     if device == "cpu":
-        return [name for name in SECTIONS if name not in (*_ON_A_GPU, "model")]
-    return [name for name in SECTIONS if not name.startswith("gemm-cpu")]
+        return [name for name in SECTIONS if name not in (*_ON_A_GPU, "gemm-scaled", "model")]
+    return [name for name in SECTIONS if not name.startswith(("gemm-cpu", "encode-"))]
 
 
 def measure(names: list[str], options: Options) -> Iterator[Run]:

@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks import report
 from benchmarks.gemm import targets
+from benchmarks.gemm.operands import Dense, Packed
 from benchmarks.gemm.points import Point
 from benchmarks.rows import Notes, at_least, verdict
 
@@ -37,6 +38,15 @@ def test_other_candidates_are_read_from_the_explanation() -> None:
     assert "cublas" in others
     assert point.plan("sm_90").sku.variant not in others
     assert [point.plan("sm_90", variant).sku.variant for variant in others] == others
+
+
+@pytest.mark.parametrize("format", ["NF4", "Q4_0", "u4", "mxfp4", "nvfp4"])
+def test_a_gemm_is_checked_before_it_is_timed(format: str) -> None:
+    point, packed = Point(format, "f32", 1, 8, 256), Packed(format, Dense("f32", 1, 8, 256, "cpu"))
+    assert packed.forward(point, point.plan("cpu"))
+    packed.copies[0]["weight"].view(-1)[4:12] ^= 0x35
+    with pytest.raises(ArithmeticError, match="a wrong result"):
+        packed.forward(point, point.plan("cpu"))
 
 
 def test_publishing_replaces_only_complete_sections(tmp_path: Path) -> None:

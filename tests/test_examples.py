@@ -1,5 +1,6 @@
 """The examples at a small size, and the code in the docs."""
 
+import io
 import json
 import re
 import runpy
@@ -10,8 +11,10 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import LlamaConfig, LlamaForCausalLM
 
 from tests.support.harness import HAS_GPU, ROOT, python
+from tests.support.language_models import bytewise_tokenizer, tiny
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -43,10 +46,10 @@ def refusal(example, capsys):
     return run
 
 
-@pytest.mark.parametrize("number", [2, 3, 4, 5, 6])
+@pytest.mark.parametrize("number", [2, 3, 4, 5, 6, 7, 8])
 @pytest.mark.parametrize("name", ["gpu", "cuda:99", "sm_90"])
 def test_a_device_that_is_not_there(refusal, number, name):
-    assert refusal(number, *["model"] * (number < 5), "--device", name)
+    assert refusal(number, *["model"] * (number not in (5, 6)), "--device", name)
 
 
 def test_sizes_that_make_no_sense(refusal):
@@ -96,13 +99,7 @@ def test_a_checkpoint(example, device, tmp_path, options, error):
 
 
 def test_a_language_model(example, refusal, device, tmp_path):
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
-
-    bytewise = Tokenizer(models.BPE({one: n for n, one in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
-    bytewise.pre_tokenizer = pre_tokenizers.ByteLevel()
-    names = ["input_ids", "attention_mask"]
-    PreTrainedTokenizerFast(tokenizer_object=bytewise, model_input_names=names).save_pretrained(tmp_path)
+    bytewise_tokenizer().save_pretrained(tmp_path)
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 2}
     LlamaForCausalLM(LlamaConfig(vocab_size=256, initializer_range=0.2, **sizes)).save_pretrained(tmp_path)
@@ -115,6 +112,23 @@ def test_a_language_model(example, refusal, device, tmp_path):
     tensors = load_file(file := tmp_path / "model.safetensors")
     save_file({name: one.clone() for name, one in tensors.items() if name != "model.norm.weight"}, file)
     assert refusal(4, tmp_path).endswith("lacks 1 of its tensors, such as model.norm.weight")
+
+
+def test_chatting_and_fine_tuning(example, refusal, device, tmp_path, monkeypatch):
+    tiny().save_pretrained(tmp_path)
+    (tokenizer := bytewise_tokenizer()).save_pretrained(tmp_path)
+    options = tmp_path, "--format", "nf4", "--device", device
+    assert refusal(7, *options).endswith("has no chat template")
+    tokenizer.chat_template = "{% for turn in messages %}{{ turn.content }}{% endfor %}"
+    tokenizer.save_pretrained(tmp_path)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("one\ntwo\n"))
+    size, *answers, last = example(7, *options, "--tokens", 3).split("> ")
+    assert (size.split()[0], len(answers), last) == (f"{tiny().num_parameters():,}", 2, "")
+    assert all(map(str.strip, answers))
+
+    before, after = map(float, re.findall(r"\d+\.\d+", example(8, *options, "--save", tmp_path / "adapter")))
+    assert after < 0.8 * before
+    assert (tmp_path / "adapter/adapter_model.safetensors").exists()
 
 
 def test_training_follows_torchs_curve(example, device):

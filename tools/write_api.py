@@ -22,7 +22,7 @@ from quantplan.core.op import OPS, Op
 from quantplan.interop import elements
 
 ROOT = Path(__file__).parents[1]
-ADAPTERS = "quantplan.functional", "quantplan.torch", "quantplan.torch.compat"
+ADAPTERS = "quantplan.functional", "quantplan.torch", "quantplan.torch.compat", "quantplan.transformers"
 ELEMENT_TYPES = "FloatLike", "ElementLike"
 NOTICE = "Written by `make api`, from the source."
 INTRODUCTION = """\

@@ -2,22 +2,20 @@
 
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 import torch
 
 import quantplan as qp
-import quantplan.torch as qt
 from benchmarks.case import Tensors, torch_type
-from benchmarks.families import gguf, nf4
-from benchmarks.gemm.points import Point
+from benchmarks.gemm.formats import decoded, function_of, random_planes
+from benchmarks.gemm.points import Point, gemm_of
 from benchmarks.timing import PAST_CACHE, Calls, capture_stream
 
 _MOST_COPIES = 32
 
 
-def _copies(tensors: Tensors) -> list[Tensors]:
+def copies(tensors: Tensors) -> list[Tensors]:
     """Enough of them in turn that none is found in the cache."""
     count = min(max(2, PAST_CACHE // sum(one.nbytes for one in tensors.values())), _MOST_COPIES)
     return [tensors, *({name: one.clone() for name, one in tensors.items()} for _ in range(count - 1))]
@@ -27,11 +25,11 @@ class Dense:
     """The activations and gradients of up to `m` tokens, and a dense weight."""
 
     def __init__(self, element: str, m: int, n: int, k: int, device: str) -> None:
-        self.n, self.k, self.device = n, k, device
+        self.element, self.n, self.k, self.device = element, n, k, device
         normal = partial(torch.randn, dtype=torch_type(qp.ElementKind(element)), device=device)
         self.x, self.dy = normal(m, k), normal(m, n)
         self.y, self.dx = torch.empty_like(self.dy), torch.empty_like(self.x)
-        self.weights = [each["weight"] for each in _copies({"weight": normal(n, k)})]
+        self.weights = [each["weight"] for each in copies({"weight": normal(n, k)})]
 
     def forward(self, m: int) -> Calls:
         return [self._product(self.x[:m], weight.T, self.y[:m]) for weight in self.weights]
@@ -50,16 +48,11 @@ class Packed:
 
     def __init__(self, format: str, dense: Dense) -> None:
         self.format, self.dense = format, dense
-        count, device = dense.n * dense.k, dense.device
-        if format == "NF4":
-            codes = torch.randint(256, (count // 2,), dtype=torch.uint8, device=device)
-            self.copies = _copies({"weight": codes, "absmax": torch.rand(count // nf4.BLOCK, device=device)})
-        else:
-            self.copies = _copies({"weight": gguf.random_blocks(qp.GgufBlockFormat(format), count, device)})
+        self.copies = copies(random_planes(format, dense.n, dense.k, dense.x.dtype, dense.device))
 
     def forward(self, point: Point, plan: qp.Plan) -> Calls:
         x, y = self.dense.x[: point.m], self.dense.y[: point.m].fill_(torch.nan)
-        args = partial(qp.Nf4GemmArgs if self.format == "NF4" else qp.GgufGemmArgs, activation=x, output=y)
+        args = partial(getattr(qp, f"{gemm_of(self.format, point.element)[0]}GemmArgs"), activation=x, output=y)
         workspace = torch.empty(plan.workspace_size, dtype=torch.uint8, device=x.device)
         calls = [partial(plan.run, args(**planes), workspace=workspace) for planes in self.copies]
         calls[0]()
@@ -70,14 +63,16 @@ class Packed:
         """Through autograd, as a user has it."""
         x, dy = self.dense.x[:m].detach().requires_grad_(), self.dense.dy[:m]
         with capture_stream(self.dense.device):
-            outputs = [_function(self.format)(x, **planes, n=self.dense.n) for planes in self.copies]
+            outputs = [
+                function_of(self.format, self.dense.element)(x, **planes, n=self.dense.n) for planes in self.copies
+            ]
             calls = [partial(torch.autograd.grad, y, x, dy, retain_graph=True) for y in outputs]
             (dx,) = calls[0]()
-        _check(dx, self._expected_dx[:m])
+        check(dx, self._expected_dx[:m])
         return calls
 
     def check(self, y: torch.Tensor, tolerance: float | None = None) -> None:
-        _check(y, self._expected_y[: len(y)], tolerance)
+        check(y, self._expected_y[: len(y)], tolerance)
 
     @cached_property
     def _expected_y(self) -> torch.Tensor:
@@ -88,16 +83,10 @@ class Packed:
         return self.dense.dy.float() @ self._decoded()
 
     def _decoded(self) -> torch.Tensor:
-        planes = self.copies[0].values()
-        flat = nf4.decoded(*planes) if self.format == "NF4" else gguf.decoded(qp.GgufBlockFormat(self.format), *planes)
-        return flat.view(self.dense.n, self.dense.k)
+        return decoded(self.format, **self.copies[0]).view(self.dense.n, self.dense.k)
 
 
-def _function(format: str) -> Callable[..., Any]:
-    return qt.nf4_gemm if format == "NF4" else partial(qt.gguf_gemm, format=format)
-
-
-def _check(actual: torch.Tensor, expected: torch.Tensor, tolerance: float | None = None) -> None:
+def check(actual: torch.Tensor, expected: torch.Tensor, tolerance: float | None = None) -> None:
     error = float((actual.float() - expected).norm() / expected.norm())
     if not error <= (tolerance or (1e-5 if actual.dtype == torch.float32 else 1e-2)):
         raise ArithmeticError(f"a wrong result, with a relative error of {error:.2g}")
@@ -109,5 +98,5 @@ def rehearse_backward(point: Point, device: str) -> None:
     shapes = {name: one for name, one in operands.items() if one.role == "input" and not one.optional}
     inputs = {name: torch.zeros(o.shape, dtype=torch_type(o.element), device=device) for name, o in shapes.items()}
     inputs["activation"].requires_grad_()
-    y = _function(point.format)(**inputs, n=point.n)
+    y = function_of(point.format, point.element)(**inputs, n=point.n)
     y.backward(torch.empty_like(y))

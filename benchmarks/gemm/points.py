@@ -7,7 +7,17 @@ from typing import Any, NamedTuple
 import quantplan as qp
 from benchmarks.precompile import Rehearsal
 
+MICROSCALED = "mxfp4", "nvfp4"  # in capitals, they are GGUF's
+U4_GROUP = 128
 _DOT_UP_TO = 16  # tokens in a 16-bit type; past that it takes seconds to time
+
+
+def gemm_of(format: str, element: str) -> tuple[str, dict[str, Any]]:
+    """The start of its op's name, and the fields that name the format."""
+    if format == "u4":
+        types = {"quantized": "u4", "scale_element": element, "zero_point_element": "u8"}
+        return "Affine", {"kind": "per_group", "group_size": U4_GROUP, **types}
+    return ("Nf4", {}) if format == "NF4" else ("Mx" if format in MICROSCALED else "Gguf", {"format": format})
 
 
 class Point(NamedTuple):
@@ -24,10 +34,8 @@ class Point(NamedTuple):
 
     @property
     def descriptor(self) -> Any:
-        sizes = {"element": self.element, "m": self.m, "n": self.n, "k": self.k}
-        if self.format == "NF4":
-            return qp.Nf4GemmDescriptor(**sizes)
-        return qp.GgufGemmDescriptor(format=self.format, **sizes)
+        stem, fields = gemm_of(self.format, self.element)
+        return getattr(qp, f"{stem}GemmDescriptor")(element=self.element, m=self.m, n=self.n, k=self.k, **fields)
 
     def plan(self, device: str, variant: str | None = None) -> qp.Plan:
         preference = qp.PlanPreference(allow_sm90a=self.allow_sm90a, variant=variant)

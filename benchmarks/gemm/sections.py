@@ -10,13 +10,13 @@ import torch
 import quantplan as qp
 from benchmarks.gemm import ggml, peers, targets
 from benchmarks.gemm.operands import Packed, rehearse_backward
-from benchmarks.gemm.points import Point
+from benchmarks.gemm.points import MICROSCALED, Point
 from benchmarks.gemm.sweep import DENSE, OURS, Contender, Timed, sweep
 from benchmarks.precompile import Rehearsal
 from benchmarks.rows import Options, Row, Target, at_least, verdict
 from benchmarks.timing import card
 
-FOUR_BIT = "NF4", "Q4_0", "Q4_K"
+FOUR_BIT = "NF4", "Q4_0", "Q4_K", "u4", *MICROSCALED
 ON_A_CPU = "Q4_0", "Q8_0", "Q4_K", "Q6_K"
 SHAPES = UP, DOWN, LARGE, UNEVEN = (14336, 4096), (4096, 14336), (28672, 8192), (17408, 5120)  # n and k
 SQUARE = 4096, 4096  # too small for the targets: a launch takes half as long as its weights take to fetch

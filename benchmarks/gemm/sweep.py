@@ -51,7 +51,7 @@ def _of_one_shape(points: list[Point], contenders: Contenders, device: str, back
     dense = Dense(points[0].element, max(point.m for point in points), points[0].n, points[0].k, device)
     weights = {format: Packed(format, dense) for format in {point.format for point in points}}
     dense_calls = dense.backward if backward else dense.forward
-    dense_time = cache(lambda m: _graph_time(dense_calls(m), m))
+    dense_time = cache(lambda m: graph_time(dense_calls(m), m))
     bring_clocks_up(device)
     for point in sorted(points, key=lambda point: point.m):
         notes, named = Notes(), contenders(point, weights[point.format])
@@ -61,10 +61,10 @@ def _of_one_shape(points: list[Point], contenders: Contenders, device: str, back
         else:
             times = {DENSE: dense_time(point.m)}
             for name, calls in ready.items():
-                times[name] = notes.attempt(name, partial(_graph_time, calls, point.m), ours=named[name].ours)
+                times[name] = notes.attempt(name, partial(graph_time, calls, point.m), ours=named[name].ours)
         yield Timed(point, dict.fromkeys(named) | times, notes)
 
 
-def _graph_time(calls: Calls, m: int) -> float:
+def graph_time(calls: Calls, m: int) -> float:
     """Short calls take a longer graph, so that the gap between two replays hardly counts."""
     return gpu_time(calls, 24 if m <= 128 else 4, replays=7)

@@ -31,7 +31,7 @@ def test_every_field_has_a_description():
     assert [field.path for kind in kinds for field in write_api.fields(kind) if not write_api.described(field)] == []
 
 
-@pytest.mark.parametrize("module", ["quantplan", "quantplan.functional", "quantplan.torch"])
+@pytest.mark.parametrize("module", ["quantplan", "quantplan.functional", "quantplan.torch", "quantplan.transformers"])
 def test_every_public_name_has_a_description(module):
     things = write_api.public(module)
     assert [name for name, thing in things.items() if not write_api.described(write_api.source_of(thing))] == []

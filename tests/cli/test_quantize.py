@@ -13,11 +13,10 @@ import pytest
 from quantplan import functional as F
 from quantplan.cli import main
 from quantplan.cli.quantize import encoding
-from quantplan.cli.quantize.mixtures import CHOICES, choose_formats, file_type
+from quantplan.cli.quantize.mixtures import CHOICES, MIXTURES, choose_formats, file_type
 from quantplan.interop.gguf_files import GgufModel
 
 KINDS = gguf.GGMLQuantizationType
-MIXTURES = CHOICES[:9]
 
 
 def normal(*shape, dtype="f2"):

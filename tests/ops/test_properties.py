@@ -74,7 +74,9 @@ def first_descriptor(rng, op, device):
     """One of the op's small probes that some kernel serves, with other choices made."""
     while True:
         element = rng.choice(FLOATS)
-        settings, problems = rng.choice([*op.probes(element, device)])
+        if not (probes := [*op.probes(element, device)]):
+            continue
+        settings, problems = rng.choice(probes)
         with suppress(ValidationError):
             probe = op.descriptor(**{"element": element, **rng.choice(settings), **rng.choice(problems)})
             desc = with_changes(rng, with_changes(rng, probe, [*numbers(rng, op)]), [*choices(rng, op)])

@@ -1,11 +1,13 @@
-"""Packed layers under `DistributedDataParallel`, in two processes that share one device."""
+"""Packed layers under `DistributedDataParallel` and FSDP2, in two processes that share one device."""
 
 import copy
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import distributed, nn
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
@@ -47,3 +49,36 @@ def train(rank, meeting_place, device):
 def test_packed_weights_are_broadcast_at_the_start_and_never_again(device, tmp_path):
     network(0, device)(torch.ones(4, 64, device=device)).sum().backward()  # so that the processes find the kernels
     torch.multiprocessing.spawn(train, (Path(tmp_path, "store").as_uri(), device), 2)
+
+
+def every_kind():
+    torch.manual_seed(0)
+    makers = (
+        qt.Nf4Linear.from_linear,
+        qt.GgufLinear.from_linear,
+        partial(qt.AffineLinear.from_linear, quantized="u4", group_size=32),
+        partial(qt.MxLinear.from_linear, format="nvfp4"),
+        qt.ScaledLinear.from_linear,
+    )
+    return nn.Sequential(nn.Linear(64, 64), *(make(nn.Linear(64, 64)) for make in makers))
+
+
+def train_in_shards(rank, meeting_place):
+    distributed.init_process_group("gloo", meeting_place, timedelta(seconds=120), world_size=2, rank=rank)
+    model, alone, mesh = qt.shardable(every_kind()), every_kind(), distributed.init_device_mesh("cpu", (2,))
+    for module in (*model, model):
+        fully_shard(module, mesh=mesh)
+    xs = torch.randn(2, 2, 4, 64)  # for each step, each rank's batch
+    for batches in xs:
+        model(batches[rank]).square().mean().backward()
+        (sum(alone(x).square().mean() for x in batches) / 2).backward()
+    gradients = {name: one.grad.full_tensor() for name, one in model.named_parameters() if one.requires_grad}
+    assert_close(gradients, {name: one.grad for name, one in alone.named_parameters()})
+    held = sum(one.to_local().nbytes for one in model.parameters() if not one.requires_grad)
+    assert 2 * held == sum(one.nbytes for name, one in alone.named_buffers() if one.dim() and "layout" not in name)
+    distributed.destroy_process_group()
+
+
+def test_each_rank_holds_half_of_a_shardable_model(tmp_path):
+    every_kind()(torch.ones(4, 64)).sum().backward()
+    torch.multiprocessing.spawn(train_in_shards, (Path(tmp_path, "store").as_uri(),), 2)

@@ -59,7 +59,7 @@ class _Mixture(NamedTuple):
     head: str = "Q6_K"
 
 
-_MIXTURES = {
+MIXTURES = {
     "Q2_K": _Mixture("Q2_K", lambda at: "Q4_K" if at.group >= 4 else "Q3_K", lambda at: "Q3_K", "Q3_K"),
     "Q3_K_M": _Mixture(
         "Q3_K", lambda at: "Q5_K" if at.layer < 2 else "Q4_K", lambda at: "Q5_K" if at.in_first(16) else "Q4_K", "Q4_K"
@@ -90,7 +90,7 @@ _MIXTURES = {
         head="Q5_K",
     ),
 }
-CHOICES = [*_MIXTURES, *(name for name in FORMATS if name not in _MIXTURES)]
+CHOICES = [*MIXTURES, *(name for name in FORMATS if name not in MIXTURES)]
 
 
 def file_type(choice: str) -> int:
@@ -109,7 +109,7 @@ def choose_formats(
     for pattern, _ in overrides:
         if not any(map(pattern.search, names)):
             raise InvalidProblemError(f"--tensor-type: {pattern.pattern!r} matches no matrix that can be quantized")
-    usual = _mixed(model, names, choice, has_importance) if choice in _MIXTURES else dict.fromkeys(names, choice)
+    usual = _mixed(model, names, choice, has_importance) if choice in MIXTURES else dict.fromkeys(names, choice)
     wanted = {name: next((own for pattern, own in overrides if pattern.search(name)), usual[name]) for name in names}
     return {name: _fitting(format, model.tensors[name].shape[-1]) for name, format in wanted.items()}
 
@@ -131,7 +131,7 @@ def _fitting(format: str, width: int) -> str:
 
 
 def _mixed(model: GgufModel, names: Sequence[str], choice: str, has_importance: bool) -> dict[str, str]:
-    mixture, architecture = _MIXTURES[choice], model.value("general.architecture")
+    mixture, architecture = MIXTURES[choice], model.value("general.architecture")
 
     def size(key: str, default: int = 0) -> int:
         """Where each layer has its own, the first's."""

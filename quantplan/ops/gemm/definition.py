@@ -64,7 +64,7 @@ def define_gemm(name: str, plan: type[Any], packing: Packing, settings: Sequence
         return GemmProblem(format, desc.element, m, n, k, context, desc.transposed)
 
     def probes(element: ElementKind, device: Device) -> list[Probes]:
-        return [Probes(settings, _probes(element, device.sm_count))]
+        return [] if element is ElementKind.F64 else [Probes(settings, _probes(element, device.sm_count))]
 
     def infer(given: Fields, activation: Like | None, weight: Like | None, *others: Like | None) -> Fields:
         if not (activation and activation.shape and weight and weight.shape):
