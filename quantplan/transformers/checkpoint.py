@@ -26,9 +26,12 @@ class Repository(NamedTuple):
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
             raise InvalidProblemError(f"{name}: expected a file within {self.name}")
         try:
-            return Path(cached_file(self.name, name, **self.options) or name)
+            found = cached_file(self.name, name, **self.options)
         except (OSError, ValueError) as error:
             raise MissingFileError(f"{name}: expected this file in {self.name}: {error}") from error
+        if found is None:  # as for a folder's config
+            raise MissingFileError(f"{name}: expected this file in {self.name}, got none")
+        return Path(found)
 
     def json(self, name: str) -> dict[str, Any] | None:
         """The object in a file that need not be there."""

@@ -21,8 +21,8 @@ _FORMATS: dict[str, tuple[Any, dict[str, Any]]] = {
     "w8a16": (qt.AffineLinear, {"quantized": "s8", "axis": 0}),
     "w8a8": (qt.ScaledLinear, {"quantized": "s8"}),
     "fp8": (qt.ScaledLinear, {"quantized": "fp8e4m3"}),
-    **{name: (qt.MxLinear, {"format": name}) for name in ("mxfp4", "mxfp8", "nvfp4")},
     **{name.lower(): (qt.GgufLinear, {"format": str(name)}) for name in GgufBlockFormat},
+    **{name: (qt.MxLinear, {"format": name}) for name in ("mxfp4", "mxfp8", "nvfp4")},  # two are GGUF's names too
 }
 
 

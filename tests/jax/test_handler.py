@@ -106,8 +106,8 @@ from jax.extend.backend import get_backend
 backend = get_backend()
 program = backend.compile_and_load(sys.argv[1], backend.devices()[:1])
 print(program.execute([jax.device_put(np.arange(8, dtype=np.float32))])[0].tolist()[-1])
-endless = jax.jit(lambda x: jax.lax.while_loop(lambda x: x[0] != 0, lambda x: qj.unary(x, kind="neg"), x))
-endless(np.ones(2**16, np.float32))
+endless = jax.jit(lambda x: jax.lax.while_loop(lambda x: x[0] != 0, lambda x: qj.unary(x, kind="neg"), (x @ x)[0]))
+endless(np.ones((512, 512), np.float32))  # XLA runs a program that seems cheap on the caller's own thread
 """
     assert on_the_cpu(script, text) == "-7.0\n"
 

@@ -85,7 +85,7 @@ def test_a_bitsandbytes_checkpoint_loads(nested):
         assert torch.equal(layer.bias, state["0.bias"])
     with pytest.raises(qp.InvalidProblemError, match=r"1\.weight\.absmax: expected this tensor"):
         qt.Nf4Linear.from_bitsandbytes(state, "1.")
-    with pytest.raises(qp.UnsupportedError, match="FP4"):
+    with pytest.raises(qp.InvalidProblemError, match=r"expected .* NF4 .*, got .* FP4"):
         model.load_state_dict({name.replace("nf4", "fp4"): one for name, one in state.items()})
 
 

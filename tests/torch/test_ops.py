@@ -39,17 +39,18 @@ def calls(device, rows):
         "nf4_quantize": ((x,), {}),
         "nf4_dequantize": (weight, {"shape": (10, 64)}),
         "nf4_gemm": ((x, *weight, draw(device, 10)), {}),
+        "gguf_quantize": ((x, draw(device, 64).abs()), {"format": "Q4_0"}),
         "gguf_dequantize": ((blocks,), {"format": "Q8_0"}),
         "gguf_gemm": ((x, blocks), {"format": qp.GgufBlockFormat.Q8_0}),
         "affine_gemm": ((x, *qt.dynamic_quantize(draw(device, 10, 64), **u4, mode="asymmetric"), draw(device, 10)), u4),
-        "mx_gemm": ((x, *qt.mx_quantize(draw(device, 10, 64), format="nvfp4"), 0.5), {"format": "nvfp4"}),
-        "scaled_gemm": ((tokens.codes, rows_of_s8.codes, tokens.scale, rows_of_s8.scale), {}),
+        "mx_gemm": ((x, *qt.mx_quantize(draw(device, 10, 64), format="mxfp4")), {"format": "mxfp4"}),
+        "scaled_gemm": ((tokens.codes, rows_of_s8.codes, tokens.scale, rows_of_s8.scale, draw(device, 10)), {}),
         "rms_norm_quantize": ((x, draw(device, 64), x.flip(0)), {"kind": "per_token"}),
     }
 
 
 NAMES = [name for name in qp.functional.__all__ if name.islower()]
-DIFFERENTIABLE = "fake_quantize", "unary", "gated_activation", "nf4_gemm", "gguf_gemm", "affine_gemm", "mx_gemm"
+DIFFERENTIABLE = "fake_quantize", "unary", "gated_activation", *(name for name in NAMES if name.endswith("gemm"))
 
 
 def assert_same(actual, expected):

@@ -110,7 +110,7 @@ def test_deleting_the_model_frees_its_weights():
         ),
         ({"tensors": {"model.layers.1.mlp.up_proj.scales": torch.ones(1)}}, "layers.1.mlp.up_proj.scales: expected no"),
         ({"intermediate_size": 256}, r"down_proj: expected weights of the config's shape \(64, 256\), got \(64, 128\)"),
-        ({"vocab_size": 300}, r"embed_tokens.weight: expected the config's shape \(300, 64\)"),
+        ({"vocab_size": 300}, r"(embed_tokens|lm_head).weight: expected the config's shape \(300, 64\)"),
         ({"hidden_size": "wide"}, "config.json: "),
         ({"model_type": "t5"}, "expected the config of a causal language model|config.json: "),
     ],

@@ -170,18 +170,18 @@ def test_compressed_tensors_opens_an_export(format, fields, tmp_path):
     export(model := quantized(tmp_path / "dense", format, **fields), tmp_path / "out")
     theirs, _ = by_its_own_decoder(tmp_path / "out")
     for name, layer in projections(model).items():
-        weight = theirs.get_submodule(name).weight
+        weight = theirs.get_submodule(name).decoded
         ours = layer.weight if type(layer) is nn.Linear else layer.dequantize(weight.dtype)
-        assert_close(ours, weight, rtol=2**-22 * (format == "nvfp4"), atol=0)
+        assert torch.equal(ours, weight)
     assert_close(logits(load(tmp_path / "out")), logits(model))
 
 
 @pytest.mark.parametrize("name", ["awq", "gptq-v2-mixed"])
 def test_exporting_what_load_gave(name, tmp_path):
     export(model := load(STORED / name), tmp_path)
-    theirs, _ = by_its_own_decoder(tmp_path)
+    theirs, _ = by_its_own_decoder(tmp_path, dtype=torch.float16)  # it casts the scales, which are f16
     for path, layer in projections(model).items():
-        assert torch.equal(layer.dequantize(), theirs.get_submodule(path).weight)
+        assert torch.equal(layer.dequantize(torch.float16), theirs.get_submodule(path).weight)
     assert theirs.lm_head.weight is theirs.model.embed_tokens.weight
     assert model.config.quantization_config.quant_method == "quantplan"
 

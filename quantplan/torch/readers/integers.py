@@ -26,14 +26,18 @@ def count_groups(columns: int, group_size: int) -> int:
 
 def as_bytes(tensor: Tensor) -> Tensor:
     """The bytes of each row."""
-    return (
-        tensor.reshape(-1).contiguous().view(torch.uint8).view(*tensor.shape[:-1], tensor.shape[-1] * tensor.itemsize)
-    )
+    return _viewed(tensor, torch.uint8)
 
 
 def as_words(packed: Tensor) -> Tensor:
     """Rows of bytes as rows of words, the last filled with zeros."""
-    return nn.functional.pad(packed, (0, -packed.shape[-1] % 4)).contiguous().view(torch.int32)
+    return _viewed(nn.functional.pad(packed, (0, -packed.shape[-1] % 4)), torch.int32)
+
+
+def _viewed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """It is flattened first, since `view` minds the stride even of an axis of extent 1."""
+    flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(dtype).view(*tensor.shape[:-1], tensor.shape[-1] * tensor.itemsize // dtype.itemsize)
 
 
 def unpack(packed: Tensor, bits: int) -> Tensor:
