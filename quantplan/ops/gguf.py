@@ -50,7 +50,7 @@ class _GgufTensor(Model):
 
 
 class GgufQuantizeDescriptor(_GgufTensor, Descriptor["GgufQuantizePlan"]):
-    """The blocks with the least squared error that a search finds. With no importance, `gguf`'s, if it has any."""
+    """The blocks of least weighted squared error that a search finds. With no importance, `gguf`'s, if it has any."""
 
 
 class GgufDequantizeDescriptor(_GgufTensor, Descriptor["GgufDequantizePlan"]):

@@ -66,6 +66,12 @@ def test_importance_lowers_the_error_that_it_weighs(device, format):
     assert with_ < 0.99 * without
 
 
+def test_with_no_importance_large_weights_count_for_more(device):
+    x = np.random.default_rng(2).standard_t(4, (64, 512)).astype("f4")
+    by_size, even = ((round_trip("Q6_K", x, device, w) - x)[abs(x) > 4] for w in (None, np.ones(512, "f4")))
+    assert (by_size**2).sum() < 0.8 * (even**2).sum()
+
+
 @pytest.mark.parametrize("format", GGUF_FORMATS)
 def test_a_block_depends_only_on_its_own_weights_and_importance(device, format):
     block = qp.GgufBlockFormat(format)

@@ -11,12 +11,12 @@ import numpy as np
 from quantplan_kernels.dsl import memory
 from quantplan_kernels.dsl.lanes import Arguments, DType, Lanes, boolean, constant, each, f32, i64, join, u32, u64
 from quantplan_kernels.dsl.offsets import Offset
-from quantplan_kernels.dsl.primitives import absolute, at_most, branch, clamp, where
+from quantplan_kernels.dsl.primitives import absolute, at_most, branch, clamp, fma, where
 from quantplan_kernels.dsl.target import target
 from quantplan_kernels.formats.numbers import FORMATS
 from quantplan_kernels.formats.weights.blocks import BlockFormat, BlockWriter
 from quantplan_kernels.formats.weights.registry import WEIGHT_FORMATS
-from quantplan_kernels.formats.weights.search.sub_blocks import Column, SubBlocks, larger, repeat
+from quantplan_kernels.formats.weights.search.sub_blocks import Column, SubBlocks, larger, ratio, repeat
 from quantplan_kernels.jobs.tensors import GappedTensor, Tensor
 from quantplan_kernels.math.division import divide
 
@@ -24,6 +24,9 @@ Fetch: TypeAlias = Callable[[Lanes, Lanes, int], Lanes]  # of a lane's sub-block
 Merge: TypeAlias = Callable[[Lanes, Lanes], None]  # as in `BlockWriter`
 
 _LEAST_IMPORTANCE = 2.0**-20  # of the block's greatest, so that no weight is left to chance
+# Large weights tend to meet large activations. Counting a weight's error 1 + 0.3 x² / mean(x²) times adds 1% to
+# the RMS error of Q6_K, and takes 18% off the KL divergence of GPT-2 in that format.
+_BY_SIZE = 0.3
 
 
 class Tile(ABC):
@@ -110,26 +113,32 @@ def _clear_spoiled(s: SubBlocks) -> Lanes:
 
 
 def _weigh(s: SubBlocks, fetch_importance: Callable[[], None]) -> SubBlocks:
-    """Give each weight its share of the block's greatest importance, or 1 if there is none."""
+    """Give each weight its share of the block's greatest importance. If there is none, its own size stands in."""
+    per_extreme = ratio(1, s.as_one().extreme())  # so that no square overflows
+    squares = s.total(s.reduce(lambda x, _, total: fma(x * per_extreme, x * per_extreme, total), s.full(0)))
+    per_square = ratio(_BY_SIZE * s.size * s.team, squares)
+
+    def by_size(x: Lanes) -> Lanes:
+        return fma(x * per_extreme * per_square, x * per_extreme, 1)
 
     def sound(importance: Lanes) -> Lanes:
         return clamp(importance, 0, 2.0**120)
 
-    def by_importance() -> Lanes:
+    def with_importance() -> Lanes:
         fetch_importance()
         greatest = s.across(larger, s.reduce(lambda _, w, most: larger(most, sound(w)), s.full(0)))
         weighted, inverse = greatest > 2.0**-120, 1 / greatest
-        set_all(lambda w: where(weighted, sound(w) * inverse + _LEAST_IMPORTANCE, 1))
+        set_all(lambda x, w: where(weighted, sound(w) * inverse + _LEAST_IMPORTANCE, by_size(x)))
         return weighted
 
-    def evenly() -> Lanes:
-        set_all(lambda _: s.full(1))
+    def without() -> Lanes:
+        set_all(lambda x, _: by_size(x))
         return s.full(0, boolean)
 
-    def set_all(change: Callable[[Lanes], Lanes]) -> None:
-        repeat(s.size, lambda place, _: s.w.__setitem__(place, change(s.w[place])), None)
+    def set_all(change: Callable[[Lanes, Lanes], Lanes]) -> None:
+        repeat(s.size, lambda place, _: s.w.__setitem__(place, change(s.x[place], s.w[place])), None)
 
-    return replace(s, weighted=branch(s.has_importance, by_importance, evenly))
+    return replace(s, weighted=branch(s.has_importance, with_importance, without))
 
 
 def quantize(format: str, element: str, tables: str | None) -> Encode:

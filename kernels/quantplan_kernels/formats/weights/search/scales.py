@@ -157,8 +157,13 @@ def power_of_two_scale(s: SubBlocks, levels: Levels, plain: Choice) -> Choice:
 
 
 def mean_magnitude(s: SubBlocks) -> Choice:
-    """For codes that are only signs, this is the best scale."""
+    """For codes that are only signs, this is the best scale. With no importance it is the plain mean, as in libggml."""
+
+    def add(x: Lanes, w: Lanes, sums: tuple[Lanes, Lanes]) -> tuple[Lanes, Lanes]:
+        w = where(s.weighted, w, 1)
+        return fma(w, absolute(x), sums[0]), sums[1] + w
+
     s = s.as_one()
-    total, weight = s.sums(lambda x, w, sums: (fma(w, absolute(x), sums[0]), sums[1] + w), (s.full(0), s.full(0)))
+    total, weight = s.sums(add, (s.full(0), s.full(0)))
     s.set_codes(lambda x: where(x < 0, 0, s.full(1)))
     return Choice(as_half(total / weight))
