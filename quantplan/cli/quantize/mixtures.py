@@ -59,6 +59,10 @@ class _Mixture(NamedTuple):
     head: str = "Q6_K"
 
 
+def _q6_k_if_favoured(at: _Place) -> str | None:
+    return "Q6_K" if at.is_favoured else None
+
+
 MIXTURES = {
     "Q2_K": _Mixture("Q2_K", lambda at: "Q4_K" if at.group >= 4 else "Q3_K", lambda at: "Q3_K", "Q3_K"),
     "Q3_K_M": _Mixture(
@@ -67,8 +71,8 @@ MIXTURES = {
     "Q4_K_S": _Mixture(
         "Q4_K", lambda at: "Q5_K" if at.layer < 4 else None, lambda at: "Q5_K" if at.in_first(8) else None
     ),
-    "Q4_K_M": _Mixture("Q4_K", *[lambda at: "Q6_K" if at.is_favoured else None] * 2),
-    "Q5_K_M": _Mixture("Q5_K", *[lambda at: "Q6_K" if at.is_favoured else None] * 2),
+    "Q4_K_M": _Mixture("Q4_K", _q6_k_if_favoured, _q6_k_if_favoured),
+    "Q5_K_M": _Mixture("Q5_K", _q6_k_if_favoured, _q6_k_if_favoured),
     "Q6_K": _Mixture("Q6_K"),
     "IQ4_XS": _Mixture(
         "IQ4_XS",
