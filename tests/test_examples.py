@@ -15,6 +15,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from tests.support.harness import HAS_GPU, ROOT, python
 from tests.support.language_models import bytewise_tokenizer, tiny
+from tests.support.weights import write_gguf
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -70,10 +71,7 @@ def test_a_split_gguf_file(example, refusal, tmp_path):
     writer, kind = gguf.GGUFWriter(tmp_path / "tiny.gguf", "llama", split_max_tensors=1), gguf.GGMLQuantizationType.Q8_0
     for name in "abc":
         writer.add_tensor(name, gguf.quantize(np.ones((4, 32), np.float32), kind), raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    write_gguf(writer)
     _, second, third = sorted(tmp_path.glob("*.gguf"))
     assert "3 tensors equal" in example(3, second, "--element", "f32", "--check")
     third.unlink()

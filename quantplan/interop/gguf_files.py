@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 import gguf
 import numpy as np
 
+from quantplan.interop.elements import ElementKind
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
+
+FLOATS = {"F32": ElementKind.F32, "F16": ElementKind.F16, "BF16": ElementKind.BF16}
 
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
 _LONGEST_PARSED = 1024  # enough for a number for each layer

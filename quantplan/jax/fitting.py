@@ -63,9 +63,6 @@ def number_words(op: Op, operands: Mapping[str, Operand], given: Mapping[str, An
 def fitted(name: str, array: jax.Array, operand: Operand) -> jax.Array:
     """In just the operand's shape. An i64 is two u32, since JAX has none unless it is asked to."""
     dtype, rules = TRAITS[operand.element].dtype, operand._rules
-    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key) and operand.element is ElementKind.I64:
-        _check(name, operand, array.shape, dtype)
-        return jax.random.key_data(array)[..., :-3:-1].reshape(*operand.shape, 2)
     narrower = rules.narrower and array.dtype == TRAITS[rules.narrower].dtype
     converts = narrower or (rules.holds != "data" and kindred(array.dtype, operand.element))
     _check(name, operand, array.shape, dtype if converts else array.dtype)

@@ -9,15 +9,14 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from quantplan.interop.gguf_files import GgufModel
+from quantplan.interop.allocation import torch_type
+from quantplan.interop.gguf_files import FLOATS, GgufModel
 from quantplan.runtime.errors import InvalidProblemError
 from quantplan.torch.packed import PackedLinear
 from quantplan.torch.readers.gguf import read_gguf, unpermute
 from quantplan.torch.readers.stored import blaming
 from quantplan.transformers.checkpoint import Checkpoint, Repository
 from quantplan.transformers.gguf_config import ROPE_FACTORS, config_of
-
-_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 class GgufFiles(Checkpoint):
@@ -27,10 +26,9 @@ class GgufFiles(Checkpoint):
         self._tensors = model.tensors
         with blaming(str(model.paths[0])):
             metadata = {key: model.value(key) for key in model.fields if not key.startswith("general.name")}
-            self._architecture, self._is_permuted = metadata.get("general.architecture"), False
+            self._architecture = metadata.get("general.architecture")
             shapes = {key: one.shape for key, one in self._tensors.items()}
             self.config = config_of(metadata, shapes, self.tensor)
-        self._is_permuted = self._architecture == "llama"
         self.dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
         self.generation_config = GenerationConfig.from_model_config(self.config)
         if (end_of_turn := metadata.get("tokenizer.ggml.eot_token_id")) is not None:
@@ -43,14 +41,14 @@ class GgufFiles(Checkpoint):
         return {key: ours.get(key, key) for key in self._tensors if key != ROPE_FACTORS}
 
     def is_packed(self, keys: Mapping[str, str]) -> bool:
-        return any(self._tensors[key].kind not in _FLOATS for key in keys.values())
+        return any(self._tensors[key].kind not in FLOATS for key in keys.values())
 
     def tensor(self, key: str) -> Tensor:
         stored = self._read(key)
-        if (dtype := _FLOATS.get(stored.tensor_type.name)) is None:  # a router, say, which stays dense
+        if (element := FLOATS.get(stored.tensor_type.name)) is None:  # a router, say, which stays dense
             values = read_gguf(stored._replace(data=stored.data.reshape(-1, stored.data.shape[-1]))).dequantize()
             return values.view(*stored.data.shape[:-1], -1)
-        values = stored.data.view(dtype)
+        values = stored.data.view(torch_type(element))
         with blaming(key):
             return values if (heads := self._rotary_heads(key)) is None else unpermute(values, heads)
 
@@ -70,7 +68,6 @@ class GgufFiles(Checkpoint):
         return stored.mapped._replace(data=torch.from_numpy(data).to(self.device))
 
     def _rotary_heads(self, key: str) -> int | None:
-        if not self._is_permuted:
-            return None
-        heads = {".attn_q.": self.config.num_attention_heads, ".attn_k.": self.config.num_key_value_heads}
-        return next((count for part, count in heads.items() if part in key), None)
+        fields = {".attn_q.": "num_attention_heads", ".attn_k.": "num_key_value_heads"}
+        heads = (getattr(self.config, field) for part, field in fields.items() if part in key)
+        return next(heads, None) if self._architecture == "llama" else None

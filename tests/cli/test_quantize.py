@@ -15,6 +15,7 @@ from quantplan.cli import main
 from quantplan.cli.quantize import encoding
 from quantplan.cli.quantize.mixtures import CHOICES, MIXTURES, choose_formats, file_type
 from quantplan.interop.gguf_files import GgufModel
+from tests.support.weights import write_gguf
 
 KINDS = gguf.GGMLQuantizationType
 
@@ -32,10 +33,7 @@ def write(path, tensors, metadata=(), architecture="llama", **options):
     for name, tensor in tensors.items():
         data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
         writer.add_tensor(name, data, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    write_gguf(writer)
     return path
 
 

@@ -14,7 +14,7 @@ from quantplan_kernels.dsl.cpu.machine import cpu_has
 from quantplan_kernels.formats.weights.gguf_code_books import grid
 from tests.support.harness import FLOATS, ROOT, assert_follows_reference, assert_same_bits, python
 from tests.support.ptx import checked_ptx
-from tests.support.weights import GGUF_FORMATS, any_blocks
+from tests.support.weights import GGUF_FORMATS, any_blocks, write_gguf
 
 # f32 shows every bit of a decoder. The other types differ in the width of a thread's run, and take turns.
 NARROW_AND_WIDE = [(format, ("bf16", "f16", "bf16", "f64")[turn % 4]) for turn, format in enumerate(GGUF_FORMATS)]
@@ -148,9 +148,6 @@ def test_the_example_decodes_a_file(tmp_path):
     for format in ("Q4_0", "Q4_K"):
         blocks = any_blocks(rng, format, 4 * 256).reshape(4, -1)
         writer.add_tensor(format.lower(), blocks, raw_dtype=gguf.GGMLQuantizationType[format])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    write_gguf(writer)
     printed = python(next(ROOT.glob("examples/03_*.py")), tmp_path / "tiny.gguf", "--element", "f32", "--check")
     assert all(word in printed for word in ("Q4_0", "Q4_K", "F32", "2 tensors equal"))

@@ -17,3 +17,10 @@ def any_nf4(rng, count, block_size):
     """Codes and their `absmax`."""
     absmax = rng.uniform(0.01, 2, -(-count // block_size)).astype(np.float32)
     return rng.integers(0, 256, -(-count // 2), np.uint8), absmax
+
+
+def write_gguf(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

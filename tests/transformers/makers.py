@@ -12,6 +12,8 @@ from compressed_tensors.quantization import QuantizationConfig, QuantizationStat
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import load_file, save_file
 
+from tests.support.weights import write_gguf
+
 STORED = Path(__file__).with_name("checkpoints")
 
 
@@ -71,10 +73,7 @@ def by_gguf(model, path, format_of, *, tensors=None, metadata=(), **options):
         if name == "llama" and (heads := {"attn_q": 4, "attn_k": 2}.get(key.split(".")[-2])):
             blocks = blocks.reshape(heads, 2, -1, *blocks.shape[1:]).swapaxes(1, 2).reshape(blocks.shape)
         writer.add_tensor(key, blocks, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    write_gguf(writer)
     return model
 
 

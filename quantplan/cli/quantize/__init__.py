@@ -15,8 +15,8 @@ from tqdm import tqdm
 
 from quantplan.cli.quantize.encoding import byte_shape, copied, encoded
 from quantplan.cli.quantize.importance import read_importance
-from quantplan.cli.quantize.mixtures import FLOATS, choose_formats, file_type
-from quantplan.interop.gguf_files import GgufModel
+from quantplan.cli.quantize.mixtures import choose_formats, file_type
+from quantplan.interop.gguf_files import FLOATS, GgufModel
 from quantplan.runtime.errors import InvalidProblemError
 
 

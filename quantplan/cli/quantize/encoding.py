@@ -5,15 +5,15 @@ from contextlib import ExitStack
 from math import prod, sqrt
 from typing import Any, TypeAlias
 
+import gguf
 import numpy as np
 
 from quantplan import functional as F
-from quantplan.cli.quantize.mixtures import FLOATS
 from quantplan.core.names import GgufBlockFormat
 from quantplan.core.plan import select
 from quantplan.interop.copies import copy_on
 from quantplan.interop.elements import TRAITS
-from quantplan.interop.gguf_files import StoredTensor
+from quantplan.interop.gguf_files import FLOATS, StoredTensor
 from quantplan.interop.tensor_ref import TensorRef
 from quantplan.ops.gguf import GgufQuantizeArgs, GgufQuantizeDescriptor
 from quantplan.planning.granularity import ceil_div
@@ -26,10 +26,8 @@ _SAMPLE = 2**20  # weights, for the error: on the host, all of them would take l
 
 
 def byte_shape(shape: tuple[int, ...], format: str) -> tuple[int, ...]:
-    if format in FLOATS:
-        return *shape[:-1], shape[-1] * TRAITS[FLOATS[format]].dtype.itemsize
-    blocks = GgufBlockFormat(format)
-    return *shape[:-1], shape[-1] // blocks.block_size * blocks.block_bytes
+    in_bytes: tuple[int, ...] = gguf.quant_shape_to_byte_shape(shape, gguf.GGMLQuantizationType[format])
+    return in_bytes
 
 
 def copied(name: str, tensor: StoredTensor) -> Array:

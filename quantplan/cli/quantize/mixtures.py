@@ -8,11 +8,9 @@ from typing import NamedTuple
 import gguf
 
 from quantplan.core.names import GgufBlockFormat
-from quantplan.interop.elements import ElementKind
-from quantplan.interop.gguf_files import GgufModel
+from quantplan.interop.gguf_files import FLOATS, GgufModel
 from quantplan.runtime.errors import InvalidProblemError
 
-FLOATS = {"F32": ElementKind.F32, "F16": ElementKind.F16, "BF16": ElementKind.BF16}
 FORMATS = [*(str(one) for one in GgufBlockFormat if one not in ("Q8_1", "Q8_K")), *FLOATS]  # that a file may have
 
 _LEFT_ALONE = re.compile(  # llama.cpp does not multiply by these, or they are too small to be worth it
