@@ -65,7 +65,7 @@ WORKLOADS = (
 
 def measure(section: str, options: Options) -> Iterator[Row]:
     device, absent = options.device, Notes()
-    dense = _llama(device)
+    dense = llama(device)
     models = {"dense": dense, "ours": _swapped(dense, qt.Nf4Linear.from_linear)}
     qt.warm(models["ours"], max(workload.tokens for workload in WORKLOADS))
     if theirs := absent.attempt("bitsandbytes", partial(_swapped, dense, _in_bitsandbytes)):
@@ -98,7 +98,7 @@ def _times(workload: Workload, models: dict[str, nn.Module], device: str, notes:
     return {**wall_times(calls, device, rounds=3)}
 
 
-def _llama(device: str) -> nn.Module:
+def llama(device: str) -> nn.Module:
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     with torch.device(device):

@@ -22,7 +22,7 @@ from benchmarks.rows import Options
 
 Run = dict[str, Any]
 
-_ON_A_GPU = [f"gemm-{part}" for part in ("bf16", "f16", "shapes", "formats", "f32", "backward", "select")]
+_ON_A_GPU = [f"gemm-{part}" for part in ("bf16", "f16", "shapes", "formats", "f32", "backward", "select", "peers")]
 
 # The module of each has `measure(section, options)`, which yields rows, and may have `rehearsals(section, options)`.
 SECTIONS = {
@@ -30,6 +30,7 @@ SECTIONS = {
     **dict.fromkeys([*_ON_A_GPU, "gemm-cpu", "gemm-cpu-formats", "gemm-cpu-select"], "gemm.sections"),
     "gemm-scaled": "gemm.scaled",
     "model": "model",
+    "checkpoints": "checkpoints",
     **dict.fromkeys(["encode", "encode-error"], "encoding.sections"),
     "encode-files": "encoding.files",
     **{module.name: "throughput" for module in iter_modules(families.__path__)},
@@ -38,7 +39,7 @@ SECTIONS = {
 
 def on(device: str) -> list[str]:
     if device == "cpu":
-        return [name for name in SECTIONS if name not in (*_ON_A_GPU, "gemm-scaled", "model")]
+        return [name for name in SECTIONS if name not in (*_ON_A_GPU, "gemm-scaled", "model", "checkpoints")]
     return [name for name in SECTIONS if not name.startswith(("gemm-cpu", "encode-"))]
 
 

@@ -22,7 +22,7 @@ SHAPES = UP, DOWN, LARGE, UNEVEN = (14336, 4096), (4096, 14336), (28672, 8192), 
 SQUARE = 4096, 4096  # too small for the targets: a launch takes half as long as its weights take to fetch
 MORE_UNEVEN = (18944, 3584), (5120, 13824)  # 148 and 40 tiles of 128 rows, where an H100 has 132 SMs
 TOKENS = 1, 4, 8, 13, 16, 24, 32, 48, 64, 96, 128, 160, 256, 384, 512, 1000, 2048
-_INT4_UP_TO = 256  # tokens; it is made for a few
+_LEVEL_WITH = "Marlin", "Humming", "GemLite"
 
 
 def _grid(formats: Iterable[str], element: str, tokens: Iterable[int], *shapes: tuple[int, int]) -> list[Point]:
@@ -47,6 +47,7 @@ POINTS = {
         *_grid(["NF4"], "bf16", (4, 5, 8, 9), (14336, 4099), (14336, 4104)),
         *(one._replace(allow_sm90a=False) for one in _grid(["Q4_K"], "bf16", (16, 64, 65, 128, 129, 512), UP, SQUARE)),
     ],
+    "gemm-peers": _grid(["u4"], "bf16", (1, 8, 16, 32, 64, 128, 256, 512, 2048), *SHAPES),
     "gemm-cpu": _grid(ON_A_CPU, "f32", (1, 8, 128), UP),
     "gemm-cpu-formats": _grid(_all_but(ON_A_CPU), "f32", (1, 8, 128), SQUARE),
     "gemm-cpu-select": [
@@ -67,6 +68,8 @@ def rehearsals(section: str, options: Options) -> Iterator[Rehearsal]:
     for point in _points(section, options):
         if section == "gemm-backward":
             yield Rehearsal(("backward", point.format, point.m), partial(rehearse_backward, point, device))
+        for peer in ("Humming", "GemLite") * (section == "gemm-peers"):
+            yield Rehearsal((peer, point.m, point.n), partial(peers.rehearse, peer, point, device))
         others = point.other_variants(architecture) if section.endswith("select") else []
         yield from (point.rehearsal(device, architecture, variant) for variant in (None, *others))
 
@@ -81,6 +84,8 @@ def measure(section: str, options: Options) -> Iterator[Row]:
         every.append(timed)
     if section in ("gemm-bf16", "gemm-f16"):
         yield from _means(every, card(device))
+    if section == "gemm-peers":
+        yield from _beside_peers(every, card(device))
 
 
 def _points(section: str, options: Options) -> list[Point]:
@@ -100,8 +105,8 @@ def _contenders(section: str, options: Options, point: Point, packed: Packed) ->
         found["ggml"] = Contender(partial(ggml.calls, options.ggml, packed, point.m))
     if section in ("gemm-bf16", "gemm-shapes") and point.format == "NF4":
         found["bitsandbytes"] = Contender(partial(peers.bitsandbytes, packed, point.m))
-        if point.m <= _INT4_UP_TO:
-            found["torch int4"] = Contender(partial(peers.torch_int4, packed, point.m))
+    if section == "gemm-peers":
+        found |= {peer: Contender(partial(peers.on_u4, peer, packed, point.m)) for peer in peers.ON_U4}
     return found
 
 
@@ -139,6 +144,16 @@ def _means(every: list[Timed], card: str) -> Iterator[Row]:
         least, floor = targets.four_bit_mean(card, m), targets.four_bit_shape(card, m)
         wanted = [at_least(mean, least, DENSE), at_least(worst.over(DENSE), floor, "at worst")] if least else []
         yield row | verdict(wanted)
+
+
+def _beside_peers(every: list[Timed], card: str) -> Iterator[Row]:
+    """Our speed over each one's, as the mean over the shapes where it ran."""
+    for m in sorted({timed.point.m for timed in every}):
+        group = [timed for timed in every if timed.point.m == m]
+        ratios = {name: [*filter(None, (timed.over(name) for timed in group))] for name in (DENSE, *peers.ON_U4)}
+        over = {name: geometric_mean(each) if each else None for name, each in ratios.items()}
+        row = {"table": "means", "case": "u4 in bf16", "m": m} | {f"over {name}": one for name, one in over.items()}
+        yield row | verdict([at_least(over[peer], 1, peer) for peer in _LEVEL_WITH if card == "H100"])
 
 
 def _mean_speed(group: list[Timed], name: str) -> float | None:
