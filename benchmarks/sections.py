@@ -29,6 +29,7 @@ SECTIONS = {
     "host": "host",
     **dict.fromkeys([*_ON_A_GPU, "gemm-cpu", "gemm-cpu-formats", "gemm-cpu-select"], "gemm.sections"),
     "gemm-scaled": "gemm.scaled",
+    "gemm-experts": "gemm.experts",
     "model": "model",
     "checkpoints": "checkpoints",
     **dict.fromkeys(["encode", "encode-error"], "encoding.sections"),
@@ -39,7 +40,9 @@ SECTIONS = {
 
 def on(device: str) -> list[str]:
     if device == "cpu":
-        return [name for name in SECTIONS if name not in (*_ON_A_GPU, "gemm-scaled", "model", "checkpoints")]
+        return [
+            name for name in SECTIONS if name not in (*_ON_A_GPU, "gemm-scaled", "gemm-experts", "model", "checkpoints")
+        ]
     return [name for name in SECTIONS if not name.startswith(("gemm-cpu", "encode-"))]
 
 

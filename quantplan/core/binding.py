@@ -18,6 +18,11 @@ from quantplan.runtime.errors import InvalidProblemError, WorkspaceTooSmallError
 _UNASKED = object()
 
 
+def aligned(size: int) -> int:
+    """Rounded up, so that what follows it in a workspace is as aligned as the start."""
+    return size + -size % WORKSPACE_ALIGNMENT
+
+
 @cache
 def word_names(operand_names: tuple[str, ...]) -> tuple[str, ...]:
     """The words of a call: each operand's address, its bits if a number or else its row gap, and the workspace."""

@@ -55,7 +55,9 @@ class Backward(NamedTuple):
     call: Callable[["Op", Mapping[str, Any], Fields], Any]  # another op's function
     zeros_like: Callable[[Any], Any]
     scatter_add: Callable[[Any, Any], Any]  # adds each `x[..., j]` to column `index[..., j]` of zeros, if there is one
-    sum_rows: Callable[[Any], Any]  # over all axes but the last, added in f32 and given in the operand's own type
+    # Over all axes but the last, added in f32 and given in the operand's own type. With an id for each row and a count,
+    # there is a sum for each id below that.
+    sum_rows: Callable[..., Any]
 
 
 class Gradient(NamedTuple):
@@ -113,7 +115,8 @@ class Op:
         outputs = {name: one for name in self.function.results if (one := operands.get(name)) and one.role == "output"}
         if not self.function.linear:
             return outputs
-        return {name: Operand((*first.shape[:-1], *o.shape[1:]), o.element, o.role) for name, o in outputs.items()}
+        leading = first.shape[: 1 - len(operands[self.function.inputs[0]].shape)]
+        return {name: Operand((*leading, *one.shape[1:]), one.element, one.role) for name, one in outputs.items()}
 
     def symbolic_operands(self, fields: Fields) -> dict[str, Operand]:
         """Sizes are left unchecked, since comparing a symbol with a number would pin it."""

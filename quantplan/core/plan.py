@@ -145,7 +145,7 @@ class Plan(Generic[D, A]):
         """Whatever else is wrong with `args` is left to the plan that this returns."""
         name, operand = next(iter(self.operands.items()))
         shape, most = shape_of(getattr(args, name, None)), operand.shape[0]
-        if (rows := prod(shape[:-1]) if shape else most) > most:
+        if (rows := prod(shape[:-1]) // prod(operand.shape[1:-1]) if shape else most) > most:
             raise InvalidProblemError(f"{name}: expected at most {most} rows, got {rows}")
         return self._fixed(rows)
 

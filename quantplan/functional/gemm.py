@@ -14,7 +14,13 @@ from quantplan.ops.nf4 import Levels
 from quantplan.ops.quantized_gemm import AFFINE_GEMM, MX_GEMM
 
 
-class GemmFields(TypedDict, total=False):
+class ExpertFields(TypedDict, total=False):
+    experts: int | None
+    top_k: int
+    shared_activation: bool
+
+
+class GemmFields(ExpertFields, total=False):
     element: FloatLike
     m: int
     n: int
@@ -55,13 +61,14 @@ def nf4_gemm(
     absmax: Any,
     bias: Any = None,
     *,
+    expert_ids: Any = None,
     out: Any = None,
     preference: PlanPreference | None = None,
     **fields: Unpack[Nf4GemmFields],
 ) -> Any:
     """`activation @ weight.T + bias`, with any leading axes. `n` follows from the size of `weight`."""
     operands = {"activation": activation, "weight": weight, "absmax": absmax, "bias": bias}
-    return call(gemm.NF4_GEMM, operands, fields, out, preference)["output"]
+    return call(gemm.NF4_GEMM, {**operands, "expert_ids": expert_ids}, fields, out, preference)["output"]
 
 
 def gguf_gemm(
@@ -69,13 +76,14 @@ def gguf_gemm(
     weight: Any,
     bias: Any = None,
     *,
+    expert_ids: Any = None,
     out: Any = None,
     preference: PlanPreference | None = None,
     **fields: Unpack[GgufGemmFields],
 ) -> Any:
     """`activation @ weight.T + bias`, with any leading axes. `n` follows from the size of `weight`."""
     operands = {"activation": activation, "weight": weight, "bias": bias}
-    return call(gemm.GGUF_GEMM, operands, fields, out, preference)["output"]
+    return call(gemm.GGUF_GEMM, {**operands, "expert_ids": expert_ids}, fields, out, preference)["output"]
 
 
 def affine_gemm(
@@ -86,13 +94,16 @@ def affine_gemm(
     bias: Any = None,
     *,
     column_order: Any = None,
+    expert_ids: Any = None,
     out: Any = None,
     preference: PlanPreference | None = None,
     **fields: Unpack[AffineGemmFields],
 ) -> Any:
     """`activation @ weight.T + bias` on what `quantize` gave. s4 and u4 need `quantized`, and groups their size."""
     operands = {"activation": activation, "weight": weight, "scale": scale, "zero_point": zero_point, "bias": bias}
-    return call(AFFINE_GEMM, {**operands, "column_order": column_order}, fields, out, preference)["output"]
+    return call(
+        AFFINE_GEMM, {**operands, "column_order": column_order, "expert_ids": expert_ids}, fields, out, preference
+    )["output"]
 
 
 def mx_gemm(
@@ -102,10 +113,11 @@ def mx_gemm(
     global_scale: Any = None,
     bias: Any = None,
     *,
+    expert_ids: Any = None,
     out: Any = None,
     preference: PlanPreference | None = None,
     **fields: Unpack[MxGemmFields],
 ) -> Any:
     """`activation @ weight.T + bias` on what `mx_quantize` gave."""
     operands = {"activation": activation, "weight": weight, "scale": scale, "global_scale": global_scale, "bias": bias}
-    return call(MX_GEMM, operands, fields, out, preference)["output"]
+    return call(MX_GEMM, {**operands, "expert_ids": expert_ids}, fields, out, preference)["output"]

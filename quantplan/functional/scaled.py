@@ -1,15 +1,16 @@
 """The GEMM whose activation and weight are both codes."""
 
-from typing import Any, TypedDict, Unpack
+from typing import Any, Unpack
 
 from quantplan.core.sku import PlanPreference
 from quantplan.core.vocabulary import QuantizeKindLike
 from quantplan.functional.calls import call
+from quantplan.functional.gemm import ExpertFields
 from quantplan.interop.elements import ElementLike, FloatLike
 from quantplan.ops.scaled_gemm import SCALED_GEMM
 
 
-class ScaledGemmFields(TypedDict, total=False):
+class ScaledGemmFields(ExpertFields, total=False):
     element: FloatLike
     m: int
     n: int
@@ -27,6 +28,7 @@ def scaled_gemm(
     bias: Any = None,
     *,
     activation_zero_point: Any = None,
+    expert_ids: Any = None,
     out: Any = None,
     preference: PlanPreference | None = None,
     **fields: Unpack[ScaledGemmFields],
@@ -42,5 +44,6 @@ def scaled_gemm(
         "weight_scale": weight_scale,
         "bias": bias,
         "activation_zero_point": activation_zero_point,
+        "expert_ids": expert_ids,
     }
     return call(SCALED_GEMM, operands, fields, out, preference)["output"]

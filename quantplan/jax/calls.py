@@ -101,9 +101,11 @@ def _scatter_add(x: jax.Array, index: jax.Array) -> Any:
     return jnp.vectorize(row, signature="(k),(k)->(k)")(x, index)
 
 
-def _sum_rows(x: jax.Array) -> jax.Array:
+def _sum_rows(x: jax.Array, ids: jax.Array | None = None, count: int = 0) -> jax.Array:
     """Given no `dtype`, JAX adds 16-bit floats in f32."""
-    return x.sum(tuple(range(x.ndim - 1)))
+    if ids is None:
+        return x.sum(tuple(range(x.ndim - 1)))
+    return jax.ops.segment_sum(x.reshape(ids.size, -1).astype(jnp.float32), ids.ravel(), count).astype(x.dtype)
 
 
 _HELPERS = jnp.zeros_like, _scatter_add, _sum_rows

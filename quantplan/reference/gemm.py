@@ -1,5 +1,6 @@
 """The reference for the GEMMs: f64 arithmetic on the decoded weights."""
 
+from collections.abc import Callable, Sequence
 from functools import singledispatch
 from typing import Any, NamedTuple
 
@@ -105,7 +106,39 @@ def _plausible_fp8(rng: np.random.Generator, shape: tuple[int, ...], element: El
     return np.asarray(rng.choice([-1, 1], shape) * 2 ** rng.uniform(-4, 4, shape)).astype(TRAITS[element].dtype)
 
 
-def truth(desc: Gemm, activation: Array, bias: Any = None, column_order: Any = None, **planes: Any) -> Truth:
+def of_one_expert(desc: Any, m: int) -> Any:
+    return desc.model_copy(update={"m": m, "experts": None, "top_k": 1, "shared_activation": True})
+
+
+def routed(dense: Callable[..., Sequence[Array]], desc: Any, expert_ids: Array, **inputs: Any) -> list[Array]:
+    """The results of `dense(desc, **inputs)`, expert by expert. Where there is none, they are 0."""
+    results: list[Array] = []
+    for expert in range(desc.experts):
+        tokens, places = np.nonzero(expert_ids == expert)
+        rows = tokens if desc.shared_activation else (tokens, places)
+        own = {
+            name: one[rows if name.startswith("activation") else expert] if np.ndim(one) else one
+            for name, one in inputs.items()
+        }
+        parts = dense(of_one_expert(desc, len(tokens)), **own)
+        results = results or [np.zeros((*expert_ids.shape, part.shape[1]), part.dtype) for part in parts]
+        for result, part in zip(results, parts, strict=True):
+            result[tokens, places] = part
+    return results
+
+
+def plausible_ids(desc: Any, rng: np.random.Generator) -> Array:
+    """Some are out of range at either end, but not the first."""
+    ids = rng.integers(-1, desc.experts + 1, (desc.m, desc.top_k), np.int32)
+    ids.flat[:1] = desc.experts - 1
+    return ids
+
+
+def truth(desc: Gemm, **inputs: Any) -> Truth:
+    return Truth(*routed(_dense_truth, desc, **inputs)) if desc.experts else _dense_truth(desc, **inputs)
+
+
+def _dense_truth(desc: Gemm, activation: Array, bias: Any = None, column_order: Any = None, **planes: Any) -> Truth:
     decoded = decoded_weight(desc, **planes)
     x, w = activation.astype(np.float64), decoded.reshape(desc.n, desc.k).astype(np.float64)
     if column_order is not None:

@@ -8,7 +8,7 @@ from quantplan.core.op import op_of
 from quantplan.interop.elements import TRAITS, ElementKind
 from quantplan.ops.scaled_gemm import ScaledGemmDescriptor
 from quantplan.reference.dispatch import Array, rule
-from quantplan.reference.gemm import Truth
+from quantplan.reference.gemm import Truth, plausible_ids, routed
 
 
 def _widened(scale: Any) -> Array:
@@ -20,7 +20,11 @@ def _centred(activation: Array, zero_point: Any) -> Any:
     return activation.astype(np.float64) - np.reshape(0 if zero_point is None else zero_point, (-1, 1))
 
 
-def truth(
+def truth(desc: ScaledGemmDescriptor, **inputs: Any) -> Truth:
+    return Truth(*routed(_dense_truth, desc, **inputs)) if desc.experts else _dense_truth(desc, **inputs)
+
+
+def _dense_truth(
     desc: ScaledGemmDescriptor,
     activation: Array,
     activation_scale: Any,
@@ -55,6 +59,8 @@ def _(desc: ScaledGemmDescriptor, **inputs: Any) -> dict[str, Array]:
     dtype = TRAITS[desc.element].dtype
     if desc.quantized is not ElementKind.S8 or desc.weight_kind == "per_block":
         return {"output": truth(desc, **inputs).value.astype(dtype)}
+    if desc.experts:
+        return {"output": routed(lambda one, **own: [rule(one, **own)["output"]], desc, **inputs)[0]}
     sums = _centred(inputs["activation"], inputs.get("activation_zero_point")) @ inputs["weight"].astype(np.float64).T
     scaled = _widened(_widened(sums + 0.0) * _widened(inputs["activation_scale"]).reshape(-1, 1))
     bias = _widened(-0.0 if inputs.get("bias") is None else inputs["bias"])
@@ -65,6 +71,8 @@ def plausible_inputs(desc: ScaledGemmDescriptor, rng: np.random.Generator) -> di
     """Every input, at random. All finite codes occur, and the outputs are well within f16's range."""
 
     def draw(name: str, shape: tuple[int, ...], element: ElementKind) -> Any:
+        if name == "expert_ids":
+            return plausible_ids(desc, rng)
         if name == "bias":
             return rng.normal(0, 10, shape)
         if name.endswith("scale"):
@@ -84,8 +92,8 @@ def plausible_inputs(desc: ScaledGemmDescriptor, rng: np.random.Generator) -> di
 
 def with_single_terms(inputs: dict[str, Array], rng: np.random.Generator) -> dict[str, Array]:
     """Each sum cut down to one term, in which no error can hide. The term is large enough not to underflow."""
-    rows, terms = inputs["activation"].shape
-    picked = np.arange(terms) == rng.integers(0, terms, (rows, 1))
-    single = {name: inputs[name] for name in ("weight", "weight_scale")}
+    *rows, terms = inputs["activation"].shape
+    picked = np.arange(terms) == rng.integers(0, terms, (*rows, 1))
+    single = {name: inputs[name] for name in inputs.keys() & {"weight", "weight_scale", "expert_ids"}}
     single["activation"] = (picked * rng.integers(64, 128, picked.shape)).astype(inputs["activation"].dtype)
     return {**single, "activation_scale": np.asarray(inputs["activation_scale"] * np.float32(128))}

@@ -1,12 +1,10 @@
 """A panel's product by NumPy's BLAS, which has only f32."""
 
 from functools import partial
-from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 
-from quantplan.runtime.launch import Call, Execute, Panel, Words
+from quantplan.runtime.launch import Call, Execute, Panel, Words, host_array
 
 _F32 = np.dtype(np.float32)
 
@@ -16,18 +14,6 @@ def multiply(panel: Panel, tokens: int) -> Call:
     return Call(partial(_prepare, panel, tokens))
 
 
-def _array(address: int, dtype: np.dtype[Any], rows: int, columns: int, gap: int = 0) -> np.ndarray[Any, Any]:
-    size, strides = dtype.itemsize, ((columns + gap) * dtype.itemsize, 1)
-    interface = {
-        "version": 3,
-        "typestr": "|u1",
-        "shape": (rows, columns * size),
-        "strides": strides,
-        "data": (address, False),
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype)
-
-
 def _prepare(panel: Panel, tokens: int, word_names: tuple[str, ...], index: int) -> Execute:
     dtype, m, n, k, first, last, transposed = panel
     pick, rows = panel.addresses(word_names), last - first
@@ -35,21 +21,21 @@ def _prepare(panel: Panel, tokens: int, word_names: tuple[str, ...], index: int)
     @np.errstate(all="ignore")
     def execute(words: Words, stream: int, owners: object) -> None:
         activation, bias, output, workspace, activation_gap, output_gap = pick(words)
-        weights = _array(workspace, _F32, k, rows).T if transposed else _array(workspace, _F32, rows, k)
+        weights = host_array(workspace, _F32, k, rows).T if transposed else host_array(workspace, _F32, rows, k)
         inputs, outputs = (
-            _array(activation, dtype, m, k, activation_gap),
-            _array(output, dtype, m, n, output_gap)[:, first:last],
+            host_array(activation, dtype, m, k, activation_gap),
+            host_array(output, dtype, m, n, output_gap)[:, first:last],
         )
         for start in range(0, m, tokens or m):
             x, y = inputs[start : start + (tokens or m)], outputs[start : start + (tokens or m)]
             wide_x, wide_y = x, y
             if tokens:
-                wide_x = _array(workspace + weights.nbytes, _F32, *x.shape)
-                wide_y = _array(workspace + weights.nbytes + wide_x.nbytes, _F32, *y.shape)
+                wide_x = host_array(workspace + weights.nbytes, _F32, *x.shape)
+                wide_y = host_array(workspace + weights.nbytes + wide_x.nbytes, _F32, *y.shape)
                 wide_x[...] = x
             np.matmul(wide_x, weights.T, out=wide_y)
             if bias:
-                wide_y += _array(bias, dtype, 1, n)[0, first:last]
+                wide_y += host_array(bias, dtype, 1, n)[0, first:last]
             if tokens:
                 y[...] = wide_y
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from operator import itemgetter
 from struct import Struct, pack
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -63,6 +64,19 @@ class Call(NamedTuple):
 
 
 Step: TypeAlias = Launch | Call
+
+
+def host_array(address: int, dtype: np.dtype[Any], rows: int, columns: int, gap: int = 0) -> np.ndarray[Any, Any]:
+    """For a `Call` on the CPU: the matrix at an address, with a gap of so many elements after each row."""
+    size, strides = dtype.itemsize, ((columns + gap) * dtype.itemsize, 1)
+    interface = {
+        "version": 3,
+        "typestr": "|u1",
+        "shape": (rows, columns * size),
+        "strides": strides,
+        "data": (address, False),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype)
 
 
 class Panel(NamedTuple):

@@ -18,7 +18,7 @@ def save(ctx: Any, op: Any, operands: Mapping[str, Any], fields: Fields) -> list
     """`operands` are a call's inputs and its result. Returns the tensors among them that were saved."""
     function, names, tensors, numbers = op.function, [], [], {}
     for name in function.gradient.saves(fields):
-        if isinstance(value := operands[name], Tensor):
+        if isinstance(value := operands.get(name), Tensor):
             names.append(name)
             tensors.append(value)
         else:
@@ -39,12 +39,17 @@ def _derive(ctx: Any, dy: Tensor, wanted: Any, call: Call) -> Any:
     op, fields, shapes, numbers, names = ctx.call
     saved = dict(zip(names, ctx.saved_tensors, strict=True), **numbers)
     return op.function.gradient.of(
-        Backward(dy, saved, fields, shapes, wanted, call, torch.zeros_like, scatter_add, _sum_rows)
+        Backward(dy, saved, fields, shapes, wanted, call, torch.zeros_like, scatter_add, sum_rows)
     )
 
 
-def _sum_rows(x: Tensor) -> Tensor:
-    return x.reshape(prod(x.shape[:-1]), x.shape[-1]).sum(0, dtype=x.dtype)  # whatever autocast says
+def sum_rows(x: Tensor, ids: Tensor | None = None, count: int = 0) -> Tensor:
+    rows = x.reshape(prod(x.shape[:-1]), x.shape[-1])
+    if ids is None:
+        return rows.sum(0, dtype=x.dtype)  # whatever autocast says
+    places = ids.flatten().long().where((ids.flatten() >= 0) & (ids.flatten() < count), count)
+    sums = rows.new_zeros(count + 1, x.shape[-1], dtype=torch.float32)
+    return sums.index_put((places,), rows.float(), accumulate=True)[:count].to(x.dtype)  # which sorts, on a GPU
 
 
 def scatter_add(x: Tensor, index: Tensor) -> Tensor:

@@ -19,6 +19,8 @@ class PackedEmbedding(nn.Module):
     def __init__(self, layer: PackedLinear, padding_idx: int | None = None) -> None:
         if not isinstance(layer, PackedLinear):
             raise InvalidProblemError(f"layer: expected a packed linear layer, got {type(layer).__name__}")
+        if layer.experts:
+            raise InvalidProblemError("layer: expected one matrix, got a stack of experts")
         super().__init__()
         self.layer, self.padding_idx = layer, padding_idx
         self.num_embeddings, self.embedding_dim = layer.out_features, layer.in_features

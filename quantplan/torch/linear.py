@@ -40,11 +40,12 @@ class Nf4Linear(PackedLinear):
         *,
         block_size: int = 64,
         levels: Levels = "nf4",
+        experts: int | None = None,
         device: Any = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         desc = Nf4GemmDescriptor(**gemm_sizes(in_features, out_features), block_size=block_size, levels=levels)
-        super().__init__(*_empty(Nf4(desc.block_size, desc.levels), desc.n, desc.k), bias, device, dtype)
+        super().__init__(*_empty(Nf4(desc.block_size, desc.levels), desc.n, desc.k), bias, experts, device, dtype)
 
     @classmethod
     def from_linear(cls, linear: nn.Linear, *, block_size: int = 64) -> Self:
@@ -68,6 +69,10 @@ class Nf4Linear(PackedLinear):
 
     def _format_fields(self) -> Fields:
         return {"block_size": self.block_size, "levels": self.format.lower()}
+
+    @property
+    def _ends_whole(self) -> bool:
+        return self.out_features * self.in_features % self.block_size == 0
 
     def _decoded(self, **fields: Any) -> Any:
         return nf4_dequantize(self.weight, self.absmax, **fields)
@@ -103,11 +108,12 @@ class GgufLinear(PackedLinear):
         bias: bool = True,
         *,
         format: GgufFormatLike,
+        experts: int | None = None,
         device: Any = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         desc = GgufGemmDescriptor(**gemm_sizes(in_features, out_features), format=format)
-        super().__init__(*_empty(WEIGHT_FORMATS[desc.format], desc.n, desc.k), bias, device, dtype)
+        super().__init__(*_empty(WEIGHT_FORMATS[desc.format], desc.n, desc.k), bias, experts, device, dtype)
 
     @classmethod
     def from_blocks(cls, blocks: Any, bias: Tensor | None = None, *, format: GgufFormatLike) -> Self:

@@ -1,6 +1,6 @@
 """What every linear layer on a packed weight does, whatever the format."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar, Self
 
@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from quantplan.core.op import Backward, Fields, Like, Op
+from quantplan.core.op import Fields, Op
 from quantplan.core.operands import Operand
 from quantplan.core.plan import Descriptor
 from quantplan.interop import torch_private
 from quantplan.interop.allocation import torch_type
 from quantplan.interop.elements import ElementKind
 from quantplan.interop.torch_private import own_tensors
+from quantplan.ops.gemm import Nf4GemmDescriptor
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
 from quantplan.runtime.forking import lazy
 from quantplan.torch.base import KeepsBuffers, making_state, refuse_rounded
@@ -30,6 +31,7 @@ class PackedLinear(KeepsBuffers):
     weight: Tensor
     layout: Tensor
     bias: nn.Parameter | None
+    experts: int | None = None  # of a stack, whose planes and bias have a leading axis of so many
 
     _op: ClassVar[Op]  # the GEMM, whose inputs are the activation and then the layer's tensors of the same names
     _checked: Tensor | None = None  # the `layout` that a call has found right
@@ -38,25 +40,63 @@ class PackedLinear(KeepsBuffers):
     _transient = "_checked", "_eager"
 
     def __init__(
-        self, layout: Layout, planes: Mapping[str, Operand | None], bias: bool, device: Any, dtype: torch.dtype | None
+        self,
+        layout: Layout,
+        planes: Mapping[str, Operand | None],
+        bias: bool,
+        experts: int | None,
+        device: Any,
+        dtype: torch.dtype | None,
     ) -> None:
         """A plane that is `None` is an optional one, which this layer does without."""
         super().__init__()
         self.format, self.out_features, self.in_features, self.block_size = layout
+        self.experts = Nf4GemmDescriptor(**gemm_sizes(0, 0), experts=experts).experts
         self._dtype = dtype or torch.get_default_dtype()
         self._types = {name: torch_type(plane.element) for name, plane in planes.items() if plane}
         with making_state():
             for name, plane in planes.items():
-                empty = torch.zeros(plane.shape, dtype=self._types[name], device=device) if plane else None
+                empty = (
+                    torch.zeros((*self._stack, *plane.shape), dtype=self._types[name], device=device) if plane else None
+                )
                 self.register_buffer(name, empty)
             self.register_buffer("layout", layout.stored(device))
-            zeros = torch.zeros(self.out_features, dtype=dtype, device=device)
+            zeros = torch.zeros(*self._stack, self.out_features, dtype=dtype, device=device)
             self.register_parameter("bias", nn.Parameter(zeros) if bias else None)
 
     def settings(self) -> dict[str, Any]:
         """The keywords, in plain values, that make an empty layer of this class which can load this one's state."""
         sizes = {"in_features": self.in_features, "out_features": self.out_features, "bias": self.bias is not None}
-        return {**sizes, **self._format_fields()}
+        return {**sizes, **self._format_fields(), **({"experts": self.experts} if self.experts else {})}
+
+    @classmethod
+    def stack(cls, layers: Sequence[Self]) -> Self:
+        """One layer that holds a copy of each as an expert. It is called with `expert_ids` too, as the GEMMs are."""
+        if not layers or not isinstance(first := layers[0], cls) or first.experts:
+            raise InvalidProblemError(f"layers: expected one or more of {cls.__name__}, none of which is a stack")
+        for number, layer in enumerate(layers):
+            if type(layer) is not type(first) or layer.settings() != first.settings():
+                raise InvalidProblemError(f"layers: expected each to be like {first}, got {layer} as number {number}")
+        with making_state():
+            planes = {name: torch.stack([getattr(one, name) for one in layers]) for name in first._planes()}
+            bias = None if first.bias is None else torch.stack([one.get_parameter("bias") for one in layers])
+        return first._like(bias, planes, experts=len(layers))
+
+    def expert(self, number: int) -> Self:
+        """One of a stack, as a layer that shares its weight and has a copy of its bias."""
+        if not 0 <= number < (self.experts or 0):
+            raise InvalidProblemError(f"number: expected one of this layer's {self.experts or 0} experts, got {number}")
+        planes = {name: plane.detach()[number] for name, plane in self._planes().items()}
+        return self._like(None if self.bias is None else self.bias.detach()[number], planes, experts=None)
+
+    def _like(self, bias: Tensor | None, planes: Mapping[str, Tensor], **changes: Any) -> Self:
+        settings = {**self.settings(), **changes, "bias": False}
+        return type(self)(**settings, device="meta", dtype=self._dtype)._holding(bias, **planes).train(self.training)
+
+    @property
+    def _ends_whole(self) -> bool:
+        """Whether its last row ends its last block, so that more rows could follow."""
+        return True
 
     def _format_fields(self) -> Fields:
         """The descriptors' fields that name the format."""
@@ -69,26 +109,35 @@ class PackedLinear(KeepsBuffers):
         """`dequantize(element)[ids]`, for a vector of ids, with no other row decoded."""
         raise UnsupportedError(f"a {type(self).__name__} cannot decode single rows")
 
-    def forward(self, input: Tensor) -> Any:
+    def forward(self, input: Tensor, expert_ids: Tensor | None = None) -> Any:
+        if (expert_ids is None) is not (self.experts is None):
+            raise self._wrong_ids()
         if not is_dynamo_compiling() and type(input) is Tensor and not is_watched(input):
             operands, (route, names) = own_tensors(self), self._eager
             if operands.keys() >= names:  # a pruned or parametrized tensor is not among them
                 if operands["layout"] is not self._checked:
                     self._check()
-                operands["activation"] = input
+                operands["activation"], operands["expert_ids"] = input, expert_ids
                 return route.call(operands)
         self._check()
-        return call(self._op, {"activation": input, **self._tensors()}, self._fields())
+        return call(self._op, {"activation": input, **self._tensors(), "expert_ids": expert_ids}, self._fields())
+
+    def _wrong_ids(self) -> InvalidProblemError:
+        return InvalidProblemError(f"expert_ids: expected {'some' if self.experts else 'None'}, as this is {self}")
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        """The weight's `(out, in)` values. `dtype` defaults to the one that the layer was made for or cast to."""
+        """The weight's `(out, in)` values, or a stack of those. `dtype` defaults to the layer's own."""
         self._check()
+        if self.experts:
+            return torch.stack([self.expert(one).dequantize(dtype or self._float_type) for one in range(self.experts)])
         element = dtype or self._float_type
         values: Tensor = self._decoded(element=element, shape=self._layout[1:3], **self._format_fields())
         return values
 
     def to_linear(self, dtype: torch.dtype | None = None) -> nn.Linear:
         """A dense layer with `dequantize(dtype)` as its weight, which trains, and a copy of the bias."""
+        if self.experts:
+            raise UnsupportedError("a stack is no one linear layer: use expert(number).to_linear()")
         with making_state():
             linear = nn.Linear(self.in_features, self.out_features, False, "meta")
             linear.weight = nn.Parameter(self.dequantize(dtype))
@@ -105,7 +154,17 @@ class PackedLinear(KeepsBuffers):
         self.layout.copy_(self._layout.stored(self.layout.device))
 
     def extra_repr(self) -> str:
-        return f"{self._layout}, bias={self.bias is not None}"
+        return f"{self._layout}, bias={self.bias is not None}" + f", experts={self.experts}" * bool(self.experts)
+
+    @property
+    def _stack(self) -> tuple[int, ...]:
+        return (self.experts,) if self.experts else ()
+
+    @property
+    def _names(self) -> tuple[str, ...]:
+        """Of its tensors that the GEMM takes: all the inputs between the activation and `expert_ids`."""
+        assert self._op.function
+        return self._op.function.inputs[1:-1]
 
     @property
     def _layout(self) -> Layout:
@@ -118,31 +177,27 @@ class PackedLinear(KeepsBuffers):
     @lazy
     def _eager(self) -> tuple[Route, frozenset[str]]:
         """The way for plain calls, and the tensors that it needs."""
-        assert self._op.function
         route = Route(self._op, self._fields(), partial(_check_types, self._layout, self._types))
-        return route, frozenset(["layout", *self._op.function.inputs[1:]])
+        return route, frozenset(["layout", *self._names])
 
-    def _descriptors(self, tokens: int, dtype: torch.dtype) -> Iterator[Descriptor[Any]]:
-        """Of all that it calls for up to so many tokens, forward and backward."""
-        op, fields, tensors = self._op, self._fields(), self._tensors()
-        assert op.function
-        assert op.function.gradient
-        x, dy = (Like((tokens, width), dtype) for width in (self.in_features, self.out_features))
-        calls: list[tuple[Op, Mapping[str, Any], Fields]] = [(op, {"activation": x, **tensors}, fields)]
-        saved, shapes = {name: tensors[name] for name in op.function.gradient.saves(fields)}, {"activation": x.shape}
-        backward = Backward(dy, saved, fields, shapes, shapes, lambda *call: calls.append(call), *[lambda *_: x] * 3)
-        op.function.gradient.of(backward)
-        for op, operands, fields in calls:
-            assert op.function
-            likes = (Like.of(operands.get(name)) for name in op.function.inputs)
-            yield op.descriptor(**op.function.infer(fields, *likes), variable_m=True)
+    def _descriptors(self, tokens: int, dtype: torch.dtype, **routing: Any) -> Iterator[Descriptor[Any]]:
+        """Of all that it calls for up to so many tokens, forward and backward. A stack needs its `routing` fields."""
+        fields = {
+            **self._fields(),
+            "element": dtype,
+            "m": tokens,
+            "variable_m": True,
+            "experts": self.experts,
+            **routing,
+        }
+        yield self._op.descriptor(**fields)
+        yield self._op.descriptor(**fields | {"transposed": True, "shared_activation": not self.experts})
 
     def _fields(self) -> Fields:
         return {"n": self.out_features, "k": self.in_features, **self._format_fields()}
 
     def _tensors(self) -> dict[str, Any]:
-        assert self._op.function
-        return {name: getattr(self, name) for name in self._op.function.inputs[1:]}
+        return {name: getattr(self, name) for name in self._names}
 
     def _planes(self) -> dict[str, Tensor]:
         return {name: plane for name in self._types if (plane := getattr(self, name, None)) is not None}
@@ -162,8 +217,8 @@ class PackedLinear(KeepsBuffers):
 
     def _holding(self, bias: Tensor | None, **planes: Tensor | None) -> Self:
         """A layer that was made on the meta device, with these tensors as its own. Axes of extent 1 do not count."""
-        if bias is not None and bias.shape != (self.out_features,):
-            raise InvalidProblemError(f"bias: expected shape ({self.out_features},), got {tuple(bias.shape)}")
+        if bias is not None and bias.shape != (shape := (*self._stack, self.out_features)):
+            raise InvalidProblemError(f"bias: expected shape {shape}, got {tuple(bias.shape)}")
         held = {name: plane for name, plane in planes.items() if plane is not None}
         device = held["weight"].device
         for name, own in self._planes().items():

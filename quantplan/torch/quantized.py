@@ -46,6 +46,7 @@ class AffineLinear(PackedLinear):
         *,
         zero_point: bool = False,
         column_order: bool = False,
+        experts: int | None = None,
         device: Any = None,
         dtype: torch.dtype | None = None,
         **fields: Unpack[AffineWeightFields],
@@ -58,7 +59,7 @@ class AffineLinear(PackedLinear):
         rows, columns = desc.block_shape or (1, desc.group_size or desc.k)
         parts = desc.quantized, desc.kind, *[f"{rows} rows"] * (rows > 1), *(one for one in _OPTIONAL if present[one])
         planes = {name: operands[name] if has else None for name, has in present.items()}
-        super().__init__(Layout(" ".join(parts), desc.n, desc.k, columns), planes, bias, device, dtype)
+        super().__init__(Layout(" ".join(parts), desc.n, desc.k, columns), planes, bias, experts, device, dtype)
         own = {name: getattr(desc, name) for name in AffineWeightFields.__annotations__}
         self._own = {name: str(one) if isinstance(one, str) else one for name, one in own.items() if one is not None}
 
@@ -103,6 +104,10 @@ class AffineLinear(PackedLinear):
     def _format_fields(self) -> Fields:
         return self._own
 
+    @property
+    def _ends_whole(self) -> bool:
+        return not self.out_features % self._own.get("block_shape", (1,))[0]
+
     def _decoded(self, **fields: Any) -> Any:
         return self._values(self.weight, self.scale, self.zero_point, fields["element"], self._own)
 
@@ -137,6 +142,7 @@ class MxLinear(PackedLinear):
         bias: bool = True,
         *,
         format: MxFormat,
+        experts: int | None = None,
         device: Any = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -144,7 +150,7 @@ class MxLinear(PackedLinear):
         operands = MX_GEMM.operands(desc)
         planes = {name: operands.get(name) for name in ("weight", "scale", "global_scale")}
         layout = Layout(desc.format, desc.n, desc.k, Microscaled(desc.format).block_size)
-        super().__init__(layout, planes, bias, device, dtype)
+        super().__init__(layout, planes, bias, experts, device, dtype)
 
     @classmethod
     def from_linear(

@@ -158,6 +158,7 @@ class ScaledLinear(PackedLinear):
         activation_kind: QuantizeKindLike | None = None,
         dynamic: bool = True,
         mode: Mode = "symmetric",
+        experts: int | None = None,
         device: Any = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -181,7 +182,7 @@ class ScaledLinear(PackedLinear):
         }
         block_size = {"per_tensor": desc.n * desc.k, "per_channel": desc.k, "per_block": GROUP**2}[scheme.weight_kind]
         layout = Layout(f"{scheme.quantized} {scheme.weight_kind}", desc.n, desc.k, block_size)
-        super().__init__(layout, planes, bias, device, dtype)
+        super().__init__(layout, planes, bias, experts, device, dtype)
         self._scheme = scheme
 
     @classmethod

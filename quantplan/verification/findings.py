@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from quantplan.core.catalogue import Entry
+from quantplan.core.op import op_of
 from quantplan.core.operands import Operand
 from quantplan.core.plan import Plan, select
 from quantplan.interop.elements import FP8, ElementKind
@@ -17,7 +18,7 @@ from quantplan.ops.scaled_gemm import ScaledGemmDescriptor
 from quantplan.reference import accuracy, codes, evaluate, gguf, scaled_gemm
 from quantplan.reference.accuracy import error_shares
 from quantplan.reference.dispatch import Array
-from quantplan.reference.gemm import plausible_weight, truth
+from quantplan.reference.gemm import of_one_expert, plausible_ids, plausible_weight, truth
 from quantplan.verification import samples
 from quantplan.verification.running import StrayWriteError, outputs_of
 from quantplan.verification.samples import Random
@@ -147,8 +148,8 @@ def _neighbouring_codes(desc: Any, plan: Plan[Any, Any], rng: Random, run: Run) 
 
 def _relative_error(desc: Gemm, plan: Plan[Any, Any], rng: Random, run: Run) -> Finding:
     inputs = gemm_inputs(rng, desc)
-    terms = inputs["activation"].shape[1]
-    picking = np.arange(terms) == rng.integers(0, terms, (desc.m, 1))  # in a sum of one term no error can hide
+    *rows, terms = inputs["activation"].shape
+    picking = np.arange(terms) == rng.integers(0, terms, (*rows, 1))  # in a sum of one term no error can hide
     single = {name: value for name, value in inputs.items() if name != "bias"}
     single["activation"] = samples.cast(picking * rng.uniform(1, 2, picking.shape), desc.element)  # so no underflow
     error = float(np.max([truth(desc, **one).error(run(one)["output"]) for one in (inputs, single)]))
@@ -173,7 +174,13 @@ def _scaled_error(desc: ScaledGemmDescriptor, plan: Plan[Any, Any], rng: Random,
 
 
 def gemm_inputs(rng: Random, desc: Gemm) -> Arrays:
-    outputs, terms = (desc.k, desc.n) if desc.transposed else (desc.n, desc.k)
-    activation = samples.cast(rng.normal(0, 1, (desc.m, terms)), desc.element)
-    planes = plausible_weight(desc, rng)
-    return {"activation": activation, **planes, "bias": samples.cast(rng.normal(0, 10, outputs), desc.element)}
+    operands = op_of(desc).operands(desc)
+    activation = samples.cast(rng.normal(0, 1, operands["activation"].shape), desc.element)
+    if desc.experts:
+        each = [plausible_weight(of_one_expert(desc, 1), rng) for _ in range(desc.experts)]
+        planes = {name: np.stack([one[name] for one in each]) for name in each[0]}
+        planes["expert_ids"] = plausible_ids(desc, rng)
+    else:
+        planes = plausible_weight(desc, rng)
+    bias = samples.cast(rng.normal(0, 10, operands["bias"].shape), desc.element)
+    return {"activation": activation, **planes, "bias": bias}

@@ -125,7 +125,7 @@ def test_products_take_leading_axes(place, batch):
         ),
     ):
         assert y.shape == (*batch, 7)
-        assert truth(desc, x.reshape(-1, 64), bias=bias, **weight).error(to_numpy(y).reshape(-1, 7)) < 3e-3
+        assert truth(desc, activation=x.reshape(-1, 64), bias=bias, **weight).error(to_numpy(y).reshape(-1, 7)) < 3e-3
 
 
 def test_strided_input_and_other_types_of_scales(place):

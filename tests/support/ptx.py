@@ -28,5 +28,5 @@ def checked_ptx(desc, preference, sm):
         assert ".local" not in text
         assert desc.element == "f64" or ".f64" not in text
         texts.append(text)
-    assert re.search(WIDE_ACCESS, texts[0])
+    assert re.search(WIDE_ACCESS, texts[-1 if getattr(desc, "experts", None) else 0])
     return texts

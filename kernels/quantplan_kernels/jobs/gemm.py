@@ -12,6 +12,7 @@ from quantplan_kernels.dsl.primitives import at_most, branch, fold, loop, where
 from quantplan_kernels.formats.numbers import FORMATS, NumberFormat
 from quantplan_kernels.formats.weights.format import SHORTEST_BLOCK, WeightFormat
 from quantplan_kernels.formats.weights.registry import WEIGHT_FORMATS
+from quantplan_kernels.jobs import experts
 from quantplan_kernels.jobs.column_order import reordered
 from quantplan_kernels.jobs.elementwise import Elementwise
 from quantplan_kernels.jobs.tensors import GappedTensor, Tensor
@@ -45,15 +46,15 @@ class Gemm:
 
         A row or token past the last repeats the last.
         """
-        sides = (rows, p.n, p.k), (tokens, p.m, p.k + p.activation_gap)
-        starts = [[at_most(i, count - 1) * pitch for i in indices] for indices, count, pitch in sides]
+        of_rows = [at_most(row, p.n - 1) * p.k for row in rows]
+        of_tokens = [experts.activation_row(p, at_most(token, p.m - 1)) * (p.k + p.activation_gap) for token in tokens]
         end, member = self._vector_end(p, lanes), constant(0, i64) + member
 
         def zeros(count: int) -> Sums:
             return (constant([0] * count, f32),) * (len(rows) * len(tokens))
 
         def add_terms(lanes: int, width: int, column: Lanes, sums: Sums) -> Sums:
-            more: Sums = each(add, sums, self._terms(p, starts[0], starts[1], column, lanes, width))
+            more: Sums = each(add, sums, self._terms(p, of_rows, of_tokens, column, lanes, width))
             return more
 
         def add_stretch(start: Lanes, sums: Sums) -> Sums:
@@ -63,6 +64,19 @@ class Gemm:
 
         _, sums = loop(member * lanes, end, members * lanes, partial(add_terms, lanes, width), zeros(width))
         return loop(end, p.k, _STRETCH * members, add_stretch, tuple(fold(add, vector) for vector in sums))[1]
+
+    def column_dot(self, p: Arguments, column: Lanes, token: Lanes) -> Lanes:
+        """For the transposed GEMM, one sum down the first `terms` rows."""
+        first, zero = experts.activation_row(p, token) * (p.n + p.activation_gap), constant(0, f32)
+
+        def add_term(row: Lanes, total: Lanes) -> Lanes:
+            x = self.format.decode(Tensor("activation", self.format).load(p, first + row))
+            return multiply_add(next(self.weights.fetch(p, row * p.k + column, 1)), x, total)
+
+        def add_stretch(start: Lanes, total: Lanes) -> Lanes:
+            return total + loop(start, at_most(start + _STRETCH, p.terms), 1, add_term, zero)[1]
+
+        return loop(constant(0, i64), p.terms, _STRETCH, add_stretch, zero)[1]
 
     def activations(self, p: Arguments, first: Lanes, column: Lanes, lanes: int) -> Lanes:
         """In f32, what meets some neighbouring columns, of the row that starts at the activation's element `first`."""
@@ -84,7 +98,7 @@ class Gemm:
         """Add the bias and store, if there is such an output. More lanes are the rows after it, which must exist."""
 
         def store() -> None:
-            place = token * (p.n + p.output_gap) + row
+            place = experts.output_row(p, token) * (p.n + p.output_gap) + row
             Tensor("output", self.format).store(p, place, self.format.encode(total + self.bias(p, row, len(total))))
 
         branch((token < p.m) & (row < p.n), store)

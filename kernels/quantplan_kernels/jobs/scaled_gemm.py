@@ -13,6 +13,7 @@ from quantplan_kernels.dsl.lanes import Arguments, DType, Lanes, constant, f32, 
 from quantplan_kernels.dsl.primitives import at_most, branch, extend, fma, loop
 from quantplan_kernels.formats.minifloat import from_f16
 from quantplan_kernels.formats.numbers import FORMATS, NumberFormat
+from quantplan_kernels.jobs import experts
 from quantplan_kernels.jobs.tensors import OptionalTensor, Tensor
 
 GROUP = 128  # terms that share a scale, and rows too in a weight's block
@@ -30,6 +31,10 @@ def e4m3_as_f16(words: Lanes) -> Lanes:
 
 def _less(sums: Lanes, zero_point: Lanes, weight_sums: Lanes) -> Lanes:
     return sums.to(i64) - zero_point.to(i64) * weight_sums.to(i64)
+
+
+def _source(p: Arguments, token: Lanes) -> Lanes:
+    return experts.activation_row(p, at_most(token, p.m - 1))
 
 
 class Tokens(NamedTuple):
@@ -69,7 +74,7 @@ class ScaledGemm:
         return self.quantized == "s8" and not self.grouped
 
     def activation_row(self, p: Arguments, token: Lanes) -> Lanes:
-        address: Lanes = p.activation + at_most(token, p.m - 1) * (p.k + p.activation_gap)
+        address: Lanes = p.activation + _source(p, token) * (p.k + p.activation_gap)
         return address
 
     def weight_row(self, p: Arguments, row: Lanes) -> Lanes:
@@ -81,7 +86,7 @@ class ScaledGemm:
         return memory.misalignment(p.activation | p.weight | p.k | p.activation_gap, size) == 0
 
     def group_scale(self, p: Arguments, token: Lanes, group: Lanes) -> Lanes:
-        return Tensor("activation_scale", FORMATS["f32"]).load(p, at_most(token, p.m - 1) * p.groups + group)
+        return Tensor("activation_scale", FORMATS["f32"]).load(p, _source(p, token) * p.groups + group)
 
     def block_scale(self, p: Arguments, row: Lanes, group: Lanes) -> Lanes:
         return Tensor("weight_scale", FORMATS["f32"]).load(p, (at_most(row, p.n - 1) >> 7) * p.groups + group)
@@ -89,7 +94,7 @@ class ScaledGemm:
     def tokens(self, p: Arguments, token: Lanes) -> Tokens:
         if self.grouped:
             return Tokens(None, None)
-        index = at_most(token, p.m - 1) * p.per_token
+        index = _source(p, token) * p.per_token
         zero_point = OptionalTensor("activation_zero_point", FORMATS["i32"]).load(p, index) if self.exact else None
         return Tokens(OptionalTensor("activation_scale", FORMATS["f32"]).load(p, index), zero_point)
 
@@ -118,7 +123,7 @@ class ScaledGemm:
         return self.format.encode(fma(sums.to(f32) * tokens.scale, channels.scale, channels.bias))
 
     def output_address(self, p: Arguments, token: Lanes, row: Lanes) -> Lanes:
-        return Tensor("output", self.format).address(p, token * (p.n + p.output_gap) + row)
+        return Tensor("output", self.format).address(p, experts.output_row(p, token) * (p.n + p.output_gap) + row)
 
     def store(self, p: Arguments, token: Lanes, row: Lanes, output: Lanes) -> None:
         """One output, if there is such."""

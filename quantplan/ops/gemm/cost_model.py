@@ -83,6 +83,16 @@ def _drawback(variant: str, problem: GemmProblem) -> str | None:
     return _drawbacks(problem._replace(m=problem.bucket)).get(variant) if problem.operations else None
 
 
+def _drawback_for_experts(variant: str, problem: GemmProblem) -> str | None:
+    if variant == "dot":
+        return "it leaves the tensor cores idle"
+    return "it reads an expert again for each of its tokens" if variant == "mma" and problem.m > 1 else None
+
+
 CANDIDATES: tuple[Candidate[GemmProblem], ...] = tuple(
     one._replace(drawback=partial(_drawback, one.variant)) for one in _TABLE
+)
+FOR_EXPERTS: tuple[Candidate[GemmProblem], ...] = tuple(
+    one._replace(drawback=partial(_drawback_for_experts, one.variant))
+    for one in (*fused.CANDIDATES, *persistent.CANDIDATES)
 )

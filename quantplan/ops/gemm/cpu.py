@@ -1,11 +1,13 @@
 """The CPU's GEMMs, all in f32: dot products for a few tokens, outer products for more, and NumPy's BLAS."""
 
-from quantplan.core.binding import WORKSPACE_ALIGNMENT
-from quantplan.core.selection import Candidate, Program
+from quantplan.core.binding import WORKSPACE_ALIGNMENT, aligned
+from quantplan.core.selection import Candidate, Program, SelectContext, choose
+from quantplan.core.sku import PlanPreference
 from quantplan.core.vocabulary import BackendKind
 from quantplan.interop.elements import ElementKind
-from quantplan.ops.gemm.problem import GemmProblem, aligned, not_for_a_library, only_along_rows, wrong_element
+from quantplan.ops.gemm.problem import GemmProblem, not_for_a_library, only_along_rows, token_buckets, wrong_element
 from quantplan.ops.gemm.reordering import in_order
+from quantplan.planning.by_expert import BATCH, by_expert
 from quantplan.planning.granularity import ceil_div
 from quantplan.runtime import blas
 from quantplan.runtime.launch import Launch
@@ -17,6 +19,7 @@ _DOT_ROWS = 4
 _BLOCK_ROWS, _BLOCK_TOKENS = 96, 128  # 48 KiB of sums, and a weight's decoding is then a fifteenth of its cost
 _TOKEN_GRAIN = 32  # the widest pair of registers
 _MOST_TILED_TOKENS = 2**13  # a plan holds two launches for each block of them, and a BLAS comes close by then
+_LEAST_ROOM = 2048  # bytes for each term and output, which hold the narrowest panel
 _PANEL_BYTES, _WIDENED_TOKENS = 2**26, 512
 
 
@@ -95,3 +98,21 @@ CANDIDATES = (
     Candidate("tiled", CPU, "decodes tiles into L1, for outer products", _tiled_objection, _tiled, _tiled_drawback),
     Candidate("blas", CPU, "decodes panels into the workspace, for NumPy's BLAS", _not_for_blas, _blas),
 )
+
+
+def _by_expert(problem: GemmProblem) -> Program:
+    """The dense GEMM may have half of the workspace, unless it cannot work in so little."""
+    assert problem.routing
+    size, batch = problem.element_bytes, min(BATCH, problem._replace(m=problem.bucket).slots)
+    room = max(problem.room // 2, _LEAST_ROOM * (problem.terms + problem.outputs))
+    context = SelectContext(problem.context.device, PlanPreference(max_workspace_bytes=room))
+
+    def dense(count: int) -> Program:
+        return choose(CANDIDATES, problem._replace(m=count, context=context, routing=None), context)
+
+    rows = {"activation": (problem.terms * size, size), "output": (problem.outputs * size, size)}
+    sku = problem.sku("by_expert", CPU)
+    return by_expert(sku, problem.routing, problem.slots, rows, token_buckets(batch), dense, problem.weight_bytes)
+
+
+FOR_EXPERTS = (Candidate("by_expert", CPU, "gathers each expert's rows for a dense GEMM", wrong_element, _by_expert),)

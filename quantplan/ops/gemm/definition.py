@@ -1,22 +1,25 @@
 """The op that multiplies by a weight format. All of it follows from the format."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
 from quantplan.core.op import Backward, Fields, Function, Gradient, Like, Op, Probes, every
 from quantplan.core.operands import Operand, OperandRules
-from quantplan.core.selection import SelectContext
+from quantplan.core.selection import Candidate, SelectContext
 from quantplan.interop.devices import Device
 from quantplan.interop.elements import ElementKind
 from quantplan.ops.gemm import cost_model, cpu
 from quantplan.ops.gemm.descriptor import Gemm
 from quantplan.ops.gemm.problem import GemmProblem, token_buckets
+from quantplan.planning.routing import Routing, bias_gradient, infer_routed, routed_operands
 from quantplan.planning.weights import weight_operands
 from quantplan.runtime.errors import InvalidProblemError
 from quantplan_kernels.formats.weights.format import Plane, WeightFormat
 
 _CANDIDATES = (*cost_model.CANDIDATES, *cpu.CANDIDATES)
+_FOR_EXPERTS = (*cost_model.FOR_EXPERTS, *cpu.FOR_EXPERTS)
 _ROWS, _BIAS = OperandRules(any_rows=True, row_gaps=True), OperandRules("bias")
 
 
@@ -48,7 +51,7 @@ class Packing(NamedTuple):
 def define_gemm(name: str, plan: type[Any], packing: Packing, settings: Sequence[Fields]) -> Op:
     """Each of the `settings`, which are the format's own fields, has kernels of its own."""
 
-    def operands(desc: Any) -> dict[str, Operand]:
+    def dense_operands(desc: Any) -> dict[str, Operand]:
         outputs, terms = (desc.k, desc.n) if desc.transposed else (desc.n, desc.k)
         return {
             "activation": Operand((desc.m, terms), desc.element, "input", False, _ROWS),
@@ -58,10 +61,10 @@ def define_gemm(name: str, plan: type[Any], packing: Packing, settings: Sequence
         }
 
     def make_problem(desc: Any, context: SelectContext) -> GemmProblem:
-        format, m, n, k = packing.format(desc), desc.m, desc.n, desc.k
+        format, m, n, k, routing = packing.format(desc), desc.m, desc.n, desc.k, Routing.of(desc, dense_operands)
         if desc.transposed and not m * n * k:  # no weight is read, so any candidate will do
-            return GemmProblem(format, desc.element, m, k, 0, context)
-        return GemmProblem(format, desc.element, m, n, k, context, desc.transposed)
+            return GemmProblem(format, desc.element, m, k, 0, context, False, routing)
+        return GemmProblem(format, desc.element, m, n, k, context, desc.transposed, routing)
 
     def probes(element: ElementKind, device: Device) -> list[Probes]:
         return [] if element is ElementKind.F64 else [Probes(settings, _probes(element, device.sm_count))]
@@ -78,36 +81,56 @@ def define_gemm(name: str, plan: type[Any], packing: Packing, settings: Sequence
 
     def gradient(backward: Backward) -> Fields:
         dy, found, saved = backward.dy, {}, dict(backward.saved)
-        outputs, terms, transposed = dy.shape[-1], backward.shapes["activation"][-1], backward.fields.get("transposed")
+        shape, transposed, ids = backward.shapes["activation"], backward.fields.get("transposed"), saved["expert_ids"]
+        outputs, terms = dy.shape[-1], shape[-1]
         if "activation" in backward.wanted:
             own = {field: value for field, value in backward.fields.items() if field not in Gemm.model_fields}
             n, k = (terms, outputs) if transposed else (outputs, terms)
             fields, order = {**own, "n": n, "k": k, "transposed": not transposed}, saved.pop("column_order", None)
-            in_order = backward.call(op, {"activation": dy, **saved}, fields)
-            found["activation"] = in_order if order is None else backward.scatter_add(in_order, order)
+            dx = backward.call(op, {"activation": dy, **saved}, fields)
+            if order is not None:
+                dx = backward.scatter_add(dx, order if ids is None else order[ids.clip(0, order.shape[0] - 1)])
+            found["activation"] = dx if ids is None or len(shape) == len(dy.shape) else dx.sum(-2)
         if "bias" in backward.wanted:
-            found["bias"] = backward.sum_rows(dy)
+            found["bias"] = bias_gradient(backward)
         return found
 
-    constants = tuple(one for one in packing.inputs if one not in ("activation", "bias"))
-    differentiated = Gradient(gradient, lambda fields: constants)
-    function = Function(packing.inputs, infer=infer, numbers=packing.numbers, gradient=differentiated, linear=True)
-    op = Op(name, plan, operands, make_problem, lambda desc: _CANDIDATES, probes, function, row_counts=_row_counts)
+    def operands(desc: Any) -> dict[str, Operand]:
+        return routed_operands(desc, dense_operands(desc))
+
+    def candidates(desc: Any) -> Sequence[Candidate[GemmProblem]]:
+        return _CANDIDATES if desc.experts is None else _FOR_EXPERTS
+
+    inputs = *packing.inputs, "expert_ids"
+    constants = tuple(one for one in inputs if one not in ("activation", "bias"))
+    function = Function(
+        inputs,
+        infer=partial(infer_routed, infer, inputs),
+        numbers=packing.numbers,
+        gradient=Gradient(gradient, lambda fields: constants),
+        linear=True,
+        per_row=("expert_ids",),
+        added=("expert_ids",),
+    )
+    op = Op(name, plan, operands, make_problem, candidates, probes, function, row_counts=_row_counts)
     return op
 
 
 def _probes(element: ElementKind, sm_count: int) -> list[Fields]:
     """Small weights, and ones that give each SM a tile of each size."""
     backward = every(m=[60, 125, 250], n=[256], k=[768, 800, 2**14, 2**14 + 32], transposed=[True])
+    routed = every(
+        m=[1, 40, 200] if sm_count else [3], n=[152], k=[768], experts=[5], top_k=[2], transposed=[False, True]
+    )
     if not sm_count:
-        return [*every(m=[1, 3, 5, 60], n=[37], k=[768]), backward[0]]
+        return [*every(m=[1, 3, 5, 60], n=[37], k=[768]), backward[0], *routed]
     few = every(
         m=[1, 5, 13, 21, 33, 60], n=[5, 37, *(each * sm_count - 3 for each in (32, 56, 64, 112, 128, 144, 224))]
     )
     many = every(m=[7, 15, 23, 31, 47, 63, 95, 127, 159, 191, 223, 255], n=[37, 128 * sm_count - 3, 192 * sm_count - 3])
     many += every(m=[255], n=[60 * sm_count])
     narrow = [*few, *many] if element is not ElementKind.F32 else many[:12] + few[:1]
-    return [*({**one, "k": 2048} for one in narrow), *({**one, "k": 2080} for one in many), *backward]
+    return [*({**one, "k": 2048} for one in narrow), *({**one, "k": 2080} for one in many), *backward, *routed]
 
 
 def _row_counts(desc: Any) -> Iterator[int] | None:

@@ -2,11 +2,11 @@
 
 from functools import cache
 
-from quantplan.core.binding import WORKSPACE_ALIGNMENT
+from quantplan.core.binding import WORKSPACE_ALIGNMENT, aligned
 from quantplan.core.selection import Candidate, Program
 from quantplan.core.vocabulary import BackendKind
 from quantplan.interop.elements import TRAITS, ElementKind
-from quantplan.ops.gemm.problem import ROW_GAPS, GemmProblem, aligned, not_for_a_library
+from quantplan.ops.gemm.problem import ROW_GAPS, GemmProblem, not_for_a_library
 from quantplan.ops.gemm.reordering import in_order
 from quantplan.planning import flat
 from quantplan.planning.jobs import words

@@ -5,10 +5,11 @@ from typing import Annotated, Any, Self
 
 from pydantic import model_validator
 
-from quantplan.core.schema import MAX_ELEMENTS, Extent, FloatElement, Model, Since
+from quantplan.core.schema import MAX_ELEMENTS, Extent, FloatElement, Since
+from quantplan.planning.routing import Experts
 
 
-class Gemm(Model):
+class Gemm(Experts):
     element: FloatElement
     """Of the activation, the bias and the output: f16, bf16 or f32."""
     m: Extent
@@ -39,3 +40,5 @@ class GemmArgs:
     """`n` floats."""
     output: Any
     """Gets `m` rows of `n` floats, likewise."""
+    expert_ids: Any = None
+    """With `experts`: `m` rows of `top_k` i32, which are read on the device. One out of range gives a row of zeros."""

@@ -13,21 +13,26 @@ from quantplan.runtime.launch import Constants, divisor
 
 CUDA = BackendKind.CUDA
 DOT_LANES = 8
+_COLUMNS = 64  # for each CTA of the transposed `dot`
 
 
 def _program(
     problem: GemmProblem, sku: KernelSku, schedule: str, options: dict[str, Any], work: int, own: Constants, **how: Any
 ) -> Program:
     launch = problem.launch(schedule, options, work, own, **how)
-    return Program(sku, [launch] if problem.m and problem.n else [], problem.operations)
+    return Program(sku, [launch] if problem.m and problem.outputs else [], problem.operations)
 
 
 def _grid(problem: GemmProblem, rows: int, tokens: int) -> tuple[int, Constants]:
-    return problem.tiles(rows, tokens), {"token_tiles": divisor(ceil_div(problem.m, tokens) or 1)}
+    return problem.tiles(rows, tokens), {"token_tiles": divisor(problem.token_tiles(tokens) or 1)}
 
 
 def _dot(problem: GemmProblem) -> Program:
-    rows, tokens = 4, 1 if problem.m == 1 else 4
+    if problem.transposed:
+        ctas, own = _grid(problem, _COLUMNS, 1)
+        own = {**own, "terms": problem.n}
+        return _program(problem, problem.sku("dot", CUDA), "gemm.column_dot", {"threads": _COLUMNS}, ctas, own)
+    rows, tokens = 4, 1 if problem.m == 1 or problem.routing else 4
     options = {"threads": 128, "lanes": DOT_LANES, "rows": rows, "tokens": tokens}
     sku = problem.sku("dot", CUDA, f"{rows}x{tokens}")
     return _program(problem, sku, "gemm.dot", options, *_grid(problem, rows, tokens))
@@ -64,7 +69,7 @@ CANDIDATES = (
         "dot",
         CUDA,
         "decodes in registers, for f32 sums",
-        lambda problem: wrong_element(problem) or only_along_rows(problem),
+        lambda problem: wrong_element(problem) or (None if problem.routing else only_along_rows(problem)),
         _dot,
     ),
 )

@@ -23,19 +23,18 @@ def choose(problem: GemmProblem) -> MmaConfig:
     Of equals the first wins, but CTAs that copy in one batch do better in halves, which overlap.
     """
     format, m, k, context = problem.format, problem.bucket or 1, problem.k, problem.context
-    tokens = next(size for size in (8, 16, 32, 64) if m <= size or size == 64)
+    in_a_tile, problem = 1 if problem.routing else m, problem._replace(m=m)
+    tokens = next(size for size in (8, 16, 32, 64) if in_a_tile <= size or size == 64)
     scales = format.staged_scales(SPAN, k)
 
     narrowest = MmaConfig(format.name, tokens, *_FOR_FEW_ROWS, scales)
     fits = context.has_sm90 and narrowest.shared_bytes <= context.device.shared_bytes and tokens <= 16
-    if fits and k >= 2 * narrowest.block_k and 2 * ceil_div(problem.n, narrowest.block_n) <= context.device.sm_count:
+    if fits and k >= 2 * narrowest.block_k and 2 * problem.tiles(narrowest.block_n, tokens) <= context.device.sm_count:
         return narrowest
 
     def cost(config: MmaConfig) -> tuple[float, bool]:
-        each = (config.block_n + _TOKEN_IN_ROWS * min(m, config.block_m)) / config.split_k
-        share = _fair_share(
-            problem._replace(m=m).tiles(config.block_n, config.block_m) * config.split_k, context.device
-        )
+        each = (config.block_n + _TOKEN_IN_ROWS * min(in_a_tile, config.block_m)) / config.split_k
+        share = _fair_share(problem.tiles(config.block_n, config.block_m) * config.split_k, context.device)
         return share * each, config.batches == config.split_k == 1
 
     return min(_configs(format.name, tokens, scales, context.has_sm90, context.device.shared_bytes), key=cost)

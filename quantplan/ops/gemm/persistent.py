@@ -10,6 +10,7 @@ from quantplan.ops.gemm import persistent_configs
 from quantplan.ops.gemm.problem import ROW_GAPS, GemmProblem, not_for_tensor_cores
 from quantplan.planning.granularity import ceil_div
 from quantplan.planning.jobs import words
+from quantplan.planning.routing import Table
 from quantplan.runtime.launch import Constants, Launch, TensorMap, divisor
 from quantplan_kernels.compile.recipe import Recipe
 from quantplan_kernels.schedules.cuda.gemm.mma_config import CHUNK, PIECE
@@ -21,6 +22,10 @@ _VARIANTS = {True: "wgmma", False: "persistent_mma"}
 _STAGED_COLUMNS = 16  # by one CTA
 
 
+def _rows(problem: GemmProblem) -> int:
+    return problem.n * (problem.routing.experts if problem.routing else 1)
+
+
 def _objection(hopper: bool, problem: GemmProblem) -> str | None:
     if hopper != problem.on_hopper:
         return "`wgmma` is Hopper's alone" if hopper else "Hopper has `wgmma`"
@@ -28,8 +33,9 @@ def _objection(hopper: bool, problem: GemmProblem) -> str | None:
         return "there is nothing to multiply"
     if problem.transposed and problem.element is ElementKind.F32:
         return "it transposes only 16-bit weights"
-    steps = ceil_div(problem.bucket, 8) * ceil_div(problem.outputs, 128) * ceil_div(problem.terms, 128)
-    too_large = max(steps, problem.bucket, problem.n) > _MOST_STEPS
+    most = problem._replace(m=problem.bucket)
+    steps = most.token_tiles(8) * ceil_div(problem.outputs, 128) * ceil_div(problem.terms, 128)
+    too_large = max(steps, problem.bucket, _rows(problem)) > _MOST_STEPS
     if too_large:
         return f"it counts rows and steps up to {_MOST_STEPS}"
     return not_for_tensor_cores(problem) or (
@@ -39,7 +45,7 @@ def _objection(hopper: bool, problem: GemmProblem) -> str | None:
 
 def _tensor_maps(problem: GemmProblem, config: PersistentConfig) -> tuple[TensorMap, ...]:
     """A plane of scales that is not laid out as a stage has it gets rows of no bytes, which TMA cannot read."""
-    n, k, (codes, *scales) = problem.n, problem.k, problem.format.planes
+    n, k, (codes, *scales) = _rows(problem), problem.k, problem.format.planes
     maps = [
         TensorMap(
             codes.name, n, problem.format.packed_bytes(k), config.block_n, config.row_pitch, config.swizzles_weights
@@ -56,7 +62,7 @@ def _options(config: PersistentConfig) -> dict[str, int]:
     return {"threads": config.threads, "registers": config.registers, **asdict(config)}
 
 
-def _staging(problem: GemmProblem, config: PersistentConfig, start: int) -> Launch:
+def _staging(problem: GemmProblem, config: PersistentConfig, start: int, table: Table | None) -> Launch:
     """It asks for some shared memory only so that the SM keeps its split for the kernel that follows."""
     options = {"transposed": config.transposed, "widened": config.widened, "reorders": problem.reorders}
     chunks, operands = ceil_div(problem.terms, CHUNK), words("activation", "workspace") | ROW_GAPS
@@ -70,16 +76,20 @@ def _staging(problem: GemmProblem, config: PersistentConfig, start: int) -> Laun
     }
     if problem.reorders:
         operands, sizes = operands | words("column_order"), {**sizes, "k": problem.k}
-    ctas = chunks * ceil_div(problem.m * (1 + config.widened), _STAGED_COLUMNS)
-    return Launch(recipe, ctas, operands, sizes, shared_bytes=PIECE, pdl=config.hopper)
+    columns = table.tiles * config.block_m if table else problem.m * (1 + config.widened)
+    launch = Launch(
+        recipe, chunks * ceil_div(columns, _STAGED_COLUMNS), operands, sizes, shared_bytes=PIECE, pdl=config.hopper
+    )
+    return table.routing.told(launch, table) if table else launch
 
 
 def _build(problem: GemmProblem) -> Program:
     choice = persistent_configs.choose(problem)
     assert choice
-    config, work = choice.config, choice.work(problem)
+    config, work, table = choice.config, choice.work(problem), choice.table(problem)
     partials_start, staged_start, tile_bytes, scratch = choice.workspace(problem)
     maps = _tensor_maps(problem, config) if config.hopper else ()
+    each = problem.slots / table.routing.experts if table else problem.m  # the tokens that meet a weight
     own: Constants = {
         "terms": problem.terms,
         "staged_start": staged_start,
@@ -94,10 +104,12 @@ def _build(problem: GemmProblem) -> Program:
         "tile_bytes": tile_bytes,
         "row_bytes": problem.format.packed_bytes(problem.k),
         "mapped": int(all(one.row_bytes and one.row_bytes % PIECE == 0 for one in maps)),
-        "read_once": int(problem.m <= config.tokens and not problem.transposed),
+        "read_once": int(each <= config.tokens and not problem.transposed),
     }
     how = {"shared_bytes": config.shared_bytes, "cluster": config.cluster, "pdl": config.hopper, "tensor_maps": maps}
-    multiply = problem.launch("gemm.persistent.kernel", _options(config), work.workers * config.cluster, own, **how)
+    multiply = problem.launch(
+        "gemm.persistent.kernel", _options(config), work.workers * config.cluster, own, table, **how
+    )
     name = (
         f"{config.block_n}x{config.block_m}",
         "round_once" * (config.round_once and not config.widened),
@@ -112,7 +124,10 @@ def _build(problem: GemmProblem) -> Program:
         weight_roundings=roundings,
         arch=ArchSku.SM90A if config.hopper else ArchSku.SM80,
     )
-    launches = [_staging(problem, config, staged_start), multiply]
+    launches = [_staging(problem, config, staged_start, table), multiply]
+    if table:
+        rounds = table.rounds(problem.slots, problem.outputs, problem.element_bytes, problem.context)
+        launches = [launch for grouping in rounds for launch in (grouping, *launches)]
     return Program(sku, launches, problem.operations, scratch, can_do_without=problem.can_do_without)
 
 

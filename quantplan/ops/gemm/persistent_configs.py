@@ -5,13 +5,16 @@ from functools import cache, lru_cache
 from math import hypot
 from typing import NamedTuple
 
+from quantplan.core.binding import aligned
 from quantplan.interop.elements import ElementKind
 from quantplan.ops.gemm.problem import GemmProblem
 from quantplan.planning.granularity import ceil_div
+from quantplan.planning.routing import Table
 from quantplan_kernels.schedules.cuda.gemm.mma_config import CHUNK, PIECE, SPAN
 from quantplan_kernels.schedules.cuda.gemm.persistent.config import FLAG_BYTES, PersistentConfig
 
 _FEW, _MANY, _WIDENED = (8, 16, 24, 32, 48, 64, 96, 128), (64, 128, 160, 192, 224, 256), (16, 32, 64)  # `block_m`
+_FOR_EXPERTS = 16, 32, 48, 64, 96, 128, 144, 160, 192, 224, 256
 _SPLITS = 2, 3, 4, 6, 8  # workers for each tile, where there are too few tiles for all
 
 
@@ -30,11 +33,27 @@ class Choice(NamedTuple):
     config: PersistentConfig
     sharers: int  # the most workers that share tiles; with 0, every tile goes whole
 
+    def table(self, problem: GemmProblem) -> Table | None:
+        """With experts: for as many slots at a time as the workspace can stage."""
+        if not (routing := problem.routing):
+            return None
+
+        def size(slots: int) -> int:
+            table = Table(routing, slots, self.config.tokens)
+            return aligned(table.nbytes) + table.tiles * self._tile_bytes(problem)
+
+        slots = routing.round(problem.bucket * routing.top_k, size, problem.room)
+        return Table(routing, slots, self.config.tokens)
+
+    def _tile_bytes(self, problem: GemmProblem) -> int:
+        return 2 * self.config.block_m * CHUNK * ceil_div(problem.terms, CHUNK)
+
     def work(self, problem: GemmProblem) -> Work:
         """Where there are enough tiles, over a wave of them is shared, so that no tile has more than two workers."""
         config, workers = self.config, self.sharers or problem.context.device.sm_count // self.config.cluster
         across = ceil_div(problem.outputs, config.block_n * config.cluster)
-        tiles, steps = across * ceil_div(problem.m, config.tokens), ceil_div(problem.terms, config.block_k)
+        down = table.tiles if (table := self.table(problem)) else ceil_div(problem.m, config.tokens)
+        tiles, steps = across * down, ceil_div(problem.terms, config.block_k)
         if not self.sharers or tiles % workers == 0:
             return Work(across, tiles, steps, min(tiles, workers))
         shared = tiles % workers + workers * (tiles > workers)
@@ -42,15 +61,16 @@ class Choice(NamedTuple):
         return Work(across, tiles, steps, workers if tiles > shared else ceil_div(shared * steps, share), shared, share)
 
     def workspace(self, problem: GemmProblem) -> tuple[int, int, int, int]:
-        """Flags come first. Where partial sums start, where staged activations do, a tile of those, and the end."""
-        config, ctas = self.config, self.sharers * self.config.cluster
-        staged, tile = (
-            ctas * (FLAG_BYTES + config.partial_bytes),
-            2 * config.block_m * CHUNK * ceil_div(problem.terms, CHUNK),
-        )
+        """After flags or a table: where partial sums start, where staged activations do, a tile of those, the end."""
+        config, ctas, tile = self.config, self.sharers * self.config.cluster, self._tile_bytes(problem)
+        if table := self.table(problem):
+            return 0, aligned(table.nbytes), tile, aligned(table.nbytes) + table.tiles * tile
+        staged = ctas * (FLAG_BYTES + config.partial_bytes)
         return ctas * FLAG_BYTES, staged, tile, staged + ceil_div(problem.bucket, config.tokens) * tile
 
     def microseconds(self, problem: GemmProblem) -> float:
+        if table := self.table(problem):
+            return self._microseconds_for_experts(problem, table)
         config, (across, tiles, steps, workers, shared, share) = self.config, self.work(problem)
         busiest = share * bool(shared) + ceil_div(tiles - shared, workers) * steps
         imbalance = busiest * (problem.context.device.sm_count // config.cluster) / (tiles * steps)
@@ -63,6 +83,14 @@ class Choice(NamedTuple):
             # Workers that are out of step with each other need all of their activations in L2 at once.
             time += max(0, ceil_div(shared, across) * config.tokens * token_bytes - 15e6) / 1e6
         return time
+
+    def _microseconds_for_experts(self, problem: GemmProblem, table: Table) -> float:
+        """Only for comparing tiles. Each round leaves every expert a last tile that is not full."""
+        config, work = self.config, self.work(problem)
+        tiles = table.routing.likely_tiles(table.slots, config.tokens) * work.output_tiles
+        each = work.steps * _step_microseconds(config) + 0.3 + 0.5 * config.block_m * config.block_n / 2**14
+        waves = max(1, tiles / (problem.context.device.sm_count // config.cluster) + 0.5)
+        return ceil_div(problem.slots, table.slots) * (6 + waves * each)
 
 
 def _step_microseconds(config: PersistentConfig) -> float:
@@ -105,10 +133,11 @@ def config_for(problem: GemmProblem, block_m: int, warpgroups: int) -> Persisten
 def _configs(problem: GemmProblem) -> Iterator[PersistentConfig]:
     """The smallest tile that holds the tokens, and for a small weight some that make more tiles."""
     hopper, widened, once = problem.on_hopper, problem.element is ElementKind.F32, problem.most_roundings < 4
-    sizes = _WIDENED if widened else (64, 128, 256) if problem.transposed else _MANY if once else _FEW
+    many = _FOR_EXPERTS if problem.routing else _MANY
+    sizes = _WIDENED if widened else (64, 128, 256) if problem.transposed else many if once else _FEW
     usable = [size for size in sizes if hopper or (size <= 128 and size % 16 == 0)]
     for size in usable:
-        if size in (32, 64, 128) or size >= min(problem.m * (1 + widened), 160, usable[-1]):
+        if problem.routing or size in (32, 64, 128) or size >= min(problem.m * (1 + widened), 160, usable[-1]):
             groups = (2, 3) if hopper and not once else (2,)
             yield from (one for count in groups if _fits(one := config_for(problem, size, count)))
         if size >= problem.m * (1 + widened):
@@ -117,6 +146,9 @@ def _configs(problem: GemmProblem) -> Iterator[PersistentConfig]:
 
 def _choices(problem: GemmProblem) -> Iterator[Choice]:
     for config in _configs(problem):
+        if problem.routing:
+            yield Choice(config, 0)
+            continue
         tiles, workers = Choice(config, 0).work(problem).tiles, problem.context.device.sm_count // config.cluster
         sharers = 0, *(tiles * split for split in _SPLITS if tiles * split < workers), workers
         yield from (Choice(config, count) for count in sharers)

@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
-from quantplan.core.binding import WORKSPACE_ALIGNMENT
+from quantplan.core.binding import WORKSPACE_ALIGNMENT, aligned
 from quantplan.core.selection import SelectContext
 from quantplan.core.sku import KernelSku, PrecisionGuarantee, name_kernel
 from quantplan.core.vocabulary import ArchSku, BackendKind, MathPrecision, OpCategory
 from quantplan.interop.elements import TRAITS, ElementKind
 from quantplan.planning.granularity import ceil_div
 from quantplan.planning.jobs import words
+from quantplan.planning.routing import Routing, Table
 from quantplan.planning.weights import decode, decode_columns, format_arguments, job_options, plane_words
 from quantplan.runtime.launch import Call, Constants, Launch, Panel, Step
 from quantplan_kernels.compile.recipe import Recipe
@@ -29,11 +30,6 @@ _NARROWEST_PANEL = 32  # panels of a multiple of this start on a whole vector of
 _MOST_PANELS = 4096
 _LARGEST_EXTENT = 2**31 - 1
 _LONGEST_ROW = 2**22  # so that a CTA's rows are within 2^31 bytes
-
-
-def aligned(size: int) -> int:
-    """Rounded up, so that what follows it in a workspace is as aligned as the start."""
-    return ceil_div(size, WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
 
 
 def token_bucket(m: int) -> int:
@@ -61,6 +57,12 @@ class GemmProblem(NamedTuple):
     k: int
     context: SelectContext
     transposed: bool = False
+    routing: Routing | None = None
+
+    @property
+    def slots(self) -> int:
+        """The rows of the output."""
+        return self.m * (self.routing.top_k if self.routing else 1)
 
     @property
     def outputs(self) -> int:
@@ -104,7 +106,7 @@ class GemmProblem(NamedTuple):
         """Whether a program written for 0.1 may give it no workspace."""
         few, preference = self.bucket <= (128 if self.context.device.sm else 32), self.context.preference
         confined = preference.max_workspace_bytes is not None or preference.prefer_backend is BackendKind.CUDA
-        return not self.transposed and (few or confined)
+        return not (self.transposed or self.routing) and (few or confined)
 
     @property
     def room(self) -> int:
@@ -135,18 +137,25 @@ class GemmProblem(NamedTuple):
 
     @property
     def operations(self) -> int:
-        return 2 * self.m * self.n * self.k
+        return 2 * self.slots * self.n * self.k
+
+    def token_tiles(self, tokens: int) -> int:
+        """With experts, for a kernel that takes the slots one by one."""
+        return self.slots if self.routing else ceil_div(self.m, tokens)
 
     def tiles(self, rows: int, tokens: int) -> int:
-        return ceil_div(self.n, rows) * ceil_div(self.m, tokens)
+        return ceil_div(self.outputs, rows) * self.token_tiles(tokens)
 
-    def launch(self, schedule: str, options: dict[str, Any], work: int, own: Constants, **how: Any) -> Launch:
+    def launch(
+        self, schedule: str, options: dict[str, Any], work: int, own: Constants, table: Table | None = None, **how: Any
+    ) -> Launch:
         """Of the GEMM's job on a schedule, which has constants of its `own`."""
         recipe = Recipe.of("gemm.multiply", job_options(self.format, self.element), schedule, options)
         operands = words("activation", "bias", "output", "workspace") | plane_words(self.format) | ROW_GAPS
         operands |= words("column_order") if self.format.reorders else {}
         constants = {"m": self.m, "n": self.n, "k": self.k, **format_arguments(self.format), **own}
-        return Launch(recipe, work, operands, constants, **how)
+        launch = Launch(recipe, work, operands, constants, **how)
+        return self.routing.told(launch, table) if self.routing else launch
 
     def panels(self, width: int, element: ElementKind, multiply: Callable[[Panel], Call]) -> list[Step]:
         """For each `width` outputs, decoding their weights into the workspace, and a library's GEMM on those."""
@@ -175,7 +184,7 @@ class GemmProblem(NamedTuple):
     ) -> KernelSku:
         """`weight_roundings` bounds a weight's error, in roundings to `element`, on its way into the tensor cores."""
         family, format, arch = self.format.family, self.format.name, self.context.arch(arch)
-        details = *details, "transposed" * self.transposed
+        details = *details, "transposed" * self.transposed, "experts" * bool(self.routing)
         return _sku(family, format, self.element, arch, backend, variant, details, weight_roundings)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 from typing import Any, Self
 
@@ -22,9 +23,11 @@ from quantplan.ops.scaled_gemm import dot, tensor_cores
 from quantplan.ops.scaled_gemm.problem import GROUP, NUMBERS, ScaledProblem
 from quantplan.planning.granularity import ceil_div
 from quantplan.planning.quantization import SCALE, ZERO_POINT
+from quantplan.planning.routing import Experts, Routing, bias_gradient, infer_routed, routed_operands
 from quantplan.runtime.errors import InvalidProblemError
 
-_CANDIDATES = (*tensor_cores.CANDIDATES, *dot.CANDIDATES)
+_ON_A_GPU = (*tensor_cores.CANDIDATES, dot.ON_A_GPU)
+_INPUTS = "activation", "weight", "activation_scale", "weight_scale", "bias", "activation_zero_point", "expert_ids"
 _CODES = ElementKind.S8, ElementKind.FP8E4M3
 _ROWS = OperandRules(any_rows=True, row_gaps=True)
 _ONE_SCALE = Operand(
@@ -32,7 +35,7 @@ _ONE_SCALE = Operand(
 )
 
 
-class ScaledGemmDescriptor(Descriptor["ScaledGemmPlan"]):
+class ScaledGemmDescriptor(Experts, Descriptor["ScaledGemmPlan"]):
     """`output[m, n] = activation[m, k] @ weight[n, k].T + bias`, where both matrices are codes with scales."""
 
     element: FloatElement
@@ -90,6 +93,8 @@ class ScaledGemmArgs:
     """`n` floats."""
     output: Any
     """Gets `m` rows of `n` floats, under any leading axes, and any one distance apart."""
+    expert_ids: Any = None
+    """With `experts`: `m` rows of `top_k` i32, which are read on the device. One out of range gives a row of zeros."""
 
 
 class ScaledGemmPlan(Plan[ScaledGemmDescriptor, ScaledGemmArgs]):
@@ -120,7 +125,7 @@ def _blocks(n: int, k: int) -> tuple[int, int]:
     return ceil_div(n, GROUP), ceil_div(k, GROUP)
 
 
-def _operands(desc: ScaledGemmDescriptor) -> dict[str, Operand]:
+def _dense_operands(desc: ScaledGemmDescriptor) -> dict[str, Operand]:
     return {
         "activation": Operand((desc.m, desc.k), desc.quantized, "input", False, _ROWS),
         **_activation_scales(desc),
@@ -134,7 +139,8 @@ def _operands(desc: ScaledGemmDescriptor) -> dict[str, Operand]:
 def _make_problem(desc: ScaledGemmDescriptor, context: SelectContext) -> ScaledProblem:
     per_token, per_channel = desc.activation_kind == "per_token", desc.weight_kind == "per_channel"
     grouped = desc.weight_kind == "per_block"
-    return ScaledProblem(desc.quantized, desc.element, desc.m, desc.n, desc.k, per_token, per_channel, grouped, context)
+    sizes, routing = (desc.m, desc.n, desc.k), Routing.of(desc, _dense_operands)
+    return ScaledProblem(desc.quantized, desc.element, *sizes, per_token, per_channel, grouped, context, routing)
 
 
 def _probes(element: ElementKind, device: Device) -> list[Probes]:
@@ -144,7 +150,8 @@ def _probes(element: ElementKind, device: Device) -> list[Probes]:
     ]
     few, wide = every(m=[1, 7], n=[150], k=[400]), [each * device.sm_count - 8 for each in (32, 64, 128, 256)]
     many = [*every(m=[13, 30, 60, 125, 250], n=[152, *wide], k=[1040]), *every(m=[250], n=[wide[1] // 2], k=[1040])]
-    return [Probes(settings, [*few, *many] if device.sm_count else few)]
+    routed = every(m=[1, 9, 150] if device.sm_count else [3], n=[150], k=[400], experts=[3], top_k=[2])
+    return [Probes(settings, [*few, *many, *routed] if device.sm_count else [*few, *routed])]
 
 
 def _row_counts(desc: ScaledGemmDescriptor) -> Iterator[int] | None:
@@ -204,23 +211,24 @@ def _infer(given: Fields, activation: Like | None, weight: Like | None, *others:
 
 def _gradient(backward: Backward) -> Fields:
     """Codes and scales are constants."""
-    return {"bias": backward.sum_rows(backward.dy)} if "bias" in backward.wanted else {}
+    return {"bias": bias_gradient(backward)} if "bias" in backward.wanted else {}
 
 
 SCALED_GEMM = Op(
     "scaled_gemm",
     ScaledGemmPlan,
-    _operands,
+    lambda desc: routed_operands(desc, _dense_operands(desc)),
     _make_problem,
-    lambda desc: _CANDIDATES,
+    lambda desc: (*_ON_A_GPU, dot.ON_THE_CPU if desc.experts is None else dot.BY_EXPERT),
     _probes,
     Function(
-        ("activation", "weight", "activation_scale", "weight_scale", "bias", "activation_zero_point"),
-        infer=_infer,
+        _INPUTS,
+        infer=partial(infer_routed, _infer, _INPUTS),
         numbers=NUMBERS,
-        gradient=Gradient(_gradient),
+        gradient=Gradient(_gradient, lambda fields: ("weight", "expert_ids")),
         linear=True,
         per_row=("activation_scale",),
+        added=("expert_ids",),
     ),
     row_counts=_row_counts,
 )

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 from quantplan.core.selection import Program, SelectContext
 from quantplan.core.sku import KernelSku, PrecisionGuarantee, name_kernel
 from quantplan.core.vocabulary import ArchSku, BackendKind, MathPrecision, OpCategory
-from quantplan.interop.elements import ElementKind
+from quantplan.interop.elements import TRAITS, ElementKind
 from quantplan.ops.gemm.problem import ROW_GAPS, token_bucket
 from quantplan.planning.granularity import ceil_div
 from quantplan.planning.jobs import words
-from quantplan.runtime.launch import Constants, Launch, Step
+from quantplan.planning.routing import Routing, Table
+from quantplan.runtime.launch import Constants, Launch
 from quantplan_kernels.compile.recipe import Recipe
 
 GROUP = 128
@@ -40,6 +41,16 @@ class ScaledProblem(NamedTuple):
     per_channel: bool
     grouped: bool
     context: SelectContext
+    routing: Routing | None = None
+
+    @property
+    def slots(self) -> int:
+        """The rows of the output."""
+        return self.m * (self.routing.top_k if self.routing else 1)
+
+    @property
+    def element_bytes(self) -> int:
+        return TRAITS[self.element].dtype.itemsize
 
     @property
     def bucket(self) -> int:
@@ -59,17 +70,27 @@ class ScaledProblem(NamedTuple):
     def on_hopper(self) -> bool:
         return self.context.has_sm90 and self.context.device.sm == 90
 
-    def launch(self, schedule: str, options: dict[str, Any], work: int, own: Constants, **how: Any) -> Launch:
+    def launch(
+        self, schedule: str, options: dict[str, Any], work: int, own: Constants, table: Table | None = None, **how: Any
+    ) -> Launch:
         """Of the job on a schedule, which has constants of its `own`."""
         job = {"quantized": self.quantized.value, "element": self.element.value, "scales": "grouped" * self.grouped}
         sizes = {"m": self.m, "n": self.n, "k": self.k, "groups": ceil_div(self.k, GROUP)}
         constants = {**sizes, "per_token": int(self.per_token), "per_channel": int(self.per_channel), **own}
-        return Launch(Recipe.of("scaled_gemm.multiply", job, schedule, options), work, _OPERANDS, constants, **how)
+        launch = Launch(Recipe.of("scaled_gemm.multiply", job, schedule, options), work, _OPERANDS, constants, **how)
+        return self.routing.told(launch, table) if self.routing else launch
 
-    def program(self, sku: KernelSku, step: Step, scratch_bytes: int = 0) -> Program:
-        return Program(sku, [step] if self.m and self.n else [], 2 * self.m * self.n * self.k, scratch_bytes)
+    def table(self, tokens: int) -> Table | None:
+        """Where slots are grouped by expert."""
+        return Table(self.routing, self.bucket * self.routing.top_k, tokens) if self.routing else None
+
+    def program(self, sku: KernelSku, launch: Launch, table: Table | None = None) -> Program:
+        grouping = table.rounds(self.slots, self.n, self.element_bytes, self.context) if table else ()
+        launches = [*grouping, launch] if self.m and self.n else []
+        return Program(sku, launches, 2 * self.slots * self.n * self.k, table.nbytes if table else 0)
 
     def sku(self, variant: str, sums: Sums, *details: str, arch: ArchSku = ArchSku.SM80) -> KernelSku:
+        details = *details, "experts" * bool(self.routing)
         return _sku(self.quantized, self.element, self.grouped, self.context.arch(arch), variant, sums, details)
 
 

@@ -38,7 +38,9 @@ def _objection(problem: ScaledProblem) -> str | None:
         return wrong_element(problem) or "there is nothing to multiply"
     if problem.exact and problem.k > _LONGEST_EXACT_ROW:
         return f"a sum of more than {_LONGEST_EXACT_ROW} terms could overflow i32"
-    tiles = ceil_div(problem.bucket, 8) * ceil_div(problem.n, 16)
+    tiles = (problem.bucket * problem.routing.top_k if problem.routing else ceil_div(problem.bucket, 8)) * ceil_div(
+        problem.n, 16
+    )
     too_large = max(problem.bucket, problem.n, problem.k, tiles) > _LARGEST_EXTENT
     return wrong_element(problem) or (f"it counts rows and tiles up to {_LARGEST_EXTENT}" if too_large else None)
 
@@ -47,29 +49,52 @@ def _arch(problem: ScaledProblem) -> ArchSku:
     return ArchSku.SM90 if problem.context.has_sm90 else ArchSku.SM89 if problem.is_fp8 else ArchSku.SM80
 
 
+def _tokens(problem: ScaledProblem) -> int:
+    """That meet one weight. With experts, twice their mean, which leaves few with more."""
+    routing = problem.routing
+    return (
+        min(problem.bucket, ceil_div(2 * problem.bucket * routing.top_k, routing.experts))
+        if routing
+        else problem.bucket
+    )
+
+
 def _few_tokens(problem: ScaledProblem) -> Program:
     """A CTA reads the activations again, so it takes at least as many rows as tokens. Few CTAs get more warps."""
-    block_m = min(FEW_TOKENS, max(8, 1 << (problem.bucket - 1).bit_length()))
-    config, token_tiles = FewTokensConfig(block_m, 16 if block_m == 8 else 32), ceil_div(problem.m, block_m)
+    block_m = min(FEW_TOKENS, max(8, 1 << (_tokens(problem) - 1).bit_length()))
+    config, table = (
+        FewTokensConfig(block_m, 16 if block_m == 8 else 32),
+        problem.table(block_m) if problem.m > 1 else None,
+    )
+    token_tiles = table.tiles if table else problem.slots if problem.routing else ceil_div(problem.m, block_m)
     row_tiles = ceil_div(problem.n, config.block_n)
-    warps = _MOST_WARPS if row_tiles < 2 * problem.context.device.sm_count else _MOST_WARPS // 2
+    warps = (
+        _MOST_WARPS
+        if row_tiles * (token_tiles if problem.routing else 1) < 2 * problem.context.device.sm_count
+        else _MOST_WARPS // 2
+    )
     launch = problem.launch(
         "scaled_gemm.few_tokens",
         {"threads": 32 * _MOST_WARPS, **config._asdict()},
         row_tiles * token_tiles,
         {"token_tiles": divisor(token_tiles), "warps": warps},
+        table,
         threads=32 * warps,
         shared_bytes=warps * config.warp_bytes,
         pdl=problem.context.has_sm90,
     )
     name = f"{config.block_n}x{config.block_m}"
-    return problem.program(problem.sku("mma", Sums.F16_TENSOR_CORES, name, arch=_arch(problem)), launch)
+    sku = problem.sku("mma", Sums.F16_TENSOR_CORES, name, "sorted" * bool(table), arch=_arch(problem))
+    return problem.program(sku, launch, table)
 
 
 def _cycles(problem: ScaledProblem, config: TiledConfig) -> float:
     """An estimate, from the waves of tiles and from what holds up a step: the tensor cores, shared memory or L2."""
     _, _, block_m, block_n, cluster = config
-    tiles = ceil_div(problem.bucket, block_m * cluster) * ceil_div(problem.n, block_n)
+    down = ceil_div(problem.bucket, block_m * cluster)
+    if routing := problem.routing:
+        down = round(routing.likely_tiles(problem.bucket * routing.top_k, block_m))
+    tiles = down * ceil_div(problem.n, block_n)
     multiplying = block_m * block_n * GROUP / (4096 if config.hopper else 2048)
     reading = config.consumers // 32 * sum(config.warp_shape) if not config.hopper else block_m // 64 * (64 + block_n)
     loading = (block_m + block_n / cluster) * GROUP / _L2_BYTES
@@ -79,15 +104,18 @@ def _cycles(problem: ScaledProblem, config: TiledConfig) -> float:
 
 def _tiled(problem: ScaledProblem) -> Program:
     device, hopper = problem.context.device, problem.on_hopper
-    configs = (TiledConfig(hopper, device.shared_bytes, *tile) for tile in _TILES[hopper])
+    tiles = (tile for tile in _TILES[hopper] if tile[2] == 1 or not problem.routing)
+    configs = (TiledConfig(hopper, device.shared_bytes, *tile) for tile in tiles)
     config = min(configs, key=partial(_cycles, problem))
     _, _, block_m, block_n, cluster = config
-    down, across = ceil_div(problem.m, block_m * cluster), ceil_div(problem.n, block_n)
+    table, across = problem.table(block_m), ceil_div(problem.n, block_n)
+    down = table.tiles if table else ceil_div(problem.m, block_m * cluster)
     height = _BAND_TOKENS // (block_m * cluster)
     last_band, workers = (down - 1) // height, min(down * across, max(1, device.sm_count // cluster))
     own: Constants = {
         "tiles": down * across,
         "workers": workers,
+        "row_tiles": divisor(across),
         "band_tiles": divisor(min(height, down) * across),
         "height": divisor(height),
         "last_band": last_band,
@@ -102,15 +130,16 @@ def _tiled(problem: ScaledProblem) -> Program:
         {"threads": config.threads, "registers": _REGISTERS, **config._asdict()},
         workers * cluster,
         own,
+        table,
         shared_bytes=config.shared_bytes,
         cluster=cluster,
         pdl=problem.context.has_sm90,
-        tensor_maps=maps if hopper else (),
+        tensor_maps=maps if hopper and not table else (),
     )
     arch = problem.context.arch(ArchSku.SM90A if hopper else _arch(problem))
     sums = Sums.F16_TENSOR_CORES if arch is ArchSku.SM80 else Sums.FP8_TENSOR_CORES
     sku = problem.sku(_VARIANTS[hopper], sums, f"{block_n}x{block_m}", "paired" * (cluster > 1), arch=arch)
-    return problem.program(sku, launch)
+    return problem.program(sku, launch, table)
 
 
 def _not_for_tiles(hopper: bool, problem: ScaledProblem) -> str | None:
@@ -120,11 +149,15 @@ def _not_for_tiles(hopper: bool, problem: ScaledProblem) -> str | None:
 
 
 def _too_many(problem: ScaledProblem) -> str | None:
-    return f"it reads the weights again for each {FEW_TOKENS} tokens" if problem.m > FEW_TOKENS else None
+    return f"it reads the weights again for each {FEW_TOKENS} tokens" if _tokens(problem) > FEW_TOKENS else None
 
 
 def too_few(problem: ScaledProblem) -> str | None:
-    return f"up to {FEW_TOKENS} tokens its tiles are too few to read at full speed" if problem.m <= FEW_TOKENS else None
+    return (
+        f"up to {FEW_TOKENS} tokens its tiles are too few to read at full speed"
+        if _tokens(problem) <= FEW_TOKENS
+        else None
+    )
 
 
 CANDIDATES = (

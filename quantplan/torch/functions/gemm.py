@@ -15,17 +15,28 @@ def nf4_gemm(
     weight: Tensor,
     absmax: Tensor,
     bias: Tensor | None = None,
+    *,
+    expert_ids: Tensor | None = None,
     **fields: Unpack[Nf4GemmFields],
 ) -> Any:
     """`activation` and `bias` get gradients. Under autocast it runs in the lower precision, as `linear` does."""
     warn_if_trained("absmax", absmax)
     operands = {"activation": activation, "weight": weight, "absmax": absmax, "bias": bias}
-    return call(gemm.NF4_GEMM, operands, fields)
+    return call(gemm.NF4_GEMM, {**operands, "expert_ids": expert_ids}, fields)
 
 
-def gguf_gemm(activation: Tensor, weight: Tensor, bias: Tensor | None = None, **fields: Unpack[GgufGemmFields]) -> Any:
+def gguf_gemm(
+    activation: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    expert_ids: Tensor | None = None,
+    **fields: Unpack[GgufGemmFields],
+) -> Any:
     """Like `nf4_gemm`, on GGUF blocks."""
-    return call(gemm.GGUF_GEMM, {"activation": activation, "weight": weight, "bias": bias}, fields)
+    return call(
+        gemm.GGUF_GEMM, {"activation": activation, "weight": weight, "bias": bias, "expert_ids": expert_ids}, fields
+    )
 
 
 def affine_gemm(
@@ -36,12 +47,13 @@ def affine_gemm(
     bias: Tensor | None = None,
     *,
     column_order: Tensor | None = None,
+    expert_ids: Tensor | None = None,
     **fields: Unpack[AffineGemmFields],
 ) -> Any:
     """Like `nf4_gemm`, on what `quantize` gave."""
     warn_if_trained("scale", scale)
     operands = {"activation": activation, "weight": weight, "scale": scale, "zero_point": zero_point, "bias": bias}
-    return call(AFFINE_GEMM, {**operands, "column_order": column_order}, fields)
+    return call(AFFINE_GEMM, {**operands, "column_order": column_order, "expert_ids": expert_ids}, fields)
 
 
 def mx_gemm(
@@ -50,9 +62,11 @@ def mx_gemm(
     scale: Tensor,
     global_scale: Any = None,
     bias: Tensor | None = None,
+    *,
+    expert_ids: Tensor | None = None,
     **fields: Unpack[MxGemmFields],
 ) -> Any:
     """Like `nf4_gemm`, on what `mx_quantize` gave."""
     warn_if_trained("global_scale", global_scale)
     operands = {"activation": activation, "weight": weight, "scale": scale, "global_scale": global_scale, "bias": bias}
-    return call(MX_GEMM, operands, fields)
+    return call(MX_GEMM, {**operands, "expert_ids": expert_ids}, fields)

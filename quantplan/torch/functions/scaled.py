@@ -17,6 +17,7 @@ def scaled_gemm(
     bias: Tensor | None = None,
     *,
     activation_zero_point: Any = None,
+    expert_ids: Tensor | None = None,
     **fields: Unpack[ScaledGemmFields],
 ) -> Any:
     """Only `bias` gets a gradient. `ScaledLinear` passes one to the floats that the codes came from."""
@@ -29,5 +30,6 @@ def scaled_gemm(
         "weight_scale": weight_scale,
         "bias": bias,
         "activation_zero_point": activation_zero_point,
+        "expert_ids": expert_ids,
     }
     return call(SCALED_GEMM, operands, fields)

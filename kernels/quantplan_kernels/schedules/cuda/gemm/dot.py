@@ -10,6 +10,7 @@ from quantplan_kernels.dsl.cuda.shared import SharedArray
 from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, f32, i64, join, u32
 from quantplan_kernels.dsl.primitives import branch, where
 from quantplan_kernels.dsl.tracing import traced
+from quantplan_kernels.jobs import experts
 from quantplan_kernels.jobs.gemm import Gemm
 from quantplan_kernels.math.division import divide
 from quantplan_kernels.schedules.cuda.team import WARP, barrier, exchange
@@ -34,7 +35,8 @@ def schedule(job: Gemm, threads: int, lanes: int, rows: int, tokens: int) -> Cal
     def multiply(p: Arguments, cta: Lanes, thread: Lanes) -> None:
         thread = thread.to(i64)
         down, across = (n.to(i64) for n in divide(cta.to(u32), p.token_tiles))
-        tile = [down * rows + row for row in range(rows)], [across * tokens + token for token in range(tokens)]
+        first, p = experts.first_token(p, across, tokens), experts.of_tile(p, across)
+        tile = [down * rows + row for row in range(rows)], [first + token for token in range(tokens)]
         partials = SharedArray(f32, threads)
         partials[thread] = _sum_in_warp(join(job.dot(p, *tile, lanes, 1, thread, threads)), thread)
         barrier()

@@ -23,6 +23,7 @@ from quantplan_kernels.formats.half2 import Half2
 from quantplan_kernels.formats.weights.format import Span
 from quantplan_kernels.formats.weights.row_scaled import RowScaled, Scale
 from quantplan_kernels.formats.weights.runs import Bytes
+from quantplan_kernels.jobs import experts
 from quantplan_kernels.jobs.gemm import Gemm
 from quantplan_kernels.schedules.cuda.gemm.mma_config import (
     CHUNK,
@@ -162,10 +163,20 @@ def schedule(job: Gemm, threads: int, **sizes: Any) -> Callable[..., None]:
     find_routes = traced(lambda p, coords: StageLoader(pipeline.config, p, coords).routes())
     begin, advance, finish = traced(pipeline.begin), traced(pipeline.advance), traced(pipeline.finish)
 
-    def kernel(p: Arguments) -> None:
-        coords = find_coords(p, cuda.blockIdx.x, cuda.threadIdx.x)
-        routes = find_routes(p, coords)
-        sums = begin(coords)
+    @traced
+    def find_expert(p: Arguments, coords: ThreadCoords, routes: tuple[Routes, ...], cta: Lanes, thread: Lanes) -> Any:
+        """Ids cannot be read before the kernel ahead has ended."""
+        if not experts.is_routed(p):
+            return p, coords, routes
+        p = experts.of_tile(p, coords.first_token)
+        coords = locate_thread(pipeline.config, p, cta, thread)
+        return p, coords, StageLoader(pipeline.config, p, coords).routes()
+
+    def kernel(arguments: Arguments) -> None:
+        start = find_coords(arguments, cuda.blockIdx.x, cuda.threadIdx.x)
+        first_routes = find_routes(arguments, start)
+        sums = begin(start)
+        p, coords, routes = find_expert(arguments, start, first_routes, cuda.blockIdx.x, cuda.threadIdx.x)
         for slot in range(stages - 1):
             fetch(p, coords, routes, coords.first_step + slot, slot)
         slot, vacant = 0, stages - 1

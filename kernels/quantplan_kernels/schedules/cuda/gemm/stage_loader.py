@@ -10,6 +10,7 @@ from quantplan_kernels.dsl.cuda.ptx import keep
 from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, i32, i64, u16, u32
 from quantplan_kernels.dsl.primitives import at_most, branch, lane_numbers, loop, where
 from quantplan_kernels.formats.weights.registry import WEIGHT_FORMATS
+from quantplan_kernels.jobs import experts
 from quantplan_kernels.jobs.column_order import pick, sources
 from quantplan_kernels.math.division import divide
 from quantplan_kernels.schedules.cuda.gemm.mma_config import (
@@ -48,9 +49,8 @@ def locate_thread(config: MmaConfig, p: Arguments, cta: Lanes, thread: Lanes) ->
     warp, lane = split(thread, WARP)
     down, chunk = split(warp, config.warps_k)
     row = down * (config.warp_tiles * TILE_ROWS) + (lane >> 2)
-    return ThreadCoords(
-        row_tile * config.block_n, token_tile * config.block_m, part, first, end, thread, lane, row, chunk
-    )
+    first_token = experts.first_token(p, token_tile, config.block_m)
+    return ThreadCoords(row_tile * config.block_n, first_token, part, first, end, thread, lane, row, chunk)
 
 
 class StageLoader(NamedTuple):
@@ -87,7 +87,7 @@ class StageLoader(NamedTuple):
             return number * SPAN_PITCH + within * PIECE + config.activations_start
 
         return Stream(
-            p.activation + coords.first_token * (p.k + p.activation_gap) * 2,
+            p.activation + experts.activation_row(p, coords.first_token) * (p.k + p.activation_gap) * 2,
             at_most(p.m - coords.first_token, config.block_m).to(i32),
             p.k.to(i32) * 2,
             (p.k + p.activation_gap) * 2,

@@ -7,6 +7,7 @@ from numba import cuda
 from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, i64, u32
 from quantplan_kernels.dsl.primitives import branch
 from quantplan_kernels.dsl.tracing import traced
+from quantplan_kernels.jobs import experts
 from quantplan_kernels.jobs.scaled_gemm import GROUP, Dots, ScaledGemm
 from quantplan_kernels.math.division import divide
 from quantplan_kernels.schedules.cuda.team import WARP, exchange
@@ -19,8 +20,9 @@ def schedule(job: ScaledGemm, threads: int, rows: int, tokens: int) -> Callable[
     def multiply(p: Arguments, cta: Lanes, thread: Lanes) -> None:
         down, across = (n.to(i64) for n in divide(cta.to(u32), p.token_tiles))
         warp, lane = thread.to(i64) >> 5, thread.to(i64) & WARP - 1
-        token, row = across * tokens, (down * (threads // WARP) + warp) * rows
-        dots = Dots(job, p, [token + i for i in range(tokens)], [row + i for i in range(rows)], words=4, width=1)
+        token, row = experts.first_token(p, across, tokens), (down * (threads // WARP) + warp) * rows
+        tile = [token + i for i in range(tokens)], [row + i for i in range(rows)]
+        dots = Dots(job, experts.of_tile(p, across), *tile, words=4, width=1)
         sums = dots.sums(GROUP, lane, WARP)
         for bit in range(5):
             sums += exchange(sums, constant(1 << bit, u32))

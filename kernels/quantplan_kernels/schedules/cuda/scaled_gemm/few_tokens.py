@@ -18,6 +18,7 @@ from quantplan_kernels.dsl.cuda import hopper, shared
 from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, f32, i32, i64, interleave, join, u32
 from quantplan_kernels.dsl.primitives import branch, loop
 from quantplan_kernels.dsl.tracing import traced
+from quantplan_kernels.jobs import experts
 from quantplan_kernels.jobs.scaled_gemm import GROUP, Channels, ScaledGemm
 from quantplan_kernels.math.division import divide
 from quantplan_kernels.schedules.cuda.gemm.mma_config import PIECE
@@ -137,10 +138,14 @@ def schedule(job: ScaledGemm, threads: int, block_m: int, block_n: int) -> Calla
 
     @traced
     def multiply(p: Arguments, cta: Lanes, thread: Lanes) -> None:
+        def run() -> None:
+            first_token = experts.first_token(p, across, block_m)
+            _Cta(job, config, experts.of_tile(p, across), down * block_n, first_token, thread.to(i64)).run()
+
         down, across = (n.to(i64) for n in divide(cta.to(u32), p.token_tiles))
         hopper.let_the_next_kernel_start()
         hopper.wait_for_the_kernel_ahead()
-        _Cta(job, config, p, down * block_n, across * block_m, thread.to(i64)).run()
+        branch(not experts.is_grouped(p) or across < experts.tile_count(p), run)
 
     def kernel(p: Arguments) -> None:
         multiply(p, cuda.blockIdx.x, cuda.threadIdx.x)

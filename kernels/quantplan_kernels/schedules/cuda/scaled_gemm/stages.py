@@ -1,7 +1,8 @@
 """Which tiles a CTA of the tiled GEMM takes, and how their codes reach its stages.
 
 On Hopper one thread asks TMA for them, and on other cards a warpgroup copies them with `cp.async`. Rows that do not
-start on 16 bytes are read byte by byte, which is several times slower.
+start on 16 bytes are read byte by byte, which is several times slower. An expert's tokens are scattered, so threads
+copy those on every card.
 """
 
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from quantplan_kernels.dsl.cuda import shared, tma
 from quantplan_kernels.dsl.cuda.ring import Turn
 from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, i32, i64, u32
 from quantplan_kernels.dsl.primitives import branch, loop, where
+from quantplan_kernels.jobs import experts
 from quantplan_kernels.jobs.scaled_gemm import GROUP, ScaledGemm
 from quantplan_kernels.math.division import divide
 from quantplan_kernels.schedules.cuda.gemm.mma_config import PIECE
@@ -26,6 +28,7 @@ _ROWS_AT_ONCE = WARPGROUP * PIECE // GROUP
 
 
 class Tile(NamedTuple):
+    p: Arguments  # as its expert's GEMM has them
     first_token: Lanes
     first_row: Lanes
 
@@ -41,7 +44,7 @@ class Worker(NamedTuple):
 
     @property
     def by_tma(self) -> Lanes | bool:
-        return self.config.hopper and self.job.is_aligned(self.p, PIECE)
+        return self.config.hopper and not experts.is_routed(self.p) and self.job.is_aligned(self.p, PIECE)
 
     def each_tile(self, visit: Callable[[Tile, Turn], Turn]) -> None:
         """Tiles are numbered down a band of tokens, which stays in L2 while all the weights meet it."""
@@ -56,9 +59,16 @@ class Worker(NamedTuple):
             )
             across, down = (where(is_last, *both).to(i32) for both in zip(in_last, in_whole, strict=True))
             down += band.to(i32) * p.height.value.to(i32)
-            return visit(Tile((down * config.cluster + rank) * config.block_m, across * config.block_n), turn)
+            return visit(Tile(p, (down * config.cluster + rank) * config.block_m, across * config.block_n), turn)
 
-        loop(number, p.tiles.to(i32), p.workers.to(i32), one, Turn.first())
+        def of_an_expert(tile: Lanes, turn: Turn) -> Turn:
+            down, across = (n.to(i32) for n in divide(tile.to(u32), p.row_tiles))
+            return visit(Tile(experts.of_tile(p, down), down * config.block_m, across * config.block_n), turn)
+
+        tiles, visit_one = (
+            (experts.tile_count(p) * p.row_tiles.value, of_an_expert) if experts.is_routed(p) else (p.tiles, one)
+        )
+        loop(number, tiles.to(i32), p.workers.to(i32), visit_one, Turn.first())
 
     def each_step(self, visit: Callable[[Lanes, T], T], state: T) -> T:
         return loop(constant(0, i32), self.p.groups.to(i32), 1, visit, state)[1]
@@ -67,7 +77,7 @@ class Worker(NamedTuple):
         """For the warpgroup that loads."""
 
         def by_threads() -> None:
-            in_place = not self.config.hopper and self.job.is_aligned(self.p, PIECE)
+            in_place = (experts.is_routed(self.p) or not self.config.hopper) and self.job.is_aligned(self.p, PIECE)
             branch(
                 in_place,
                 lambda: self._fill(partial(self._copy, thread)),
@@ -120,7 +130,7 @@ class Worker(NamedTuple):
 
     def _matrices(self, tile: Tile) -> list[tuple[int, int, Callable[[Lanes], Lanes]]]:
         """For each: its place in a stage, its rows there, and the address of such a row."""
-        job, config, p, _, _ = self
+        job, config, p = self.job, self.config, tile.p
         return [
             (0, config.block_m, lambda row: job.activation_row(p, (tile.first_token + row).to(i64))),
             (config.weights_start, config.block_n, lambda row: job.weight_row(p, (tile.first_row + row).to(i64))),

@@ -15,7 +15,7 @@ from numba import cuda
 from quantplan_kernels.dsl import memory
 from quantplan_kernels.dsl.byte_products import dot4
 from quantplan_kernels.dsl.bytewise import EACH_BYTE
-from quantplan_kernels.dsl.cuda import hopper, mma, shared, wgmma
+from quantplan_kernels.dsl.cuda import hopper, mma, shared, tma, wgmma
 from quantplan_kernels.dsl.cuda.ptx import statement, statement_if
 from quantplan_kernels.dsl.cuda.ring import Turn, publish_barriers
 from quantplan_kernels.dsl.cuda.wgmma import Sums
@@ -23,6 +23,7 @@ from quantplan_kernels.dsl.lanes import Arguments, DType, Lanes, constant, f32, 
 from quantplan_kernels.dsl.primitives import at_most, branch, where
 from quantplan_kernels.dsl.target import target
 from quantplan_kernels.dsl.tracing import traced
+from quantplan_kernels.jobs import experts
 from quantplan_kernels.jobs.scaled_gemm import GROUP, Channels, ScaledGemm, Tokens
 from quantplan_kernels.schedules.cuda.gemm.mma_config import PIECE
 from quantplan_kernels.schedules.cuda.gemm.persistent.config import PANEL_PITCH, WARPGROUP, swizzled
@@ -69,7 +70,7 @@ class Consumer:
         return TensorCores(self.job, widens=target().sm < 89)
 
     def multiply(self, tile: Tile, turn: Turn) -> Turn:
-        job, p, config, (height, width) = self.job, self.worker.p, self.config, self.config.warp_shape
+        job, p, config, (height, width) = self.job, tile.p, self.config, self.config.warp_shape
         tokens = [(tile.first_token + self.corner[0] + (self.lane >> 2) + i).to(i64) for i in range(0, height, 8)]
         of_tokens = [job.tokens(p, token) for token in tokens]  # now, so that their latency is hidden
         channel = job.channels(p, (tile.first_row + self.thread).to(i64))
@@ -86,13 +87,14 @@ class Consumer:
         for first, (place, token) in product(range(0, width, 32), enumerate(tokens)):
             own = join([sums[place // 2][first // 2 + 4 * i + place % 2 * 2 + j] for i in range(4) for j in range(2)])
             outputs = self._outputs(own, of_tokens[place], self.corner[1] + first)
-            self._store(token, tile.first_row + self.corner[1] + first, outputs)
+            self._store(p, token, tile.first_row + self.corner[1] + first, outputs)
         return done.turn
 
     def _step(self, tile: Tile, tokens: list[Lanes], step: Lanes, progress: Progress) -> Progress:
         config, ring, (turn, in_use, weight_sum, sums) = self.config, self.config.ring, progress
         scales = self._scales(tile, tokens, step.to(i64))
         ring.wait_until_full(turn)
+        branch(config.hopper and experts.is_routed(tile.p), tma.publish_to_async)
         stage, sums_a_row = (
             ring.stage(turn),
             self.job.exact and self.job.has_zero_point(self.worker.p) & (self.thread < config.block_n),
@@ -112,7 +114,7 @@ class Consumer:
 
     def _scales(self, tile: Tile, tokens: list[Lanes], group: Lanes) -> list[list[Lanes | None]]:
         """For each block of weights in the tile, and each of the thread's tokens."""
-        job, p, firsts = self.job, self.worker.p, range(0, self.config.block_n, GROUP)
+        job, p, firsts = self.job, tile.p, range(0, self.config.block_n, GROUP)
         if not job.grouped:
             return [[None] * len(tokens) for _ in firsts]
         of_tokens = [job.group_scale(p, token, group) for token in tokens]
@@ -191,9 +193,9 @@ class Consumer:
         channels = Channels(None if self.job.grouped else of_rows(_SCALE, f32), of_rows(_BIAS, f32))
         return self.job.outputs(sums, tokens, channels)
 
-    def _store(self, token: Lanes, first_row: Lanes, outputs: Lanes) -> None:
+    def _store(self, p: Arguments, token: Lanes, first_row: Lanes, outputs: Lanes) -> None:
         """The four threads that share a token trade outputs, so that each has eight neighbours."""
-        p, size, words = self.worker.p, outputs.dtype.itemsize, outputs.view(u32)
+        size, words = outputs.dtype.itemsize, outputs.view(u32)
         pairs = [words[first : first + size // 2] for first in range(0, len(words), size // 2)]
         for bit in (1, 2):
             odd = self.lane & bit != 0

@@ -19,6 +19,7 @@ from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, f32, i32, i6
 from quantplan_kernels.dsl.primitives import at_most, branch, loop
 from quantplan_kernels.dsl.tracing import traced
 from quantplan_kernels.formats.half2 import BF16_PARTS
+from quantplan_kernels.jobs import experts
 from quantplan_kernels.jobs.column_order import pick, sources
 from quantplan_kernels.math.division import divide
 from quantplan_kernels.schedules.cuda.gemm.mma_config import CHUNK, PIECE, SPAN
@@ -30,7 +31,7 @@ _PANELS = CHUNK // PANEL
 
 
 def _address(p: Arguments, token: Lanes, term: Lanes, size: int = 2) -> Lanes:
-    address: Lanes = p.activation + size * (token * (p.terms + p.activation_gap) + term)
+    address: Lanes = p.activation + size * (experts.activation_row(p, token) * (p.terms + p.activation_gap) + term)
     return address
 
 
@@ -84,10 +85,18 @@ def schedule(
 
     @traced
     def stage(p: Arguments, cta: Lanes, thread: Lanes) -> None:
-        thread, piece = thread.to(i64), thread.to(i64) & 31
         group, chunk = (n.to(i64) for n in divide(cta.to(u32), p.chunks))
-        warp, term = group * (threads // WARP) + (thread >> 5), chunk * CHUNK + across * piece
+        warp, piece = group * (threads // WARP) + (thread.to(i64) >> 5), thread.to(i64) & 31
         tile, row = (n.to(i64) for n in divide((warp * columns).to(u32), p.block_m))
+        if not experts.is_routed(p):
+            copy(p, warp, chunk, piece, tile, row)
+            return
+        hopper.wait_for_the_kernel_ahead()  # first, so that the GEMM can read the table as soon as it starts
+        hopper.let_the_next_kernel_start()
+        branch(tile < experts.tile_count(p), lambda: copy(experts.of_tile(p, tile), warp, chunk, piece, tile, row))
+
+    def copy(p: Arguments, warp: Lanes, chunk: Lanes, piece: Lanes, tile: Lanes, row: Lanes) -> None:
+        term = chunk * CHUNK + across * piece
         panel = (tile * p.chunks.value + chunk) * _PANELS + (piece >> 3)
         start = p.workspace + p.staged_start + panel * p.block_m.value * PANEL_PITCH
         first, left = warp * tokens, (p.terms - term).to(i32)
@@ -128,8 +137,9 @@ def schedule(
         def slowly() -> None:
             loop(constant(0, i64), 4 * count, 1, with_care, None)
 
-        hopper.let_the_next_kernel_start()
-        hopper.wait_for_the_kernel_ahead()
+        if not experts.is_routed(p):
+            hopper.let_the_next_kernel_start()
+            hopper.wait_for_the_kernel_ahead()
         by_words = widened or (p.activation >> 1 | p.terms | p.activation_gap) & 1 == 0
         in_order = partial(branch, by_words, quickly, slowly)
         branch(count > 0, lambda: branch(reorders and p.column_order != 0, reordering, in_order))

@@ -22,6 +22,7 @@ from quantplan_kernels.formats.half2 import BF16_PARTS, Half2
 from quantplan_kernels.formats.weights.format import Span
 from quantplan_kernels.formats.weights.row_scaled import RowScaled, Scale
 from quantplan_kernels.formats.weights.runs import Bytes
+from quantplan_kernels.jobs import experts
 from quantplan_kernels.jobs.gemm import Gemm
 from quantplan_kernels.schedules.cuda.gemm.mma_config import CHUNK, PIECE, SPAN
 from quantplan_kernels.schedules.cuda.gemm.persistent.activations import load_activations
@@ -214,13 +215,13 @@ class Consumer:
         if not isinstance(weights := self.job.weights, RowScaled):
             return [()] * len(below)
         rows = box.first_row + row + constant(below, i32)
-        return weights.span_scales(self.worker.p, rows, box.chunk * CHUNK + span * SPAN, SPAN)
+        return weights.span_scales(box.p, rows, box.chunk * CHUNK + span * SPAN, SPAN)
 
     def _span(
         self, half2: Half2, box: Box, turn: Turn, row: Lanes, span: Lanes, unstaged: Sequence[Scale]
     ) -> Iterator[Lanes]:
         config, stage = self.config, self.config.rings.weights.stage(turn)
-        start = stage + row * config.row_pitch + box.rows(config, self.worker.p).skew(row, box.chunk)
+        start = stage + row * config.row_pitch + box.rows(config).skew(row, box.chunk)
         first = stage + config.scales_start + row * config.scale_pitch + span * (4 * config.scales)
         scales = [shared.load(first + 4 * part, f32) for part in range(config.scales)]
 
@@ -235,10 +236,10 @@ class Consumer:
         row = (segment.first_output + self.row).to(i64)
         token = segment.token_tile.to(i64) * self.config.tokens + (self.thread & 3).to(i64)
         for at in range(0, len(sums), 2):
-            self.job.finish(self.worker.p, token + at // 4 * 4, row + at % 4 * 4, sums[at] + sums[at + 1])
+            self.job.finish(segment.p, token + at // 4 * 4, row + at % 4 * 4, sums[at] + sums[at + 1])
 
     def _store(self, segment: Segment, sums: Sums) -> None:
-        job, p, config = self.job, self.worker.p, self.config
+        job, p, config = self.job, segment.p, self.config
         row, pitch = (segment.first_output + self.row).to(i64), p.outputs + p.output_gap
         token = segment.token_tile.to(i64) * config.block_m + (self.thread & 3).to(i64) * 2
         start, tokens = p.output + 2 * (token * pitch + row), at_most(p.m - token, config.block_m).to(i32)
@@ -249,11 +250,19 @@ class Consumer:
             for odd in range(2)
         }
 
+        routed = experts.is_routed(p)
+        slots = {later: experts.output_row(p, token + later).to(i32) for later in words if routed}
+
+        def address(later: int, further: Lanes | int) -> Lanes:
+            below = slots[later].to(i64) - token if routed else later
+            place: Lanes = start + 2 * (below * pitch + further)
+            return place
+
         def store(further: Lanes | int, bits: Callable[[Lanes], Lanes]) -> None:
             present = where(row + further < p.outputs, tokens, 0)
             for later, one in ((later, bits(word)) for later, word in words.items()):
                 text = f"st.global.b{8 * one.dtype.itemsize} [$0], $1;"
-                statement_if(later < present, text, start + 2 * (later * pitch + further), one)
+                statement_if(later < present, text, address(later, further), one)
 
         def by_words() -> None:
             """Threads with neighbouring rows swap one each, so that a warp writes whole sectors."""

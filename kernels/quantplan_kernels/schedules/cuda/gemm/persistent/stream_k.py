@@ -3,6 +3,8 @@
 A *worker* is a cluster of CTAs. The steps of the first tiles, `shared_steps` in all, are dealt out in stretches of
 `share`, whatever tiles they fall in. The other tiles go whole, in waves. The worker that has a tile's first step owns
 it, and adds the others' partial sums in the order of their steps, so the result never depends on timing.
+
+With experts, only the device knows how many tiles there are, and all of them go whole.
 """
 
 from collections.abc import Callable
@@ -16,6 +18,7 @@ from quantplan_kernels.dsl.cuda.ring import Turn
 from quantplan_kernels.dsl.cuda.wgmma import Sums
 from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, f32, i32, i64, join, u32
 from quantplan_kernels.dsl.primitives import at_least, at_most, branch, loop, where
+from quantplan_kernels.jobs import experts
 from quantplan_kernels.math.division import Divisor, divide
 from quantplan_kernels.schedules.cuda.gemm.persistent.config import FLAG_BYTES, PersistentConfig
 from quantplan_kernels.schedules.cuda.gemm.streaming import split
@@ -35,6 +38,7 @@ def _divmod(n: Lanes, divisor: Divisor) -> tuple[Lanes, Lanes]:
 class Segment(NamedTuple):
     """Some steps of one CTA's tile."""
 
+    p: Arguments  # as its expert's GEMM has them
     tile: Lanes
     first_output: Lanes
     token_tile: Lanes
@@ -62,13 +66,19 @@ class Worker(NamedTuple):
         token_tile, output_tile = _divmod(tile, p.output_tiles)
         first = where(in_stretch, at_least(start - tile * steps, 0), 0)
         last = where(in_stretch, at_most(end - tile * steps, steps), steps)
-        return Segment(tile, (output_tile * config.cluster + rank) * config.block_n, token_tile, first, last)
+        first_output = (output_tile * config.cluster + rank) * config.block_n
+        return Segment(experts.of_tile(p, token_tile), tile, first_output, token_tile, first, last)
+
+    @property
+    def segments(self) -> Lanes:
+        _, p, number, _ = self
+        tiles = experts.tile_count(p) * p.output_tiles.value if experts.is_routed(p) else p.tiles
+        return (
+            self._stretch()[3] + _divmod((tiles - p.shared_tiles + p.workers.value - 1).to(i32) - number, p.workers)[0]
+        )
 
     def each_segment(self, visit: Callable[[Segment, T], T], state: T) -> T:
-        _, p, number, _ = self
-        waves, _ = _divmod((p.tiles - p.shared_tiles + p.workers.value - 1).to(i32) - number, p.workers)
-        count = self._stretch()[3] + waves
-        return loop(constant(0, i32), count, 1, lambda turn, state: visit(self.segment(turn), state), state)[1]
+        return loop(constant(0, i32), self.segments, 1, lambda turn, state: visit(self.segment(turn), state), state)[1]
 
     def hand_over(self, thread: Lanes, sums: Sums) -> None:
         """A worker does so at most once, for its first segment."""
@@ -84,7 +94,7 @@ class Worker(NamedTuple):
             text = f"st.release.gpu.global.u64 [$0], {_READY};"
             statement_if(lane < self.config.consumers // 32, text, self._flag(self.number, lane))
 
-        branch(self.segment(constant(0, i32)).first_step > 0, once_written)
+        branch(not experts.is_routed(self.p) and self.segment(constant(0, i32)).first_step > 0, once_written)
 
     def gather(self, segment: Segment, thread: Lanes, sums: Sums) -> Sums:
         """An owner's sums with those of the workers that follow it in its tile."""

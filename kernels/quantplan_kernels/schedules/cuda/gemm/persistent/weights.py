@@ -4,12 +4,14 @@ One thread asks TMA for them. Where the card, a row's length or an address rules
 two warps copy them instead, which is slower, as L1 limits the bytes that `cp.async` has under way.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 from quantplan_kernels.dsl.cuda import hopper, shared, tma
 from quantplan_kernels.dsl.cuda.ring import Turn
 from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, i32, i64, u32
 from quantplan_kernels.dsl.primitives import at_most, branch, loop, where
+from quantplan_kernels.jobs import experts
 from quantplan_kernels.schedules.cuda.gemm.mma_config import CHUNK, PIECE
 from quantplan_kernels.schedules.cuda.gemm.persistent.config import PersistentConfig, swizzled
 from quantplan_kernels.schedules.cuda.gemm.persistent.stream_k import Segment, Worker
@@ -22,16 +24,23 @@ _PREFETCHED = 2  # steps, while the activations are being staged; more would hol
 class Box(NamedTuple):
     """The weights of one stage."""
 
+    p: Arguments
     first_row: Lanes
     chunk: Lanes
 
     @classmethod
     def of(cls, config: PersistentConfig, segment: Segment, step: Lanes) -> "Box":
         if config.transposed:
-            return cls(step * config.block_k, split(segment.first_output, CHUNK)[0])
-        return cls(segment.first_output, step)
+            return cls(segment.p, step * config.block_k, split(segment.first_output, CHUNK)[0])
+        return cls(segment.p, segment.first_output, step)
 
-    def rows(self, config: PersistentConfig, p: Arguments) -> Stream:
+    @property
+    def mapped_row(self) -> Lanes:
+        """A tensor map has the rows of all experts."""
+        return self.first_row + (self.p.expert * self.p.n).to(i32) if experts.is_routed(self.p) else self.first_row
+
+    def rows(self, config: PersistentConfig) -> Stream:
+        p = self.p
         return Stream(
             p.weight + self.first_row.to(i64) * p.row_bytes,
             at_most(p.n.to(i32) - self.first_row, config.block_n),
@@ -71,7 +80,7 @@ def _by_tma(worker: Worker) -> None:
         sizes = (0, config.weight_format.packed_bytes(CHUNK)), (config.scales_start, config.scale_pitch)
         return [(at, tma.tensor_map(i), (box.chunk * size & -PIECE) >> 2) for i, (at, size) in enumerate(sizes) if size]
 
-    def prefetch(step: Lanes, _: None) -> None:
+    def prefetch(first: Segment, step: Lanes, _: None) -> None:
         box = Box.of(config, first, step)
         for _place, map, word in planes(box):
             tma.prefetch_box(map, word, box.first_row)
@@ -82,20 +91,21 @@ def _by_tma(worker: Worker) -> None:
             ring.wait_until_empty(turn)
             full = ring.filled_by_tma(turn, ring.stage_bytes)
             for place, map, word in planes(box):
-                tma.copy_box(shared.address_of(ring.stage(turn) + place), map, word, box.first_row, full, policy)
+                tma.copy_box(shared.address_of(ring.stage(turn) + place), map, word, box.mapped_row, full, policy)
             return ring.after(turn)
 
         return loop(segment.first_step, segment.end_step, 1, one, turn)[1]
 
-    first = worker.segment(constant(0, i32))
-    loop(first.first_step, at_most(first.first_step + _PREFETCHED, first.end_step), 1, prefetch, None)
-    hopper.wait_for_the_kernel_ahead()
+    if not experts.is_routed(p):  # or else the kernel ahead is our own, and the one before that has ended
+        first = worker.segment(constant(0, i32))
+        end = at_most(first.first_step + _PREFETCHED, first.end_step)
+        loop(first.first_step, end, 1, partial(prefetch, first), None)
+        hopper.wait_for_the_kernel_ahead()
     worker.each_segment(load, Turn.first())
 
 
 def _by_threads(worker: Worker, thread: Lanes) -> None:
-    config, p, _, _ = worker
-    ring = config.rings.weights
+    config, ring = worker.config, worker.config.rings.weights
 
     def load(segment: Segment, turn: Turn) -> Turn:
         def one(step: Lanes, turn: Turn) -> Turn:
@@ -109,11 +119,11 @@ def _by_threads(worker: Worker, thread: Lanes) -> None:
                 ring.filled(turn)
 
             box, stage = Box.of(config, segment, step), ring.stage(turn)
-            rows = box.rows(config, p)
+            rows = box.rows(config)
             done = box.chunk * rows.step_bytes
             ends_whole = (rows.rows * rows.row_bytes & PIECE - 1 == 0) | (done + rows.reach <= rows.row_bytes)
             ring.wait_until_empty(turn)
-            branch(bool(config.scales), lambda: _copy_scales(worker, box, rows.rows, thread, stage))
+            branch(bool(config.scales), lambda: _copy_scales(config, box, rows.rows, thread, stage))
             branch(rows.aligned & ends_whole & (done + rows.step_bytes <= rows.row_bytes), quickly, with_care)
             return ring.after(turn)
 
@@ -140,9 +150,8 @@ def _copy_codes(rows: Stream, chunk: Lanes, thread: Lanes, stage: Lanes) -> None
     loop(first, where(first < at_once, rows.rows, 0), 4 * at_once, four, None)
 
 
-def _copy_scales(worker: Worker, box: Box, rows: Lanes, thread: Lanes, stage: Lanes) -> None:
-    config, p, _, _ = worker
-    in_a_row = config.scale_pitch // 4
+def _copy_scales(config: PersistentConfig, box: Box, rows: Lanes, thread: Lanes, stage: Lanes) -> None:
+    p, in_a_row = box.p, config.scale_pitch // 4
 
     def one(number: Lanes, _: None) -> None:
         row, part = split(number, in_a_row)

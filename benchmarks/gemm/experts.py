@@ -1,0 +1,123 @@
+"""A mixture's GEMM on 4-bit experts, beside the copy's bandwidth, one dense GEMM, and other libraries' for experts."""
+
+from collections.abc import Iterator
+from functools import cache, partial
+from itertools import product
+from typing import NamedTuple
+
+import torch
+
+import quantplan as qp
+from benchmarks.case import Tensors
+from benchmarks.gemm.formats import decoded, random_planes
+from benchmarks.gemm.operands import check
+from benchmarks.gemm.points import gemm_of
+from benchmarks.gemm.sweep import graph_time
+from benchmarks.precompile import Rehearsal
+from benchmarks.rows import Notes, Options, Row, at_least, speed_over, verdict
+from benchmarks.timing import PAST_CACHE, Calls, bring_clocks_up, card, gpu_time
+
+_TOKENS = 1, 8, 32, 64, 256, 1024, 4096
+_DRAWS = 8  # of the routing, in turn, so that few tokens do not find their experts in the cache
+_CHECKED = 32  # slots
+
+
+class Mixture(NamedTuple):
+    format: str
+    experts: int
+    n: int
+    k: int
+    top_k: int
+
+    def name(self, m: int, routing: str) -> str:
+        return f"{self.experts} of {self.n} × {self.k} in {self.format}, top {self.top_k}, {m} tokens, {routing}"
+
+    def descriptor(self, m: int) -> qp.Descriptor:
+        stem, fields = gemm_of(self.format, "bf16")
+        sizes = {"m": m, "n": self.n, "k": self.k, "experts": self.experts, "top_k": self.top_k}
+        return getattr(qp, f"{stem}GemmDescriptor")(element="bf16", **sizes, **fields)
+
+
+MIXTURES = (
+    *(Mixture(format, 128, 1536, 2048, 8) for format in ("u4", "Q4_K")),
+    Mixture("mxfp4", 32, 5760, 2880, 4),
+    *(Mixture(format, 8, 14336, 4096, 2) for format in ("u4", "Q4_K")),
+)
+
+
+def _cases(mixture: Mixture, options: Options) -> list[tuple[int, str]]:
+    return [case for case in product(_TOKENS, ("even", "skewed")) if options.wants(mixture.name(*case))]
+
+
+def rehearsals(section: str, options: Options) -> Iterator[Rehearsal]:
+    for desc in {mixture.descriptor(m) for mixture in MIXTURES for m, _ in _cases(mixture, options)}:
+        yield Rehearsal(qp.select(desc, device="sm_90").sku.id, partial(qp.select, desc, device=options.device))
+
+
+def measure(section: str, options: Options) -> Iterator[Row]:
+    source, copy = torch.empty(2, PAST_CACHE, dtype=torch.uint8, device=options.device)
+    bring_clocks_up(options.device)
+    bandwidth = 2 * PAST_CACHE / gpu_time([partial(copy.copy_, source)])
+    for mixture in filter(lambda one: _cases(one, options), MIXTURES):
+        operands = _Operands(mixture, options.device)
+        bring_clocks_up(options.device)
+        yield from (_row(operands, *case, bandwidth) for case in _cases(mixture, options))
+
+
+class _Operands:
+    def __init__(self, mixture: Mixture, device: str) -> None:
+        format, experts, n, k, _ = self.mixture = mixture
+        planes = random_planes(format, experts * n, k, torch.bfloat16, device)
+        planes = {name: one.view(experts, n, -1) for name, one in planes.items()}
+        self.stacks = [planes, {name: one.clone() for name, one in planes.items()}]
+        self.x = torch.randn(max(_TOKENS), k, dtype=torch.bfloat16, device=device)
+        self.dense = torch.randn(experts, n, k, dtype=torch.bfloat16, device=device)
+        self.decoded = cache(lambda e: decoded(format, **{name: one[e] for name, one in planes.items()}).view(n, k))
+
+    def draw(self, m: int, routing: str) -> torch.Tensor:
+        """Skewed routing follows Zipf's law, in an order of experts that differs from draw to draw."""
+        odds = 1 / (1 + (routing == "skewed") * torch.randperm(self.mixture.experts, device=self.x.device))
+        return torch.multinomial(odds.expand(m, -1), self.mixture.top_k).int()
+
+    def ours(self, plan: qp.Plan, draws: list[torch.Tensor]) -> Calls:
+        x, y = self.x[: len(draws[0])], self.x.new_full(plan.operands["output"].shape, torch.nan)
+        args = partial(getattr(qp, type(plan).__name__.replace("Plan", "Args")), activation=x, output=y)
+        run = partial(plan.run, workspace=x.new_empty(plan.workspace_size, dtype=torch.uint8))
+        calls = [partial(run, args(**self.stacks[turn % 2], expert_ids=ids)) for turn, ids in enumerate(draws)]
+        calls[0]()
+        self.check(y, draws[0])
+        return calls
+
+    def check(self, y: torch.Tensor, ids: torch.Tensor) -> None:
+        slots = range(0, ids.numel(), ids.numel() // _CHECKED | 1)
+        rows = [self.decoded(int(ids.view(-1)[one])) @ self.x[one // ids.shape[1]].float() for one in slots]
+        check(y.view(ids.numel(), -1)[:: slots.step], torch.stack(rows))
+
+    def grouped_mm(self, draws: list[torch.Tensor]) -> Calls:
+        """On dense experts. Sorting and gathering the rows is not counted."""
+        rows = self.x[: len(draws[0])].repeat(self.mixture.top_k, 1)
+        ends = [ids.view(-1).bincount(minlength=self.mixture.experts).cumsum(0).int() for ids in draws]
+        return [partial(torch._grouped_mm, rows, self.dense.mT, one) for one in ends]
+
+    def one_dense(self, m: int) -> Calls:
+        rows = self.x[:m].repeat(self.mixture.top_k, 1)
+        return [partial(torch.mm, rows, weight.T) for weight in self.dense[:_DRAWS]]
+
+
+def _row(operands: _Operands, m: int, routing: str, bandwidth: float) -> Row:
+    mixture, notes, draws = operands.mixture, Notes(), [operands.draw(m, routing) for _ in range(_DRAWS)]
+    plan = qp.select(mixture.descriptor(m), device=operands.x.device)
+    time = notes.attempt("ours", lambda: graph_time(operands.ours(plan, draws), m), ours=True)
+    grouped = notes.attempt("torch", lambda: graph_time(operands.grouped_mm(draws), m))
+    touched = sum(len(ids.unique()) for ids in draws) / _DRAWS * _expert_bytes(operands.stacks[0])
+    of_copy, over_torch = speed_over(touched / bandwidth, time), speed_over(grouped, time)
+    over_dense = speed_over(graph_time(operands.one_dense(m), m), time) if m > 256 else None
+    targets = [at_least(of_copy, 0.6 if m == 1 else 0.75, "the copy's bandwidth")] * (m <= 64)
+    targets += [at_least(over_torch, 1, "grouped_mm")] * (m <= 256) + [at_least(over_dense, 0.7, "dense")] * (m == 4096)
+    row = {"case": mixture.name(m, routing), "µs": time, "of copy": of_copy, "over grouped_mm": over_torch}
+    row |= {"over one dense GEMM": over_dense, "kernel": plan.sku.id}
+    return row | verdict(targets if card(plan.device) == "H100" else [], notes)
+
+
+def _expert_bytes(planes: Tensors) -> int:
+    return sum(one[0].nbytes for one in planes.values())
