@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import cache, partial
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -32,7 +32,7 @@ class Mixture(NamedTuple):
     def name(self, m: int, routing: str) -> str:
         return f"{self.experts} of {self.n} × {self.k} in {self.format}, top {self.top_k}, {m} tokens, {routing}"
 
-    def descriptor(self, m: int) -> qp.Descriptor:
+    def descriptor(self, m: int) -> Any:
         stem, fields = gemm_of(self.format, "bf16")
         sizes = {"m": m, "n": self.n, "k": self.k, "experts": self.experts, "top_k": self.top_k}
         return getattr(qp, f"{stem}GemmDescriptor")(element="bf16", **sizes, **fields)
