@@ -6,7 +6,7 @@ has the slot's number; or the slots are *grouped* by expert into a table, whose 
 
 from quantplan_kernels.dsl import memory
 from quantplan_kernels.dsl.cuda.ptx import ptx
-from quantplan_kernels.dsl.lanes import Arguments, Lanes, i32, i64, u32, u64
+from quantplan_kernels.dsl.lanes import Arguments, Lanes, i32, i64, u32
 from quantplan_kernels.dsl.primitives import at_most, where
 from quantplan_kernels.math.division import divide
 
@@ -45,7 +45,7 @@ def output_row(p: Arguments, token: Lanes) -> Lanes:
 
 
 def activation_row(p: Arguments, token: Lanes) -> Lanes:
-    return divide(output_row(p, token).to(u64), p.fan_out)[0].to(i64) if is_routed(p) else token
+    return divide(output_row(p, token).to(u32), p.fan_out)[0].to(i64) if is_routed(p) else token
 
 
 def of_tile(p: Arguments, tile: Lanes) -> Arguments:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from numba import cuda
 
+from quantplan_kernels.dsl import memory
 from quantplan_kernels.dsl.cuda import hopper, mma, shared, tma, wgmma
 from quantplan_kernels.dsl.cuda.primitives import permute
 from quantplan_kernels.dsl.cuda.ptx import keep, statement, statement_if
@@ -250,19 +251,21 @@ class Consumer:
             for odd in range(2)
         }
 
-        routed = experts.is_routed(p)
-        slots = {later: experts.output_row(p, token + later).to(i32) for later in words if routed}
-
-        def address(later: int, further: Lanes | int) -> Lanes:
-            below = slots[later].to(i64) - token if routed else later
-            place: Lanes = start + 2 * (below * pitch + further)
-            return place
+        def addresses(further: Lanes | int) -> Iterator[Lanes]:
+            """An expert's tokens are scattered. Their slots are loaded in batches, for want of registers."""
+            if not experts.is_routed(p):
+                yield from (start + 2 * (later * pitch + further) for later in words)
+                return
+            table, even = experts.slot_address(p, token), [*words][::2]
+            for batch in (even[first : first + 8] for first in range(0, len(even), 8)):
+                slots = join([memory.load(table + 4 * later, u32, 2) for later in batch])
+                yield from (p.output + 2 * (slot.to(i64) * pitch + row + further) for slot in slots)
 
         def store(further: Lanes | int, bits: Callable[[Lanes], Lanes]) -> None:
             present = where(row + further < p.outputs, tokens, 0)
-            for later, one in ((later, bits(word)) for later, word in words.items()):
+            for later, one, address in zip(words, map(bits, words.values()), addresses(further), strict=True):
                 text = f"st.global.b{8 * one.dtype.itemsize} [$0], $1;"
-                statement_if(later < present, text, address(later, further), one)
+                statement_if(later < present, text, address, one)
 
         def by_words() -> None:
             """Threads with neighbouring rows swap one each, so that a warp writes whole sectors."""
