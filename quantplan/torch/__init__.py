@@ -4,6 +4,7 @@ from quantplan.core.moved import keep_old_place
 from quantplan.torch import compat
 from quantplan.torch.distributed import watch_for_ddp
 from quantplan.torch.embedding import PackedEmbedding
+from quantplan.torch.experts import PackedExperts
 from quantplan.torch.functions.activations import gated_activation, unary
 from quantplan.torch.functions.affine import (
     compute_scale,
@@ -34,6 +35,7 @@ __all__ = [
     "MxLinear",
     "Nf4Linear",
     "PackedEmbedding",
+    "PackedExperts",
     "ScaledLinear",
     "affine_gemm",
     "compat",

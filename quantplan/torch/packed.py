@@ -80,18 +80,18 @@ class PackedLinear(KeepsBuffers):
         with making_state():
             planes = {name: torch.stack([getattr(one, name) for one in layers]) for name in first._planes()}
             bias = None if first.bias is None else torch.stack([one.get_parameter("bias") for one in layers])
-        return first._like(bias, planes, experts=len(layers))
+        return first._empty_like(experts=len(layers))._holding(bias, **planes)
 
     def expert(self, number: int) -> Self:
         """One of a stack, as a layer that shares its weight and has a copy of its bias."""
         if not 0 <= number < (self.experts or 0):
             raise InvalidProblemError(f"number: expected one of this layer's {self.experts or 0} experts, got {number}")
         planes = {name: plane.detach()[number] for name, plane in self._planes().items()}
-        return self._like(None if self.bias is None else self.bias.detach()[number], planes, experts=None)
+        return self._empty_like(experts=None)._holding(None if self.bias is None else self.bias[number], **planes)
 
-    def _like(self, bias: Tensor | None, planes: Mapping[str, Tensor], **changes: Any) -> Self:
+    def _empty_like(self, **changes: Any) -> Self:
         settings = {**self.settings(), **changes, "bias": False}
-        return type(self)(**settings, device="meta", dtype=self._dtype)._holding(bias, **planes).train(self.training)
+        return type(self)(**settings, device="meta", dtype=self._dtype).train(self.training)
 
     @property
     def _ends_whole(self) -> bool:

@@ -1,7 +1,7 @@
 """The linear layer that quantizes its input too: W8A8 and FP8."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self, TypedDict, Unpack
 
 import torch
@@ -16,9 +16,11 @@ from quantplan.interop.elements import ElementKind, ElementLike
 from quantplan.ops import affine, dynamic
 from quantplan.ops.dynamic import Mode
 from quantplan.ops.gemm.problem import token_buckets
+from quantplan.ops.quantized_gemm import AFFINE_GEMM
 from quantplan.ops.scaled_gemm import SCALED_GEMM, ScaledGemmDescriptor, weight_kind_of
 from quantplan.ops.scaled_gemm.problem import GROUP
 from quantplan.runtime.errors import InvalidProblemError
+from quantplan.torch.autograd import sum_rows
 from quantplan.torch.calls import call
 from quantplan.torch.checkpoints import Layout
 from quantplan.torch.hooks import current_weight
@@ -51,8 +53,6 @@ class _Scheme:
     mode: str
 
     def __post_init__(self) -> None:
-        if not self.dynamic and self.activation_kind != "per_tensor":
-            raise InvalidProblemError(f"activation_kind: a static scale is per_tensor, not {self.activation_kind}")
         if self.mode not in ("symmetric", "asymmetric"):
             raise InvalidProblemError(f"mode: expected symmetric or asymmetric, got {self.mode!r}")
         if self.mode == "asymmetric" and (self.quantized != "s8" or self.activation_kind == "per_group"):
@@ -69,7 +69,7 @@ class _Scheme:
         return {"quantized": self.quantized, "activation_kind": self.activation_kind, "weight_kind": self.weight_kind}
 
     def multiply(
-        self, input: Tensor, bias: Any, weight: Tensor, weight_scale: Tensor, scale: Any, zero_point: Any
+        self, input: Tensor, bias: Any, weight: Tensor, weight_scale: Tensor, ids: Any, scale: Any, zero_point: Any
     ) -> Any:
         fields = self.of(self.activation_kind)
         if self.dynamic:
@@ -78,11 +78,14 @@ class _Scheme:
         else:
             codes = call(affine.QUANTIZE, {"input": input, "scale": scale, "zero_point": zero_point}, fields)
         operands = {"activation": codes, "activation_scale": scale, "activation_zero_point": zero_point}
-        operands |= {"weight": weight, "weight_scale": weight_scale, "bias": bias}
+        operands |= {"weight": weight, "weight_scale": weight_scale, "bias": bias, "expert_ids": ids}
         return call(SCALED_GEMM, operands, {"element": input.dtype, **self.of_gemm()})
 
-    def dense_product(self, floats: Tensor, weight: Tensor, weight_scale: Tensor, transposed: bool) -> Any:
+    def dense_product(self, floats: Tensor, weight: Tensor, weight_scale: Tensor, ids: Any, transposed: bool) -> Any:
         """With the weight's values, and no quantizing."""
+        if ids is not None:
+            operands = {"activation": floats, "weight": weight, "scale": weight_scale, "expert_ids": ids}
+            return call(AFFINE_GEMM, operands, {**self.of(self.weight_kind), "transposed": transposed})
         fields = {**self.of(self.weight_kind), "element": floats.dtype}
         values = call(affine.DEQUANTIZE, {"input": weight, "scale": weight_scale}, fields)
         return floats @ (values if transposed else values.T)
@@ -90,7 +93,9 @@ class _Scheme:
     def unclamped(self, gradient: Tensor, input: Tensor | None, scale: Any, zero_point: Any) -> Any:
         """Zero wherever a static scale clamped the input, as in `fake_quantize`."""
         operands = {"input": input, "scale": scale, "zero_point": zero_point, "d_output": gradient}
-        return gradient if self.dynamic else call(affine.FAKE_QUANTIZE_BACKWARD, operands, self.of("per_tensor"))
+        return (
+            gradient if self.dynamic else call(affine.FAKE_QUANTIZE_BACKWARD, operands, self.of(self.activation_kind))
+        )
 
 
 class _StraightThrough(torch.autograd.Function):
@@ -100,24 +105,33 @@ class _StraightThrough(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        scheme: _Scheme, input: Tensor, bias: Any, weight: Tensor, weight_scale: Tensor, scale: Any, zero_point: Any
+        scheme: _Scheme,
+        input: Tensor,
+        bias: Any,
+        weight: Tensor,
+        weight_scale: Tensor,
+        ids: Any,
+        scale: Any,
+        zero_point: Any,
     ) -> Any:
-        return scheme.multiply(input, bias, weight, weight_scale, scale, zero_point)
+        return scheme.multiply(input, bias, weight, weight_scale, ids, scale, zero_point)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.scheme, input, _, weight, weight_scale, scale, zero_point = inputs
-        ctx.save_for_backward(weight, weight_scale, None if ctx.scheme.dynamic else input, scale, zero_point)
+        ctx.scheme, input, _, weight, weight_scale, ids, scale, zero_point = inputs
+        ctx.axes = input.dim()
+        ctx.save_for_backward(weight, weight_scale, ids, None if ctx.scheme.dynamic else input, scale, zero_point)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        weight, weight_scale, *clamping = ctx.saved_tensors
+        weight, weight_scale, ids, *clamping = ctx.saved_tensors
         dx = d_bias = None
         if ctx.needs_input_grad[1]:
-            dx = ctx.scheme.unclamped(ctx.scheme.dense_product(dy, weight, weight_scale, True), *clamping)
+            dx = ctx.scheme.dense_product(dy, weight, weight_scale, ids, True)
+            dx = ctx.scheme.unclamped(dx if dx.dim() == ctx.axes else dx.sum(-2), *clamping)
         if ctx.needs_input_grad[2]:
-            d_bias = dy.unsqueeze(0).flatten(0, -2).sum(0, dtype=dy.dtype)
-        return None, dx, d_bias, None, None, None, None
+            d_bias = sum_rows(dy, ids, len(weight))
+        return None, dx, d_bias, None, None, None, None, None
 
 
 class _WithTangent(_StraightThrough):
@@ -126,12 +140,14 @@ class _WithTangent(_StraightThrough):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         _StraightThrough.setup_context(ctx, inputs, output)
-        ctx.save_for_forward(*inputs[3:5], inputs[1], *inputs[5:])
+        ctx.save_for_forward(*inputs[3:6], inputs[1], *inputs[6:])
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
-        (weight, weight_scale, *clamping), (_, of_input, of_bias, *_) = ctx.saved_tensors, tangents
-        tangent = ctx.scheme.dense_product(ctx.scheme.unclamped(of_input, *clamping), weight, weight_scale, False)
+        (weight, weight_scale, ids, *clamping), (_, of_input, of_bias, *_) = ctx.saved_tensors, tangents
+        tangent = ctx.scheme.dense_product(ctx.scheme.unclamped(of_input, *clamping), weight, weight_scale, ids, False)
+        if of_bias is not None and ids is not None:
+            of_bias = of_bias[ids.clamp(0, len(weight) - 1)] * ((ids >= 0) & (ids < len(weight)))[..., None]
         return tangent if of_bias is None else tangent + of_bias.to(tangent.dtype)
 
 
@@ -173,6 +189,8 @@ class ScaledLinear(PackedLinear):
             activation_kind=activation_kind or usual,
         )
         scheme = _Scheme(str(desc.quantized), str(desc.weight_kind), str(desc.activation_kind), bool(dynamic), mode)
+        if not dynamic and scheme.activation_kind != "per_tensor":
+            raise InvalidProblemError(f"activation_kind: a static scale is per_tensor, not {scheme.activation_kind}")
         operands = SCALED_GEMM.operands(desc)
         planes = {
             "weight": operands["weight"],
@@ -183,7 +201,9 @@ class ScaledLinear(PackedLinear):
         block_size = {"per_tensor": desc.n * desc.k, "per_channel": desc.k, "per_block": GROUP**2}[scheme.weight_kind]
         layout = Layout(f"{scheme.quantized} {scheme.weight_kind}", desc.n, desc.k, block_size)
         super().__init__(layout, planes, bias, experts, device, dtype)
-        self._scheme = scheme
+        self._scheme = self._in_use = scheme
+        if experts and not dynamic:  # each slot has its expert's scale
+            self._in_use = replace(scheme, activation_kind="per_token")
 
     @classmethod
     def from_linear(
@@ -243,18 +263,29 @@ class ScaledLinear(PackedLinear):
                 raise InvalidProblemError(f"{name}: expected {'one' if wanted else 'None'}, given {settings}")
         return layer
 
-    def forward(self, input: Tensor) -> Any:
+    def forward(self, input: Tensor, expert_ids: Tensor | None = None) -> Any:
+        if (expert_ids is None) is not (self.experts is None):
+            raise self._wrong_ids()
         self._check()
         if input.shape[-1:] != (self.in_features,):
             raise InvalidProblemError(f"input: expected {self.in_features} features, got shape {tuple(input.shape)}")
         input, bias = autocast("cuda" if input.is_cuda else "cpu", input), self.bias
-        tensors = input, bias, self.weight, self.weight_scale, self.activation_scale, self.activation_zero_point
+        scheme, scale, zero_point = self._in_use, self.activation_scale, self.activation_zero_point
+        if expert_ids is not None and scale is not None:
+            own = expert_ids.clamp(0, len(scale) - 1)
+            scale, zero_point = scale[own], None if zero_point is None else zero_point[own]
+            input = input.unsqueeze(-2).expand(*own.shape, -1) if input.dim() == own.dim() else input
+        tensors = input, bias, self.weight, self.weight_scale, expert_ids, scale, zero_point
         if torch_private.is_transforming():
             apply: Any = torch.compiler.disable(_WithTangent.apply) if is_dynamo_compiling() else _WithTangent.apply
-            return apply(self._scheme, *tensors)
+            return apply(scheme, *tensors)
         if torch.is_grad_enabled() and input.requires_grad:
-            return _StraightThrough.apply(self._scheme, *tensors)  # type: ignore[no-untyped-call]
-        return self._scheme.multiply(*tensors)
+            return _StraightThrough.apply(scheme, *tensors)  # type: ignore[no-untyped-call]
+        return scheme.multiply(*tensors)
+
+    @property
+    def _ends_whole(self) -> bool:
+        return self._scheme.weight_kind != "per_block" or not self.out_features % GROUP
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in self.settings().items())
@@ -266,10 +297,16 @@ class ScaledLinear(PackedLinear):
         fields = {"element": fields["element"], **self._scheme.of(self._scheme.weight_kind)}
         return call(affine.DEQUANTIZE, {"input": self.weight, "scale": self.weight_scale}, fields)
 
-    def _descriptors(self, tokens: int, dtype: torch.dtype) -> Iterator[Descriptor[Any]]:
-        scheme, sizes = self._scheme, {"n": self.out_features, "k": self.in_features}
-        yield SCALED_GEMM.descriptor(element=dtype, m=tokens, variable_m=True, **sizes, **scheme.of_gemm())
-        for m in token_buckets(tokens):
+    def _descriptors(self, tokens: int, dtype: torch.dtype, **routing: Any) -> Iterator[Descriptor[Any]]:
+        scheme, sizes = self._in_use, {"element": dtype, "m": tokens, "n": self.out_features, "k": self.in_features}
+        sizes |= {"variable_m": True, "experts": self.experts, **routing}
+        if self.experts:
+            yield AFFINE_GEMM.descriptor(
+                **sizes | {"shared_activation": False}, **scheme.of(scheme.weight_kind), transposed=True
+            )
+            sizes["shared_activation"] = routing["shared_activation"] and scheme.dynamic
+        yield SCALED_GEMM.descriptor(**sizes, **scheme.of_gemm())
+        for m in token_buckets(tokens * routing.get("top_k", 1)):
             fields = {"element": dtype, "shape": (m, self.in_features), **scheme.of(scheme.activation_kind)}
             if scheme.dynamic:
                 yield dynamic.DYNAMIC_QUANTIZE.descriptor(mode=scheme.mode, **fields)

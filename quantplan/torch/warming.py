@@ -10,6 +10,7 @@ from quantplan.core.warming import load_kernels
 from quantplan.functional.calls import frugal
 from quantplan.interop.devices import device_name
 from quantplan.runtime.errors import InvalidProblemError, QuantPlanError
+from quantplan.torch.experts import PackedExperts
 from quantplan.torch.packed import PackedLinear
 
 
@@ -22,17 +23,18 @@ def warm(model: nn.Module, max_tokens: int) -> None:
     if not isinstance(max_tokens, Integral) or isinstance(max_tokens, bool) or max_tokens < 1:
         raise InvalidProblemError(f"max_tokens: expected a positive integer, got {max_tokens!r}")
     problems, usual = [], _usual_type(model)
-    for name, layer in model.named_modules():
-        if isinstance(layer, PackedLinear):
-            try:
-                layer._check()
-                device = device_name(layer.weight.device)
-            except QuantPlanError as error:
-                raise type(error)(f"{name or 'model'}: {error}") from None
-            kind = layer.weight.device.type
+    for name, module in model.named_modules():
+        if not (isinstance(module, PackedExperts) or (isinstance(module, PackedLinear) and not module.experts)):
+            continue
+        layer = module.down if isinstance(module, PackedExperts) else module
+        try:
+            layer._check()
+            device, kind = device_name(layer.weight.device), layer.weight.device.type
             lowered = [torch.get_autocast_dtype(kind)] if torch.is_autocast_enabled(kind) else []
             for dtype in dict.fromkeys([layer._float_type, *usual, *lowered]):
-                problems += [(desc, device) for desc in layer._descriptors(int(max_tokens), dtype)]
+                problems += [(desc, device) for desc in module._descriptors(int(max_tokens), dtype)]
+        except QuantPlanError as error:
+            raise type(error)(f"{name or 'model'}: {error}") from None
     load_kernels(problems, frugal(None))
 
 

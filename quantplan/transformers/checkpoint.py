@@ -75,3 +75,7 @@ class Checkpoint(ABC):
     @abstractmethod
     def layer(self, prefix: str, name: str) -> PackedLinear:
         """From the keys that start with `prefix`. The model has it as `name`."""
+
+    @abstractmethod
+    def stacks(self, keys: Mapping[str, str], name: str, experts: int) -> dict[str, PackedLinear]:
+        """Of a mixture, by the names that `PackedExperts` has for them. `keys` are as for `is_packed`."""

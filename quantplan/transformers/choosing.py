@@ -8,13 +8,14 @@ from torch import nn
 
 from quantplan.runtime.errors import InvalidProblemError
 from quantplan.transformers.config import QuantplanConfig
+from quantplan.transformers.experts import is_mixture
 from quantplan.transformers.layers import is_matrix
 
 _ROUTERS = ".gate", ".router", ".shared_expert_gate"
 
 
 def chosen_modules(model: Any, config: QuantplanConfig) -> dict[str, Any]:
-    found = {name: one for name, one in model.named_modules() if is_matrix(one)}
+    found = {name: one for name, one in model.named_modules() if is_matrix(one) or is_mixture(one)}
     body, head = set(model.base_model.modules()), model.get_output_embeddings()
     usual = {
         name

@@ -67,6 +67,8 @@ def _config(targets: dict[str, list[str]], dense: list[str]) -> dict[str, Any]:
 
 
 def _written(layer: nn.Module) -> _Written:
+    if getattr(layer, "experts", None):
+        raise UnsupportedError("stacks of experts are not exported: use save_pretrained")
     if isinstance(layer, qt.AffineLinear):
         return _affine(layer)
     if isinstance(layer, qt.ScaledLinear):

@@ -1,6 +1,7 @@
 """A checkpoint that is a GGUF file, in one part or several."""
 
 from collections.abc import Mapping
+from itertools import product
 from typing import Any
 
 import gguf
@@ -16,6 +17,7 @@ from quantplan.torch.packed import PackedLinear
 from quantplan.torch.readers.gguf import read_gguf, unpermute
 from quantplan.torch.readers.stored import blaming
 from quantplan.transformers.checkpoint import Checkpoint, Repository
+from quantplan.transformers.experts import is_mixture
 from quantplan.transformers.gguf_config import ROPE_FACTORS, config_of
 
 
@@ -38,6 +40,17 @@ class GgufFiles(Checkpoint):
         architecture = next(one for one, name in gguf.MODEL_ARCH_NAMES.items() if name == self._architecture)
         theirs = gguf.get_tensor_name_map(architecture, self.config.num_hidden_layers)
         ours = {theirs.get_name(key, (".weight", ".bias")): key for key in model.state_dict()}
+        for name, module in model.named_modules():
+            if is_mixture(module):
+                block = next(part for part in name.split(".") if part.isdigit())
+                for stack, end in product(("gate", "up", "gate_up", "down"), ("weight", "bias")):
+                    ours[f"blk.{block}.ffn_{stack}_exps.{end}"] = f"{name}.{stack}.{end}"
+                router = f"{name.removesuffix('experts')}{'router' if self._architecture == 'gpt-oss' else 'gate'}"
+                ours |= {f"blk.{block}.ffn_gate_inp.{end}": f"{router}.{end}" for end in ("weight", "bias")}
+                if self._architecture == "gpt-oss":
+                    layer = name.removesuffix("mlp.experts")
+                    ours[f"blk.{block}.attn_sinks.weight"] = f"{layer}self_attn.sinks"
+                    ours[f"blk.{block}.post_attention_norm.weight"] = f"{layer}post_attention_layernorm.weight"
         return {key: ours.get(key, key) for key in self._tensors if key != ROPE_FACTORS}
 
     def is_packed(self, keys: Mapping[str, str]) -> bool:
@@ -58,6 +71,17 @@ class GgufFiles(Checkpoint):
         bias = self.tensor(f"{prefix}bias") if f"{prefix}bias" in self._tensors else None
         layer = read_gguf(self._read(f"{prefix}weight"), rotary_heads=self._rotary_heads(prefix))
         return layer if bias is None else type(layer).from_blocks(layer.weight, bias, format=layer.format)
+
+    def stacks(self, keys: Mapping[str, str], name: str, experts: int) -> dict[str, PackedLinear]:
+        def stack(weight: str, bias: str | None) -> PackedLinear:
+            stored, shape = self._read(weight), self._tensors[weight].shape
+            if len(shape) != 3:
+                raise InvalidProblemError(f"{weight}: expected a matrix for each expert, got shape {shape}")
+            first = read_gguf(stored._replace(data=stored.data[0]))
+            return first._empty_like(experts=shape[0])._holding(self.tensor(bias) if bias else None, weight=stored.data)
+
+        parts = [end.removesuffix(".weight") for end in keys if end.endswith(".weight")]
+        return {part: stack(keys[f"{part}.weight"], keys.get(f"{part}.bias")) for part in parts}
 
     def _read(self, key: str) -> Any:
         """As `gguf` has it, with a tensor of bytes as its `data`."""

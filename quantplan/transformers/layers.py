@@ -57,7 +57,7 @@ _LINEARS: dict[str, Any] = {one.__name__: one for one in (AffineLinear, GgufLine
 class Entry(BaseModel):
     """The modules that are packed alike."""
 
-    type: Literal["AffineLinear", "GgufLinear", "MxLinear", "Nf4Linear", "ScaledLinear"]
+    type: Literal["AffineLinear", "GgufLinear", "MxLinear", "Nf4Linear", "ScaledLinear", "PackedExperts"]
     settings: dict[str, Any]
     names: list[str]
 
@@ -65,7 +65,7 @@ class Entry(BaseModel):
 def describe(layers: Iterable[tuple[str, Any]]) -> list[dict[str, Any]]:
     names: dict[str, list[str]] = {}
     for name, layer in layers:
-        kind = next(kind for kind in _LINEARS if isinstance(layer, getattr(qt, kind)))
+        kind = next(kind for kind in (*_LINEARS, "PackedExperts") if isinstance(layer, getattr(qt, kind)))
         names.setdefault(json.dumps({"type": kind, "settings": layer.settings()}), []).append(name)
     return [json.loads(text) | {"names": alike} for text, alike in names.items()]
 
@@ -91,8 +91,7 @@ def is_matrix(module: nn.Module) -> bool:
 
 def holds_matrices(module: nn.Module) -> bool:
     """Whether a checkpoint may have it packed."""
-    is_stack = any(one.dim() == 3 for one in module.parameters(recurse=False)) and hasattr(module, "num_experts")
-    return is_stack or isinstance(module, nn.Linear | Conv1D | nn.Embedding)
+    return isinstance(module, nn.Linear | Conv1D | nn.Embedding)
 
 
 def refuse_other(dense: nn.Module) -> None:
@@ -122,15 +121,19 @@ def refuse_misfit(layer: PackedLinear, dense: Any) -> None:
         raise InvalidProblemError(f"expected {expected}")
 
 
+def empty_layer(kind: Any, settings: Mapping[str, Any], dtype: torch.dtype) -> PackedLinear:
+    try:
+        layer: PackedLinear = kind(**settings, device="meta", dtype=dtype)
+    except TypeError as error:
+        raise InvalidProblemError(f"settings: {error}") from None
+    return layer
+
+
 def empty_twin(kind: str, settings: Mapping[str, Any], dense: Any) -> nn.Module:
     """On the meta device, to stand for `dense`."""
     is_embedding = isinstance(dense, nn.Embedding)
     refuse_other(dense)
-    try:
-        layer = getattr(qt, kind) if is_embedding else _LINEARS[kind]
-        layer = layer(**settings, device="meta", dtype=dense.weight.dtype)
-    except TypeError as error:
-        raise InvalidProblemError(f"settings: {error}") from None
+    layer = empty_layer(getattr(qt, kind) if is_embedding else _LINEARS.get(kind), settings, dense.weight.dtype)
     refuse_misfit(layer, dense)
     module: nn.Module = qt.PackedEmbedding(layer, dense.padding_idx) if is_embedding else layer
     return module
@@ -144,9 +147,12 @@ def state_of(layer: PackedLinear, name: str, dense: nn.Module) -> dict[str, Tens
 
 def as_linear(dense: nn.Module, weight: Tensor) -> nn.Linear:
     """With no bias. `weight` is laid out as that of `dense`."""
-    rows, columns = sizes_of(dense)
-    linear = nn.Linear(columns, rows, bias=False, device="meta")
-    linear.weight = nn.Parameter(weight.T.contiguous() if isinstance(dense, Conv1D) else weight, requires_grad=False)
+    return of_rows(weight.T if isinstance(dense, Conv1D) else weight)
+
+
+def of_rows(weight: Tensor) -> nn.Linear:
+    linear = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    linear.weight = nn.Parameter(weight.contiguous(), requires_grad=False)
     return linear
 
 

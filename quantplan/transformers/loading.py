@@ -15,7 +15,7 @@ from quantplan.interop.devices import device_name, open_device
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
 from quantplan.torch.packed import PackedLinear
 from quantplan.torch.readers.stored import FLOATS, blaming
-from quantplan.transformers import layers
+from quantplan.transformers import experts, layers
 from quantplan.transformers.checkpoint import HUB_OPTIONS, Checkpoint, Repository
 from quantplan.transformers.config import METHOD
 from quantplan.transformers.gguf_files import GgufFiles
@@ -104,18 +104,29 @@ def _convert(checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
     return type(skeleton).from_pretrained(None, config=skeleton.config, state_dict=state, **options)
 
 
-def _read(checkpoint: Checkpoint, skeleton: Any) -> tuple[dict[str, Any], dict[str, PackedLinear]]:
+def _read(checkpoint: Checkpoint, skeleton: Any) -> tuple[dict[str, Any], dict[str, nn.Module]]:
     """A module at a time. `skeleton` is the dense model, on the meta device."""
     modules, expected = dict(skeleton.named_modules(remove_duplicate=False)), skeleton.state_dict()
     owned: dict[str, dict[str, str]] = defaultdict(dict)
     for key, name in checkpoint.keys(skeleton).items():
         owner = owner_of(name, modules)
         owned[owner][name.removeprefix(f"{owner}.")] = key
-    state, packed = dict[str, Any](), dict[str, PackedLinear]()
+    state, packed = dict[str, Any](), dict[str, nn.Module]()
     for owner, keys in tqdm(owned.items(), desc="Reading weights"):
-        if layers.holds_matrices(dense := modules[owner]) and checkpoint.is_packed(keys):
-            packed[owner] = _layer(checkpoint, owner, keys, dense)
-            state |= layers.state_of(packed[owner], owner, dense)
+        dense = modules[owner]
+        if experts.is_mixture(dense) and checkpoint.is_packed(keys):
+            with blaming(owner):
+                mixture = experts.from_checkpoint(checkpoint.stacks(keys, owner, dense.num_experts), dense)
+            packed |= mixture.named_modules(prefix=owner)
+            state |= mixture.state_dict(prefix=f"{owner}.")
+            continue
+        if layers.holds_matrices(dense) and checkpoint.is_packed(keys):
+            packed[owner] = layer = _layer(checkpoint, owner, keys, dense)
+            state |= layers.state_of(layer, owner, dense)
+            continue
+        if experts.is_mixture(dense) and "down.weight" in keys:  # as GGUF has them
+            own = experts.dense_state(dense, {end: checkpoint.tensor(key) for end, key in keys.items()})
+            state |= {(name := f"{owner}.{end}"): _dense(one, name, expected[name]) for end, one in own.items()}
             continue
         for end, key in keys.items():
             if (name := f"{owner}.{end}".removeprefix(".")) in expected:
@@ -145,7 +156,7 @@ def _dense(tensor: Tensor, key: str, expected: Tensor) -> Tensor:
     return tensor.to(expected.dtype) if tensor.dim() > 1 else tensor
 
 
-def _settle_tie(skeleton: Any, state: Mapping[str, Any], packed: Mapping[str, PackedLinear]) -> bool:
+def _settle_tie(skeleton: Any, state: Mapping[str, Any], packed: Mapping[str, nn.Module]) -> bool:
     """Whether the head is the embedding's packed layer. If either is packed and both are stored, they are not tied."""
     embedding, head = ends_of(skeleton)
     if f"{head}.weight" not in skeleton.all_tied_weights_keys or not {embedding, head} & packed.keys():

@@ -14,9 +14,10 @@ from transformers.quantizers.base import HfQuantizer
 
 import quantplan.torch as qt
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
+from quantplan.torch.packed import PackedLinear
 from quantplan.torch.readers.stored import blaming
 from quantplan.torch.swapping import needs_floats
-from quantplan.transformers import layers
+from quantplan.transformers import experts, layers
 from quantplan.transformers.choosing import chosen_modules
 from quantplan.transformers.config import METHOD, QuantplanConfig
 from quantplan.transformers.methods import OwnMethod
@@ -30,7 +31,9 @@ class Quantizer(HfQuantizer):
 
     def __init__(self, quantization_config: QuantplanConfig, **keywords: Any) -> None:
         super().__init__(copy.deepcopy(quantization_config), **keywords)
-        self._waiting: dict[str, float] = {}  # the bytes for each weight that a module will take, until it is packed
+        self._waiting: dict[str, float] = {}  # by its key, the bytes for each value of a weight, until it is packed
+        self._mixtures: dict[str, Any] = {}  # the dense modules that `PackedExperts` stand for, with no values
+        self._stacks: dict[str, experts.Stacks] = {}  # those that have been packed, for each of them
         self.conv1ds: list[str] = []
         self._is_resident = False
 
@@ -39,6 +42,7 @@ class Quantizer(HfQuantizer):
         self._is_resident = self.pre_quantized and not files and isinstance(keywords.get("device_map"), dict)
         self.conv1ds = [name for name, one in model.named_modules() if isinstance(one, Conv1D)]
         self._ends = ends_of(model)
+        self._mixtures = {name: one for name, one in model.named_modules() if experts.is_mixture(one)}
         if self.pre_quantized:
             self._place_twins(model)
         else:
@@ -53,10 +57,18 @@ class Quantizer(HfQuantizer):
         with blaming("quantization_config.layers"):
             entries = TypeAdapter(list[layers.Entry]).validate_python(self.quantization_config.layers)
         rename, modules = renamer(model), dict(model.named_modules())
-        for entry in entries:
-            for name in filter(modules.__contains__, map(rename, entry.names)):  # another task's model has no head
+        stacks: dict[str, experts.Stacks] = {name: {} for name in self._mixtures}
+        for entry in sorted(entries, key=lambda entry: entry.type == "PackedExperts"):
+            for name in map(rename, entry.names):
+                owner, _, part = name.rpartition(".")
                 with blaming(name):
-                    model.set_submodule(name, layers.empty_twin(entry.type, entry.settings, modules[name]))
+                    if owner in stacks:
+                        dtype = modules[owner].down_proj.dtype
+                        stacks[owner][part] = layers.empty_layer(getattr(qt, entry.type), entry.settings, dtype)
+                    elif name in stacks:
+                        model.set_submodule(name, experts.assembled(stacks[name], entry.settings, modules[name]))
+                    elif name in modules:  # another task's model has no head
+                        model.set_submodule(name, layers.empty_twin(entry.type, entry.settings, modules[name]))
 
     def _choose(self, model: Any) -> None:
         config, (embedding, head) = self.quantization_config, self._ends
@@ -71,29 +83,49 @@ class Quantizer(HfQuantizer):
             }
         for name, dense in chosen.items():
             with blaming(name):
+                if name in self._mixtures:
+                    experts.settings_for(dense)
+                    for end in experts.WEIGHTS:
+                        first = experts.as_rows(dense, getattr(dense, end))[0]
+                        self._waiting[f"{name}.{end}"] = _bytes_for_each(config.pack(layers.of_rows(first)))
+                    continue
                 layers.refuse_other(dense)
                 empty = config.pack(layers.as_linear(dense, dense.weight))
             if not needs_floats(model, name, empty):
-                self._waiting[name] = sum(one.nbytes for one in empty.buffers()) / max(dense.weight.numel(), 1)
+                self._waiting[f"{name}.weight"] = _bytes_for_each(empty)
 
-    def pack(self, model: Any, name: str, weight: Tensor) -> dict[str, Tensor]:
-        """Put an empty layer in its place, and give the tensors for transformers to fill it with."""
-        dense = model.get_submodule(name)
-        layer = self.quantization_config.pack(layers.as_linear(dense, weight.to(dense.weight.dtype)))
+    def pack(self, model: Any, key: str, weight: Tensor) -> dict[str, Tensor]:
+        """Put an empty layer in its place, and give the tensors for transformers to fill it with.
+
+        A mixture's dense module holds its stacks, and goes on receiving its biases, until all has been loaded.
+        """
+        del self._waiting[key]
+        name, _, end = key.rpartition(".")
+        dense, pack = model.get_submodule(name), self.quantization_config.pack
+        weight = weight.to(getattr(dense, end).dtype)
+        if name in self._mixtures:
+            stack = PackedLinear.stack([pack(layers.of_rows(one)) for one in experts.as_rows(dense, weight)])
+            part = experts.WEIGHTS[end]
+            self._stacks.setdefault(name, {})[part] = twin = layers.empty_layer(
+                type(stack), stack.settings(), weight.dtype
+            )
+            dense.register_module(part, twin)
+            dense._is_hf_initialized = True
+            return stack.state_dict(prefix=f"{name}.{part}.")
+        layer = pack(layers.as_linear(dense, weight))
         bias = getattr(dense, "bias", None)
-        twin = layers.empty_twin(type(layer).__name__, layer.settings() | {"bias": bias is not None}, dense)
-        layers.linear_of(twin).bias = bias
-        model.set_submodule(name, twin)
-        del self._waiting[name]
+        module = layers.empty_twin(type(layer).__name__, layer.settings() | {"bias": bias is not None}, dense)
+        layers.linear_of(module).bias = bias
+        model.set_submodule(name, module)
         return layers.state_of(layer, name, dense)
 
     def param_needs_quantization(self, model: Any, param_name: str, **keywords: Any) -> bool:
-        return param_name.endswith(".weight") and param_name.removesuffix(".weight") in self._waiting
+        return param_name in self._waiting
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         """transformers reserves that much memory ahead, which would double that of tensors that are there already."""
         if self.param_needs_quantization(model, param_name):
-            return self._waiting[param_name.removesuffix(".weight")]
+            return self._waiting[param_name]
         return 0 if self._is_resident else param.element_size()
 
     def get_quantize_ops(self) -> ConversionOps:
@@ -101,9 +133,14 @@ class Quantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **keywords: Any) -> Any:
         if self._waiting:
-            raise InvalidProblemError(
-                f"{some(f'{name}.weight' for name in self._waiting)}: expected this tensor, got none"
-            )
+            raise InvalidProblemError(f"{some(self._waiting)}: expected this tensor, got none")
+        for name, stacks in self._stacks.items():
+            dense = self._mixtures[name]
+            for end, part in experts.WEIGHTS.items():
+                delattr(dense, part)
+                stacks[part].bias = getattr(dense, f"{end}_bias", None)
+            model.set_submodule(name, experts.assembled(stacks, experts.settings_for(dense), dense))
+        self._stacks = {}
         if self.quantization_config.tied_head and self._ends.head:
             embedding = model.get_submodule(self._ends.embedding)
             model.set_submodule(self._ends.head, head := layers.linear_of(embedding))
@@ -122,7 +159,8 @@ class Quantizer(HfQuantizer):
             model.config.tie_word_embeddings = config.tied_head
         if config.tied_head:
             del modules[head]
-        config.layers = layers.describe((name, layers.linear_of(one)) for name, one in modules.items())
+        described = [(name, layers.linear_of(one)) for name, one in modules.items()]
+        config.layers = layers.describe([*described, *_packed_experts(model)])
         model.config.quantization_config = config
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -140,6 +178,8 @@ class Quantizer(HfQuantizer):
 
     def _dequantize(self, model: Any, dtype: Any = None) -> Any:
         """For `model.dequantize()`."""
+        for name, mixture in _packed_experts(model):
+            model.set_submodule(name, experts.unpacked(mixture, self._mixtures[name], dtype))
         for name, module in dict(layers.packed_modules(model)).items():
             dense = module.to_embedding(dtype) if isinstance(module, qt.PackedEmbedding) else module.to_linear(dtype)
             model.set_submodule(name, layers.as_conv1d(dense) if name in self.conv1ds else dense)
@@ -161,9 +201,17 @@ class _Pack(ConversionOps):
             if not self.quantizer.param_needs_quantization(keywords["model"], key):
                 state[key] = weight
                 continue
-            state |= self.quantizer.pack(keywords["model"], key.removesuffix(".weight"), weight)
+            state |= self.quantizer.pack(keywords["model"], key, weight)
             keywords["missing_keys"].discard(key)
         return state
+
+
+def _bytes_for_each(layer: PackedLinear) -> float:
+    return sum(one.nbytes for one in layer.buffers()) / max(layer.in_features * layer.out_features, 1)
+
+
+def _packed_experts(model: Any) -> list[tuple[str, qt.PackedExperts]]:
+    return [(name, one) for name, one in model.named_modules() if isinstance(one, qt.PackedExperts)]
 
 
 def _refuse_misfits(model: Any, shards: Shards) -> None:
@@ -187,7 +235,8 @@ def _num_parameters(model: Any, only_trainable: bool = False, exclude_embeddings
     embeddings = {layers.linear_of(one) for one in modules if isinstance(one, qt.PackedEmbedding)}
     for layer in {*map(layers.linear_of, modules)}:
         count -= sum(one.numel() for name, one in layer.named_parameters() if name != "bias")  # after `shardable`
-        count += 0 if exclude_embeddings and layer in embeddings else layer.in_features * layer.out_features
+        values = (layer.experts or 1) * layer.in_features * layer.out_features
+        count += 0 if exclude_embeddings and layer in embeddings else values
     return count
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,13 @@ from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
 from quantplan.torch.packed import PackedLinear
 from quantplan.torch.readers.stored import FLOATS, blaming
 from quantplan.transformers.checkpoint import Checkpoint, MissingFileError, Repository
+from quantplan.transformers.experts import WEIGHTS, read_stacks
 from quantplan.transformers.naming import renamer
 from quantplan.transformers.schemes import method_of, reader_of
 
 _INDEX = "model.safetensors.index.json"
 _CACHE_SCALE = re.compile(r"\.([qkv]|kv|prob)_(scale|zero_point)$")  # the cache of keys and values is not quantized
+_DENSE = {"weight", "bias", *(name + end for name in WEIGHTS for end in ("", "_bias"))}
 _TYPES = {
     **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
     **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
@@ -89,9 +92,7 @@ class SafetensorsFiles(Checkpoint):
 
     def is_packed(self, keys: Mapping[str, str]) -> bool:
         ends = {end.rpartition(".")[2] for end in keys}
-        return bool(ends - {"weight", "bias"}) or any(
-            self.shards.like(key).dtype not in FLOATS for key in keys.values()
-        )
+        return bool(ends - _DENSE) or any(self.shards.like(key).dtype not in FLOATS for key in keys.values())
 
     def tensor(self, key: str) -> Tensor:
         return self.shards[key]
@@ -100,9 +101,15 @@ class SafetensorsFiles(Checkpoint):
         return self.shards.unread(key)
 
     def layer(self, prefix: str, name: str) -> PackedLinear:
+        return self._read(name, self.shards, prefix)
+
+    def stacks(self, keys: Mapping[str, str], name: str, experts: int) -> dict[str, PackedLinear]:
+        return read_stacks(self.shards, keys, experts, partial(self._read, name))
+
+    def _read(self, name: str, tensors: Mapping[str, Tensor], prefix: str) -> PackedLinear:
         if self._reader is None:
             raise InvalidProblemError(f"{name}: expected floats, as the config has no quantization_config")
-        return self._reader(self.shards, prefix, name)
+        return self._reader(tensors, prefix, name)
 
 
 def _config(repository: Repository) -> tuple[Any, dict[str, Any] | None]:

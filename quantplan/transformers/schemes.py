@@ -81,6 +81,14 @@ class _BitsAndBytes(BaseModel):
         return lambda tensors, prefix, _: read_bitsandbytes(tensors, prefix)
 
 
+class _Mxfp4(BaseModel):
+    def reader(self) -> Reader:
+        def refuse(tensors: Mapping[str, Tensor], prefix: str, name: str) -> PackedLinear:
+            raise InvalidProblemError(f"{name}: expected floats, or the blocks and scales of experts")
+
+        return refuse
+
+
 class _Group(BaseModel, extra="allow"):
     targets: list[str]
     format: str | None = None
@@ -114,6 +122,7 @@ _METHODS: dict[str, Any] = {
     "awq": _Awq,
     "compressed-tensors": _CompressedTensors,
     "fp8": _Fp8,
+    "mxfp4": _Mxfp4,
     "bitsandbytes": _BitsAndBytes,
 }
 
