@@ -27,7 +27,7 @@ def random_inputs(plan: qp.Plan, *, optional: tuple[str, ...] = ()) -> Tensors:
         tensor = allocate(operand, plan.device)
         if name == "scale":
             return tensor.uniform_(0.02, 0.04)
-        if name == "zero_point":
+        if name in ("zero_point", "seed"):
             return tensor.random_(0, 4)
         if tensor.element_size() > 1:
             return tensor.normal_()

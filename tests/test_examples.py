@@ -135,6 +135,12 @@ def test_training_follows_torchs_curve(example, device):
     assert float(verdict.split()[-1]) == 0
 
 
+def test_learnt_scales_beat_rounding_and_pack(example, device):
+    _, _, _, rounded, _, learnt, verdict = example(9, "--steps", 100, "--seeds", 2, "--device", device).splitlines()
+    assert float(learnt.split()[-2]) > float(rounded.split()[-2]) + 2
+    assert float(verdict.split()[-1]) < 1e-4
+
+
 def test_shards_get_the_bytes_of_the_whole(device):
     assert "The bytes are the same: True" in python(path_of(6), "--rows", "65", "--device", device)
 

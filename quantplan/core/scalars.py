@@ -42,6 +42,16 @@ def positive_float(element: ElementKind) -> Callable[[Any], int]:
     return read
 
 
+@cache
+def finite_float(element: ElementKind) -> Callable[[Any], int]:
+    def read(value: Any) -> int:
+        if not abs(value) < inf:
+            raise ValueError(f"expected a finite number, got {value}")
+        return bits(float(value) + 0.0, element)
+
+    return read
+
+
 def count(value: Any) -> int:
     """Any integer, which a kernel will clamp to what there is."""
     if not (type(value) is int or isinstance(value, Integral)):

@@ -21,7 +21,7 @@ from quantplan.functional.affine import (
 )
 from quantplan.functional.gemm import affine_gemm, gguf_gemm, mx_gemm, nf4_gemm
 from quantplan.functional.gguf import gguf_dequantize, gguf_quantize
-from quantplan.functional.microscaling import MxCodes, mx_dequantize, mx_quantize
+from quantplan.functional.microscaling import MxCodes, mx_dequantize, mx_fake_quantize, mx_quantize
 from quantplan.functional.nf4 import Nf4Codes, nf4_dequantize, nf4_quantize
 from quantplan.functional.normalization import Normalized, rms_norm_quantize
 from quantplan.functional.scaled import scaled_gemm
@@ -43,6 +43,7 @@ __all__ = [
     "gguf_gemm",
     "gguf_quantize",
     "mx_dequantize",
+    "mx_fake_quantize",
     "mx_gemm",
     "mx_quantize",
     "nf4_dequantize",

@@ -9,7 +9,7 @@ from quantplan.functional.calls import TensorFields, call
 from quantplan.interop.elements import ElementLike, FloatLike
 from quantplan.ops import affine, dynamic
 from quantplan.ops.dynamic import Activation, Mode
-from quantplan.planning.quantization import Division
+from quantplan.planning.quantization import Division, Rounding
 
 
 class AffineFields(TensorFields, total=False):
@@ -26,6 +26,18 @@ class AffineFields(TensorFields, total=False):
 
 class ScaleFields(AffineFields, total=False):
     mode: Mode
+
+
+class QuantizeFields(AffineFields, total=False):
+    rounding: Rounding
+
+
+class DynamicQuantizeFields(ScaleFields, QuantizeFields):
+    pass
+
+
+class FakeQuantizeFields(AffineFields, total=False):
+    learnable: bool
 
 
 class GatedQuantizeFields(AffineFields, total=False):
@@ -53,12 +65,13 @@ def quantize(
     scale: Any,
     zero_point: Any = None,
     *,
+    seed: Any = None,
     out: Any = None,
     preference: PlanPreference | None = None,
-    **fields: Unpack[AffineFields],
+    **fields: Unpack[QuantizeFields],
 ) -> Any:
     """The codes: s8 unless `quantized` says otherwise, and two to a u8 for s4 and u4."""
-    operands = {"input": input, "scale": scale, "zero_point": zero_point}
+    operands = {"input": input, "scale": scale, "zero_point": zero_point, "seed": seed}
     return call(affine.QUANTIZE, operands, fields, out, preference)["output"]
 
 
@@ -83,7 +96,7 @@ def fake_quantize(
     *,
     out: Any = None,
     preference: PlanPreference | None = None,
-    **fields: Unpack[AffineFields],
+    **fields: Unpack[FakeQuantizeFields],
 ) -> Any:
     """The values that the codes of `input` stand for."""
     operands = {"input": input, "scale": scale, "zero_point": zero_point}
@@ -110,12 +123,13 @@ def dynamic_quantize(
     scale_ub: Any = None,
     valid_rows: Any = None,
     *,
+    seed: Any = None,
     out: Any = None,
     preference: PlanPreference | None = None,
-    **fields: Unpack[ScaleFields],
+    **fields: Unpack[DynamicQuantizeFields],
 ) -> Quantized:
     """What `compute_scale` and then `quantize` give."""
-    operands = {"input": input, "scale_ub": scale_ub, "valid_rows": valid_rows}
+    operands = {"input": input, "scale_ub": scale_ub, "valid_rows": valid_rows, "seed": seed}
     done = call(dynamic.DYNAMIC_QUANTIZE, operands, fields, out, preference)
     return Quantized(done["output"], done["scale"], done.get("zero_point"))
 

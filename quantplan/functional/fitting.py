@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from quantplan.core.op import Op
-from quantplan.core.operands import has_dense_rows
+from quantplan.core.operands import Operand, has_dense_rows
 from quantplan.core.plan import Plan
 from quantplan.interop.allocation import Arrays, arrays_of
 from quantplan.interop.arrays import framework_of, is_torch_tensor, refusal
@@ -63,12 +63,19 @@ def fitted(name: str, value: Any, plan: Plan[Any, Any], leading: Arrays) -> Any:
         return value
     if (narrower := operand._rules.narrower) and dtype_name(value.dtype) == TRAITS[narrower].dtype.name:
         return arrays.dense(value, None)
-    convertible = operand._rules.holds != "data" and kindred(value.dtype, operand.element)
-    return arrays.dense(value, operand.element if convertible else None)
+    return arrays.dense(value, operand.element if converts(value.dtype, operand) else None)
+
+
+def converts(dtype: Any, operand: Operand) -> bool:
+    """Whether a function takes that type for it. A zero point that could be learnt may be an integer all the same."""
+    holds = operand._rules.holds
+    return (holds != "data" and _kindred(dtype, operand.element)) or (
+        holds == "zero_point" and _kindred(dtype, ElementKind.I32)
+    )
 
 
 @cache
-def kindred(dtype: Any, element: ElementKind) -> bool:
+def _kindred(dtype: Any, element: ElementKind) -> bool:
     name = dtype_name(dtype)
     if element in FLOATS:
         return name in (TRAITS[one].dtype.name for one in FLOATS)

@@ -6,11 +6,16 @@ from quantplan.core.sku import PlanPreference
 from quantplan.functional.calls import TensorFields, call
 from quantplan.ops import microscaling
 from quantplan.ops.microscaling import MxFormat, ScaleRounding
+from quantplan.planning.quantization import Rounding
 
 
 class MxFields(TensorFields, total=False):
     format: Required[MxFormat]
     scale_rounding: ScaleRounding | None
+
+
+class MxQuantizeFields(MxFields, total=False):
+    rounding: Rounding
 
 
 class MxCodes(NamedTuple):
@@ -24,13 +29,28 @@ def mx_quantize(
     input: Any,
     global_scale: Any = None,
     *,
+    seed: Any = None,
+    out: Any = None,
+    preference: PlanPreference | None = None,
+    **fields: Unpack[MxQuantizeFields],
+) -> MxCodes:
+    """The codes and scales of MXFP8, MXFP4 or NVFP4."""
+    operands = {"input": input, "global_scale": global_scale, "seed": seed}
+    done = call(microscaling.MX_QUANTIZE, operands, fields, out, preference)
+    return MxCodes(done["output"], done["scale"])
+
+
+def mx_fake_quantize(
+    input: Any,
+    global_scale: Any = None,
+    *,
     out: Any = None,
     preference: PlanPreference | None = None,
     **fields: Unpack[MxFields],
-) -> MxCodes:
-    """The codes and scales of MXFP8, MXFP4 or NVFP4."""
-    done = call(microscaling.MX_QUANTIZE, {"input": input, "global_scale": global_scale}, fields, out, preference)
-    return MxCodes(done["output"], done["scale"])
+) -> Any:
+    """What `mx_quantize` and then `mx_dequantize` give."""
+    operands = {"input": input, "global_scale": global_scale}
+    return call(microscaling.MX_FAKE_QUANTIZE, operands, fields, out, preference)["output"]
 
 
 def mx_dequantize(

@@ -88,8 +88,8 @@ def _is_scale(operand: Operand | None) -> bool:
 
 def _warn_of_constant(name: str) -> None:
     warnings.warn(
-        f"{name} is differentiated, but is a constant here and its gradient is 0. To train it, pass ones in its place "
-        "and apply it yourself. To keep it as it is, pass it through jax.lax.stop_gradient",
+        f"{name} is differentiated, but is a constant here and its gradient is 0. fake_quantize(learnable=True) "
+        "trains its scale. To keep it as it is, pass it through jax.lax.stop_gradient",
         stacklevel=2,
     )
 

@@ -12,7 +12,7 @@ from quantplan.core.binding import number_word
 from quantplan.core.op import Function, Op
 from quantplan.core.operands import Operand, check
 from quantplan.core.shortcut import WORKSPACE_ALIGNMENT
-from quantplan.functional.fitting import kindred
+from quantplan.functional.fitting import converts
 from quantplan.interop.arrays import HOST, Form, framework_of
 from quantplan.interop.elements import TRAITS, ElementKind
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
@@ -27,7 +27,9 @@ def arrays_among(function: Function, given: Mapping[str, Any]) -> Arrays:
         value = given.get(name)
         if isinstance(value, np.ndarray) and np.ma.is_masked(value):
             raise UnsupportedError(f"{name}: a mask would be ignored: call filled(), or pass the array's data")
-        if isinstance(value, jax.Array | np.ndarray):
+        if name == "seed" and isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+            arrays[name] = jax.random.bits(value, (), jnp.uint32)
+        elif isinstance(value, jax.Array | np.ndarray):
             arrays[name] = jnp.asarray(value)
         elif name == function.inputs[0] or framework_of(type(value)):
             raise InvalidProblemError(f"{name}: expected a JAX or NumPy array, got {type(value).__name__}")
@@ -64,13 +66,13 @@ def fitted(name: str, array: jax.Array, operand: Operand) -> jax.Array:
     """In just the operand's shape. An i64 is two u32, since JAX has none unless it is asked to."""
     dtype, rules = TRAITS[operand.element].dtype, operand._rules
     narrower = rules.narrower and array.dtype == TRAITS[rules.narrower].dtype
-    converts = narrower or (rules.holds != "data" and kindred(array.dtype, operand.element))
-    _check(name, operand, array.shape, dtype if converts else array.dtype)
+    converted = narrower or converts(array.dtype, operand)
+    _check(name, operand, array.shape, dtype if converted else array.dtype)
     array = array.reshape(operand.shape)
     if operand.element is ElementKind.I64:
         low, high = array, array >> 32 if array.dtype.itemsize == 8 else -(array < 0).astype(jnp.int32)
         return jnp.stack([low.astype(jnp.uint32), high.astype(jnp.uint32)], -1)
-    return array.astype(dtype) if converts else array
+    return array.astype(dtype) if converted else array
 
 
 def _check(name: str, operand: Operand, shape: tuple[int, ...], dtype: Any) -> None:

@@ -2,16 +2,18 @@
 
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, get_args
 
 from quantplan.core.op import NO_SECOND_DERIVATIVE, Backward, Fields, Function, Gradient, Like, Op, Probes
 from quantplan.core.operands import Operand, Role
 from quantplan.core.plan import Descriptor, Plan
+from quantplan.core.schema import Since
 from quantplan.core.selection import SelectContext
 from quantplan.core.sku import exact_guarantee
 from quantplan.core.vocabulary import ArchSku, QuantizeKind
 from quantplan.interop.devices import Device
 from quantplan.interop.elements import FP8, TRAITS, ElementKind
+from quantplan.ops.learnable import LEARNABLE_BACKWARD
 from quantplan.planning.elementwise import CANDIDATES, ElementwiseProblem
 from quantplan.planning.granularity import blocks_of, of_scaled_floats
 from quantplan.planning.jobs import Job, KernelOp, words
@@ -19,13 +21,18 @@ from quantplan.planning.quantization import (
     IN_PLACE,
     Quantization,
     RealQuantization,
+    Rounded,
+    Rounding,
     StoredQuantization,
     codes_operand,
     given_scales,
+    is_stochastic,
     quantization_settings,
     range_arguments,
     scale_element,
+    seed_operand,
     unpacked,
+    with_seed,
 )
 
 GIVEN_SCALES: list[Fields] = [
@@ -35,7 +42,7 @@ GIVEN_SCALES: list[Fields] = [
 ]
 
 
-class QuantizeDescriptor(StoredQuantization, Descriptor["QuantizePlan"]):
+class QuantizeDescriptor(Rounded, StoredQuantization, Descriptor["QuantizePlan"]):
     """`output = clamp(rne(input / scale) + zero_point)`, or for FP8 the nearest value to the quotient."""
 
 
@@ -45,6 +52,9 @@ class DequantizeDescriptor(StoredQuantization, Descriptor["DequantizePlan"]):
 
 class FakeQuantizeDescriptor(Quantization, Descriptor["FakeQuantizePlan"]):
     """Quantize and then dequantize, in one pass. NaN stays NaN."""
+
+    learnable: Annotated[bool, Since("0.2")] = False
+    """If true, zero points are floats like `scale`, which are rounded and clamped; and both get gradients."""
 
 
 class QuantizeBackwardDescriptor(RealQuantization, Descriptor["QuantizeBackwardPlan"]):
@@ -86,6 +96,9 @@ class _BackwardArgs(_Scaled):
 @dataclass(kw_only=True, slots=True)
 class QuantizeArgs(_ForwardArgs):
     """`output` gets the codes."""
+
+    seed: Any = None
+    """For stochastic rounding: an integer, or one i64 on the device, which a captured graph reads at each replay."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -141,32 +154,39 @@ class AffineKernel(NamedTuple):
     scale_element: ElementKind
     division: str
     arch: ArchSku
+    manner: str | None  # `stochastic` or `learnable`
 
     @classmethod
     def of(cls, op: Formula, desc: Quantization, context: SelectContext) -> "AffineKernel":
         arch = context.arch(ArchSku.SM89 if desc.quantized in FP8 else ArchSku.SM80)
-        return cls(op, desc.element, desc.quantized, scale_element(desc), desc.division, arch)
+        manner = "stochastic" if is_stochastic(desc) else "learnable" if _is_learnable(desc) else None
+        return cls(op, desc.element, desc.quantized, scale_element(desc), desc.division, arch, manner)
+
+
+def _is_learnable(desc: Quantization) -> bool:
+    return isinstance(desc, FakeQuantizeDescriptor) and desc.learnable and desc.quantized not in FP8
 
 
 @cache
 def affine_job(kernel: AffineKernel) -> Job:
-    op, element, quantized, scale_type, division, _ = kernel
+    op, element, quantized, scale_type, division, _, manner = kernel
     options = {
         "op": op.name,
         "element": element.value,
         "quantized": quantized.value if op.codes or quantized in FP8 else "i32",  # the range alone tells integers apart
         "scale_element": scale_type.value,
         "division": division if op.divides else "exact",
+        **({"manner": manner} if manner else {}),
     }
     read, written = (TRAITS[quantized if op.codes == name else element].bits for name in ("input", "output"))
-    operands = words(*op.inputs, op.output, numbers=("scale", "zero_point"))
+    operands = words(*op.inputs, op.output, numbers=("scale", "zero_point", *["seed"] * (manner == "stochastic")))
     return Job("affine.mapping", options, operands, read, written, len(op.inputs))
 
 
 @cache
 def _kernel_op(kernel: AffineKernel) -> KernelOp:
-    op, element, quantized, scale_type, division, arch = kernel
-    details = f"{scale_type}_scale", division if op.divides else None
+    op, element, quantized, scale_type, division, arch, manner = kernel
+    details = f"{scale_type}_scale", division if op.divides else None, manner
     return KernelOp(op.name, element, quantized, arch, exact_guarantee(element), details, op.operations)
 
 
@@ -194,22 +214,22 @@ class FakeQuantizeBackwardPlan(Plan[FakeQuantizeBackwardDescriptor, FakeQuantize
     """The straight-through gradient of `FakeQuantizePlan`."""
 
 
-def _define(plan: type[Any], formula: Formula, function: Function | None = None) -> Op:
+def _define(plan: type[Any], formula: Formula, function: Function | None = None, **manners: Any) -> Op:
     def operands(desc: Quantization) -> dict[str, Operand]:
         found = dict.fromkeys(formula.inputs, Operand(desc.shape, desc.element, "input", False, IN_PLACE))
-        found |= given_scales(desc, zero_point="input" in formula.inputs)
+        found |= given_scales(desc, zero_point="input" in formula.inputs, learnable=_is_learnable(desc))
         if formula.codes != formula.output:
             found[formula.output] = Operand(desc.shape, desc.element, "output", False, IN_PLACE)
         if formula.codes:
             found[formula.codes] = codes_operand(desc.shape, desc.quantized, formula.codes)
-        return found
+        return found | seed_operand(desc)
 
     def make_problem(desc: Quantization, context: SelectContext) -> ElementwiseProblem:
         kernel, whole = AffineKernel.of(formula, desc, context), desc.kind is QuantizeKind.PER_TENSOR
         return ElementwiseProblem(_kernel_op(kernel), affine_job(kernel), blocks_of(desc), range_arguments(desc), whole)
 
     def probes(element: ElementKind, device: Device) -> list[Probes]:
-        return [Probes(quantization_settings(element), GIVEN_SCALES)]
+        return [Probes(quantization_settings(element, **manners), GIVEN_SCALES)]
 
     return Op(formula.name, plan, operands, make_problem, lambda desc: CANDIDATES, probes, function)
 
@@ -220,9 +240,11 @@ def _of_codes(given: Fields, codes: Like, *others: Like | None) -> Fields:
 
 
 def _straight_through(backward: Backward) -> Fields:
-    return {
-        "input": backward.call(FAKE_QUANTIZE_BACKWARD, {**backward.saved, "d_output": backward.dy}, backward.fields)
-    }
+    operands, fields = {**backward.saved, "d_output": backward.dy}, dict(backward.fields)
+    if not fields.pop("learnable", False):
+        return {"input": backward.call(FAKE_QUANTIZE_BACKWARD, operands, fields)}
+    found = zip(_FORWARD.inputs, backward.call(LEARNABLE_BACKWARD, operands, fields), strict=False)
+    return {name: one.reshape(operands[name].shape) for name, one in found if name in backward.wanted}
 
 
 _FORWARD = Function(("input", "scale", "zero_point"), infer=of_scaled_floats, numbers=("scale", "zero_point"))
@@ -230,7 +252,7 @@ _BACKWARD = _FORWARD._replace(
     inputs=(*_FORWARD.inputs, "d_output"), results=("d_input",), gradient=NO_SECOND_DERIVATIVE
 )
 
-QUANTIZE = _define(QuantizePlan, QUANTIZING, _FORWARD)
+QUANTIZE = _define(QuantizePlan, QUANTIZING, with_seed(_FORWARD), rounding=get_args(Rounding))
 DEQUANTIZE = _define(
     DequantizePlan, Formula("dequantize", ("input",), "output", "input", False, 2), _FORWARD._replace(infer=_of_codes)
 )
@@ -238,6 +260,7 @@ FAKE_QUANTIZE = _define(
     FakeQuantizePlan,
     Formula("fake_quantize", ("input",), "output", None, True, 7),
     _FORWARD._replace(gradient=Gradient(_straight_through, lambda fields: _FORWARD.inputs, diagonal=True)),
+    learnable=[False, True],
 )
 _define(QuantizeBackwardPlan, Formula("quantize_backward", ("input", "d_output"), "d_input", None, True, 6))
 _define(DequantizeBackwardPlan, Formula("dequantize_backward", ("d_output",), "d_input", None, False, 1))

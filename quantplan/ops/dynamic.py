@@ -27,6 +27,8 @@ from quantplan.planning.quantization import (
     ZERO_POINT,
     Quantization,
     RealQuantization,
+    Rounded,
+    Rounding,
     StoredQuantization,
     code_range,
     codes_operand,
@@ -35,6 +37,8 @@ from quantplan.planning.quantization import (
     quantization_settings,
     range_arguments,
     scale_element,
+    seed_operand,
+    with_seed,
 )
 from quantplan.runtime.errors import InvalidProblemError
 from quantplan.runtime.launch import Constants, divisor
@@ -80,7 +84,7 @@ class ComputeScaleDescriptor(ComputedScale, Descriptor["ComputeScalePlan"]):
     """The scale, and if asymmetric the zero point, that fit each block to the range of the codes."""
 
 
-class DynamicQuantizeDescriptor(ComputedScale, StoredQuantization, Descriptor["DynamicQuantizePlan"]):
+class DynamicQuantizeDescriptor(Rounded, ComputedScale, StoredQuantization, Descriptor["DynamicQuantizePlan"]):
     """What `ComputeScale` and then `Quantize` give."""
 
 
@@ -123,6 +127,8 @@ class DynamicQuantizeArgs(_ScaleArgs):
 
     output: Any
     """Gets the codes."""
+    seed: Any = None
+    """For stochastic rounding: an integer, or one i64 on the device, which a captured graph reads at each replay."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -155,13 +161,15 @@ def _source_words(activation: str | None) -> dict[str, str]:
 
 @cache
 def _kernel_op(kernel: _Kernel) -> KernelOp:
-    name, (_, element, quantized, scale_type, division, arch), mode, activation, limited = kernel
+    name, (_, element, quantized, scale_type, division, arch, manner), mode, activation, limited = kernel
     guarantee = exact_guarantee(element)
     if activation:
         guarantee = guarantee.model_copy(update={"bit_exact_across_backends": False, "max_ulp": 1})
     encodes = name != "compute_scale"
     details = activation, mode, "valid_rows" if limited else None, f"{scale_type}_scale", division if encodes else None
-    return KernelOp(name, element, quantized, arch, guarantee, details, 1 + 5 * encodes + 8 * bool(activation))
+    return KernelOp(
+        name, element, quantized, arch, guarantee, (*details, manner), 1 + 5 * encodes + 8 * bool(activation)
+    )
 
 
 @cache
@@ -190,6 +198,8 @@ def _scaling_jobs(kernel: _Kernel) -> tuple[Job, scaling.Stages]:
     if name == "compute_scale":
         return scales, scaling.Stages(scales, parts, from_parts, None)
     options = {**scales.options, "quantized": affine.quantized.value, "division": affine.division}
+    if affine.manner:
+        options, writes = options | {"manner": affine.manner}, writes | words(numbers=("seed",))
     whole = replace(codes, name=scales.name, options=options, operands=reads | writes | words("output"))
     return whole, scaling.Stages(scales, parts, from_parts, codes)
 
@@ -231,7 +241,7 @@ def _operands(desc: ComputedScale) -> dict[str, Operand]:
         operands["zero_point"] = Operand(operands["scale"].shape, ElementKind.I32, "output", False, ZERO_POINT)
     if isinstance(desc, StoredQuantization):
         operands["output"] = codes_operand(desc.shape, desc.quantized, "output")
-    return operands
+    return operands | seed_operand(desc)
 
 
 def _define(name: str, plan: type[Any], *results: str) -> Op:
@@ -240,10 +250,11 @@ def _define(name: str, plan: type[Any], *results: str) -> Op:
         return _scaling_problem(_Kernel(name, affine, desc.mode, None, whole), desc, context)
 
     def probes(element: ElementKind, device: Device) -> list[Probes]:
-        return [Probes(quantization_settings(element, mode=get_args(Mode)), _COMPUTED_SCALES)]
+        return [Probes(quantization_settings(element, mode=get_args(Mode), **manners), _COMPUTED_SCALES)]
 
-    limits = "scale_ub", "valid_rows"
+    limits, manners = ("scale_ub", "valid_rows"), {"rounding": get_args(Rounding)} if "output" in results else {}
     function = Function(("input", *limits), results, of_scaled_floats, limits)
+    function = with_seed(function) if manners else function
     return Op(name, plan, _operands, make_problem, lambda desc: scaling.CANDIDATES, probes, function)
 
 

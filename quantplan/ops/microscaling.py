@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from math import prod
-from typing import Annotated, Any, Literal, NamedTuple, Self, TypeAlias
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeAlias, get_args
 
 from pydantic import model_validator
 
-from quantplan.core.op import Fields, Function, Like, Op, Probes, every, of_floats
+from quantplan.core.op import Fields, Function, Gradient, Like, Op, Probes, every, of_floats
 from quantplan.core.operands import Operand, Role
 from quantplan.core.plan import Descriptor, Plan
 from quantplan.core.schema import AnyCase, FloatElement, Model, Shape
@@ -19,7 +19,18 @@ from quantplan.interop.elements import TRAITS, ElementKind
 from quantplan.planning import elementwise, scaling
 from quantplan.planning.granularity import ceil_div, cut
 from quantplan.planning.jobs import Job, KernelOp, words
-from quantplan.planning.quantization import SCALE, check_packable, codes_operand, optional_float, unpacked
+from quantplan.planning.quantization import (
+    SCALE,
+    Rounded,
+    Rounding,
+    check_packable,
+    codes_operand,
+    is_stochastic,
+    optional_float,
+    seed_operand,
+    unpacked,
+    with_seed,
+)
 
 MxFormat: TypeAlias = Literal["mxfp8", "mxfp4", "nvfp4"]
 ScaleRounding: TypeAlias = Literal["floor", "rceil"]
@@ -64,8 +75,12 @@ class Microscaling(Model):
         return self
 
 
-class MxQuantizeDescriptor(Microscaling, Descriptor["MxQuantizePlan"]):
+class MxQuantizeDescriptor(Rounded, Microscaling, Descriptor["MxQuantizePlan"]):
     """The last group of a row may be short."""
+
+
+class MxFakeQuantizeDescriptor(Microscaling, Descriptor["MxFakeQuantizePlan"]):
+    """What `MxQuantize` and then `MxDequantize` give, in one pass."""
 
 
 class MxDequantizeDescriptor(Microscaling, Descriptor["MxDequantizePlan"]):
@@ -88,6 +103,21 @@ class _Args:
 class MxQuantizeArgs(_Args):
     """`scale` and `output` are written. `global_scale`, which is for NVFP4, is read."""
 
+    seed: Any = None
+    """For stochastic rounding: an integer, or one i64 on the device, which a captured graph reads at each replay."""
+
+
+@dataclass(kw_only=True, slots=True)
+class MxFakeQuantizeArgs:
+    """No scale is written."""
+
+    input: Any
+    """The floats."""
+    global_scale: Any = None
+    """For NVFP4: multiplies every scale. A number, or one f32; 1 if there is none."""
+    output: Any
+    """Gets the values that their codes stand for."""
+
 
 @dataclass(kw_only=True, slots=True)
 class MxDequantizeArgs(_Args):
@@ -96,18 +126,24 @@ class MxDequantizeArgs(_Args):
 
 @cache
 def _kernel(
-    format: str, element: ElementKind, rounding: str | None, arch: ArchSku, *, encodes: bool
+    name: str, format: str, element: ElementKind, rounding: str | None, arch: ArchSku, manner: str | None = None
 ) -> tuple[KernelOp, Job]:
-    name, (group_size, codes, _, _) = "quantize" if encodes else "dequantize", _FORMATS[format]
+    encodes, (group_size, codes, _, _) = name != "dequantize", _FORMATS[format]
     options = {"format": format, "element": element.value} | ({"scale_rounding": rounding} if encodes else {})
-    read, written = (TRAITS[one].bits for one in ((element, codes) if encodes else (codes, element)))
+    read, written = TRAITS[element if encodes else codes].bits, TRAITS[codes if name == "quantize" else element].bits
+    operands = _WORDS | (words(numbers=("seed",)) if manner else {})
+    options |= {"manner": manner} if manner else {}
     stored, guarantee = ElementKind.U8 if codes is ElementKind.U4 else codes, exact_guarantee(ElementKind.F32)
-    op = KernelOp(f"mx_{name}", element, stored, arch, guarantee, (format, rounding), 3 if encodes else 1)
-    return op, Job(f"microscaling.{name}", options, _WORDS, read, written, longest_run=group_size)
+    op = KernelOp(f"mx_{name}", element, stored, arch, guarantee, (format, rounding, manner), 3 if encodes else 1)
+    return op, Job(f"microscaling.{name}", options, operands, read, written, longest_run=group_size)
 
 
 class MxQuantizePlan(Plan[MxQuantizeDescriptor, MxQuantizeArgs]):
     """Floats to the scales and codes of a microscaling format."""
+
+
+class MxFakeQuantizePlan(Plan[MxFakeQuantizeDescriptor, MxFakeQuantizeArgs]):
+    """Floats to the floats that their codes in a microscaling format stand for."""
 
 
 class MxDequantizePlan(Plan[MxDequantizeDescriptor, MxDequantizeArgs]):
@@ -124,7 +160,9 @@ def _operands(desc: Microscaling) -> dict[str, Operand]:
         **({"global_scale": _GLOBAL_SCALE} if desc.format == "nvfp4" else {}),
         "output": Operand(shape, desc.element, "output"),
     }
-    return operands | {role: codes_operand(shape, codes, role)}
+    if isinstance(desc, MxFakeQuantizeDescriptor):
+        return {name: one for name, one in operands.items() if name != "scale"}
+    return operands | {role: codes_operand(shape, codes, role)} | seed_operand(desc)
 
 
 def _make_problem(
@@ -133,14 +171,20 @@ def _make_problem(
     format = _FORMATS[desc.format]
     blocks, arch = cut(1, prod(desc.shape[:-1]), desc.shape[-1], 1, format.group_size), context.arch(format.arch)
     if isinstance(desc, MxDequantizeDescriptor):
-        op, job = _kernel(desc.format, desc.element, None, arch, encodes=False)
+        op, job = _kernel("dequantize", desc.format, desc.element, None, arch)
         return elementwise.ElementwiseProblem(op, job, blocks, {})
-    op, job = _kernel(desc.format, desc.element, desc.scale_rounding, arch, encodes=True)
+    name, manner = (
+        "fake_quantize" if isinstance(desc, MxFakeQuantizeDescriptor) else "quantize",
+        "stochastic" if is_stochastic(desc) else None,
+    )
+    op, job = _kernel(name, desc.format, desc.element, desc.scale_rounding, arch, manner)
     return scaling.ScalingProblem(op, context, job, blocks, {})
 
 
-def _define(name: str, plan: type[Any], candidates: Sequence[Candidate[Any]], function: Function) -> Op:
-    probes = [Probes(every(format=_FORMATS, scale_rounding=[None, "rceil"]), every(shape=[(37, 96), (37, 94)]))]
+def _define(name: str, plan: type[Any], candidates: Sequence[Candidate[Any]], function: Function, **manners: Any) -> Op:
+    probes = [
+        Probes(every(format=_FORMATS, scale_rounding=[None, "rceil"], **manners), every(shape=[(37, 96), (37, 94)]))
+    ]
     return Op(name, plan, _operands, _make_problem, lambda desc: candidates, lambda *_: probes, function)
 
 
@@ -148,11 +192,21 @@ def _of_codes(given: Fields, codes: Like, *others: Like | None) -> Fields:
     return of_floats(given, unpacked(codes, 8 if str(given.get("format")).lower() == "mxfp8" else 4))
 
 
+_SCALING = [one for one in scaling.CANDIDATES if one.variant not in ("cluster", "columns", "two_pass")]
+_OF_FLOATS = Function(("input", "global_scale"), numbers=("global_scale",))
+
 MX_QUANTIZE = _define(
     "mx_quantize",
     MxQuantizePlan,
-    [one for one in scaling.CANDIDATES if one.variant not in ("cluster", "columns", "two_pass")],
-    Function(("input", "global_scale"), ("output", "scale"), numbers=("global_scale",)),
+    _SCALING,
+    with_seed(_OF_FLOATS._replace(results=("output", "scale"))),
+    rounding=get_args(Rounding),
+)
+MX_FAKE_QUANTIZE = _define(
+    "mx_fake_quantize",
+    MxFakeQuantizePlan,
+    _SCALING,
+    _OF_FLOATS._replace(gradient=Gradient(lambda backward: {"input": backward.dy}, diagonal=True)),
 )
 MX_DEQUANTIZE = _define(
     "mx_dequantize",

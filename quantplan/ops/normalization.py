@@ -99,7 +99,7 @@ def _operands(desc: RmsNormQuantizeDescriptor) -> dict[str, Operand]:
 
 @cache
 def _kernel(affine: AffineKernel, dynamic: bool) -> tuple[KernelOp, NormJobs]:
-    _, element, quantized, scale_type, division, arch = affine
+    _, element, quantized, scale_type, division, arch, _ = affine
     details = "dynamic" if dynamic else "static", f"{scale_type}_scale", division
     op = KernelOp("rms_norm_quantize", element, quantized, arch, exact_guarantee(element), details, 10)
     rows = words("input", "residual", "weight", "residual_output")

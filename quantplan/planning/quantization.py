@@ -7,9 +7,9 @@ from pydantic import model_validator
 
 from quantplan.core import scalars
 from quantplan.core.accepts import Accepts, default
-from quantplan.core.op import Fields, Like, every
+from quantplan.core.op import Fields, Function, Like, every
 from quantplan.core.operands import Operand, OperandRules, Role
-from quantplan.core.schema import AnyCase, Element, Integer, StoredFloat
+from quantplan.core.schema import AnyCase, Element, Integer, Model, Since, StoredFloat
 from quantplan.core.vocabulary import QuantizeKind
 from quantplan.interop.elements import FP8, TRAITS, ElementKind, FloatLike, arithmetic_of
 from quantplan.planning.granularity import Granularity, scale_shape
@@ -17,6 +17,26 @@ from quantplan.planning.granularity import Granularity, scale_shape
 IN_PLACE = OperandRules(in_place=True)
 SCALE, ZERO_POINT = OperandRules("scale", unit_axes=True), OperandRules("zero_point", unit_axes=True)
 Division: TypeAlias = Literal["exact", "reciprocal"]
+Rounding: TypeAlias = Literal["nearest", "stochastic"]
+
+_SEED = OperandRules("count", unit_axes=True, number=scalars.integer_within(-(2**63), 2**64 - 1))
+
+
+class Rounded(Model):
+    rounding: Annotated[Rounding, AnyCase, Since("0.2")] = "nearest"
+    """`stochastic` goes up or down at random, so that the mean is the value itself. It needs a `seed`."""
+
+
+def is_stochastic(desc: Model) -> bool:
+    return isinstance(desc, Rounded) and desc.rounding == "stochastic"
+
+
+def seed_operand(desc: Model) -> dict[str, Operand]:
+    return {"seed": Operand((), ElementKind.I64, "input", False, _SEED)} if is_stochastic(desc) else {}
+
+
+def with_seed(function: Function) -> Function:
+    return function._replace(inputs=(*function.inputs, "seed"), numbers=(*function.numbers, "seed"), added=("seed",))
 
 
 class Quantization(Granularity):
@@ -116,12 +136,13 @@ def optional_float(default: float) -> Operand:
     return Operand((), f32, "input", True, rules)
 
 
-def given_scales(desc: Quantization, *, zero_point: bool) -> dict[str, Operand]:
+def given_scales(desc: Quantization, *, zero_point: bool, learnable: bool = False) -> dict[str, Operand]:
     """The operands of scales that the caller brings. One scale for the whole tensor may be a Python number."""
     shape, element, single = scale_shape(desc), scale_element(desc), desc.kind is QuantizeKind.PER_TENSOR
     rules = SCALE._replace(number=scalars.positive_float(element)) if single else SCALE
     operands = {"scale": Operand(shape, element, "input", False, rules)}
     if zero_point and desc.quantized not in FP8:
-        rules = ZERO_POINT._replace(number=scalars.integer_within(*code_range(desc))) if single else ZERO_POINT
-        operands["zero_point"] = Operand(shape, ElementKind.I32, "input", True, rules)
+        number = scalars.finite_float(element) if learnable else scalars.integer_within(*code_range(desc))
+        rules = ZERO_POINT._replace(number=number) if single else ZERO_POINT
+        operands["zero_point"] = Operand(shape, element if learnable else ElementKind.I32, "input", True, rules)
     return operands

@@ -18,7 +18,7 @@ _COLUMN_WARPS, _COLUMN_STEPS = 8, 8  # few enough CTAs then run at once for thei
 
 
 def resident_lanes(job: Job, shape: str) -> int:
-    return min(256 // job.read_bits, 8 if shape == "ragged" else 16)
+    return min(256 // job.read_bits, 8 if shape == "ragged" else 16, 128 // (job.written_bits or 1))
 
 
 def resident_elements(job: Job) -> int:

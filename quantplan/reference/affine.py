@@ -7,7 +7,7 @@ import numpy as np
 from quantplan.interop.elements import FP8, TRAITS
 from quantplan.ops import affine
 from quantplan.planning.quantization import Quantization
-from quantplan.reference import codes
+from quantplan.reference import codes, noise
 from quantplan.reference.blocks import block_extents, spread
 from quantplan.reference.dispatch import Array, rule
 
@@ -15,12 +15,15 @@ from quantplan.reference.dispatch import Array, rule
 class Quantizer:
     """A descriptor's rules, with a scale and a zero point for every element."""
 
-    def __init__(self, desc: Quantization, scale: Any, zero_point: Any = None) -> None:
+    def __init__(self, desc: Quantization, scale: Any, zero_point: Any = None, learnable: bool = False) -> None:
         self.desc = desc
         self.real = np.float64 if desc.element == "f64" else np.float32
         stored = np.asarray(scale, TRAITS[desc.scale_element or desc.element].dtype)
         self.scale = spread(stored.astype(self.real), desc.shape, block_extents(desc))
         self.zero: Any = self.real(0)
+        if learnable and desc.quantized not in FP8:
+            given = np.broadcast_to(np.asarray(0 if zero_point is None else zero_point, stored.dtype), stored.shape)
+            zero_point = np.clip(np.rint(np.nan_to_num(given.astype(self.real), nan=-np.inf)), desc.q_min, desc.q_max)
         if zero_point is not None:
             self.zero = spread(np.asarray(zero_point).astype(self.real), desc.shape, block_extents(desc))
 
@@ -28,11 +31,12 @@ class Quantizer:
         x = x.astype(self.real)
         return x / self.scale if self.desc.division == "exact" else x * (self.real(1) / self.scale)
 
-    def quantize(self, x: Array) -> Any:
-        t = self.divide(x)
+    def quantize(self, x: Array, seed: Any = None) -> Any:
+        t, dtype = np.asarray(self.divide(x)), TRAITS[self.desc.quantized].dtype
         if self.desc.quantized in FP8:
-            return codes.nearest(t, TRAITS[self.desc.quantized].dtype)
-        return np.clip(np.where(np.isnan(t), self.zero, np.rint(t) + self.zero), self.desc.q_min, self.desc.q_max)
+            return codes.nearest(t, dtype) if seed is None else noise.to_neighbour(t, dtype, seed)
+        whole = np.rint(t) if seed is None else noise.to_whole(t, seed)
+        return np.clip(np.where(np.isnan(t), self.zero, whole + self.zero), self.desc.q_min, self.desc.q_max)
 
     def dequantize(self, q: Array) -> Any:
         return (q.astype(self.real) - self.zero) * self.scale
@@ -49,8 +53,8 @@ class Quantizer:
 
 
 @rule.register(affine.QuantizeDescriptor)
-def quantize(desc: Quantization, input: Array, **scales: Any) -> dict[str, Array]:
-    return {"output": codes.store(np.asarray(Quantizer(desc, **scales).quantize(input)), desc.quantized)}
+def quantize(desc: Quantization, input: Array, seed: Any = None, **scales: Any) -> dict[str, Array]:
+    return {"output": codes.store(np.asarray(Quantizer(desc, **scales).quantize(input, seed)), desc.quantized)}
 
 
 @rule.register
@@ -61,7 +65,7 @@ def _(desc: affine.DequantizeDescriptor, input: Array, **scales: Any) -> dict[st
 
 @rule.register
 def _(desc: affine.FakeQuantizeDescriptor, input: Array, **scales: Any) -> dict[str, Array]:
-    q = Quantizer(desc, **scales)
+    q = Quantizer(desc, **scales, learnable=desc.learnable)
     return {"output": q.round(np.where(np.isnan(input), np.nan, q.dequantize(q.quantize(input))))}
 
 

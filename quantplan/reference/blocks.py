@@ -33,9 +33,14 @@ def spread(per_block: Any, shape: tuple[int, ...], extents: list[int | None]) ->
 
 def largest(x: Array, extents: list[int | None]) -> Array:
     """Each block's largest element, or 0 if that is more, in the shape of its scales. A NaN wins."""
+    return np.asarray(np.maximum(totals(x, extents, np.maximum), 0))
+
+
+def totals(x: Array, extents: list[int | None], combine: np.ufunc = np.add) -> Array:
+    """Of each block, in the shape of its scales."""
     for axis, extent in reversed(list(enumerate(extents))):
         if extent is None:
-            x = x.max(axis, initial=0)
+            x = combine.reduce(x, axis, initial=0)
         elif x.shape[axis]:
-            x = np.maximum.reduceat(x, np.arange(0, x.shape[axis], extent), axis)
-    return np.asarray(np.maximum(x, 0))
+            x = combine.reduceat(x, np.arange(0, x.shape[axis], extent), axis)
+    return np.asarray(x)

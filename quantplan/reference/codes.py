@@ -9,10 +9,15 @@ from quantplan.interop.elements import TRAITS, ElementKind
 from quantplan.reference.dispatch import Array
 
 
+def finite_values(dtype: Any, wide: Any) -> Any:
+    """Those of a narrow float type that are not negative, in order."""
+    values = np.arange(2 ** (ml_dtypes.finfo(dtype).bits - 1), dtype=np.uint8).view(dtype).astype(wide)
+    return values[np.isfinite(values)]
+
+
 def nearest(x: Array, dtype: Any) -> Array:
     """The nearest finite value of a narrow float type, ties to the even code, by search. NaN stays NaN."""
-    values = np.arange(2 ** (ml_dtypes.finfo(dtype).bits - 1), dtype=np.uint8).view(dtype).astype(x.dtype)
-    values = values[np.isfinite(values)]
+    values = finite_values(dtype, x.dtype)
     midpoints = (values[:-1] + values[1:]) / 2
     below, above = (np.searchsorted(midpoints, np.abs(x), side) for side in ("left", "right"))
     return np.where(np.isnan(x), x, np.copysign(values[np.where(below % 2, above, below)], x))

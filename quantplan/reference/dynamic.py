@@ -41,13 +41,17 @@ def _in_arithmetic(desc: Quantization, x: Array) -> Array:
 
 
 @rule.register
-def _(desc: dynamic.ComputedScale, input: Array, scale_ub: Any = None, valid_rows: Any = None) -> dict[str, Array]:
+def _(
+    desc: dynamic.ComputedScale, input: Array, scale_ub: Any = None, valid_rows: Any = None, seed: Any = None
+) -> dict[str, Array]:
     counted = _in_arithmetic(desc, input)
     if valid_rows is not None:
         rows = counted.reshape(math.prod(desc.shape[:-1]), math.prod(desc.shape[-1:]))
         rows[max(0, np.asarray(valid_rows).item()) :] = 0
     scales = computed_scales(desc, desc.mode, counted, scale_ub)
-    return scales | (quantize(desc, input, **scales) if isinstance(desc, dynamic.DynamicQuantizeDescriptor) else {})
+    return scales | (
+        quantize(desc, input, seed, **scales) if isinstance(desc, dynamic.DynamicQuantizeDescriptor) else {}
+    )
 
 
 @rule.register

@@ -6,8 +6,13 @@ import ml_dtypes
 import numpy as np
 
 from quantplan.interop.elements import TRAITS
-from quantplan.ops.microscaling import Microscaling, MxDequantizeDescriptor, MxQuantizeDescriptor
-from quantplan.reference import codes
+from quantplan.ops.microscaling import (
+    Microscaling,
+    MxDequantizeDescriptor,
+    MxFakeQuantizeDescriptor,
+    MxQuantizeDescriptor,
+)
+from quantplan.reference import codes, noise
 from quantplan.reference.blocks import largest, spread
 from quantplan.reference.dispatch import Array, rule
 
@@ -37,7 +42,10 @@ def _worth(exponent_bytes: Array) -> Array:
 
 
 @rule.register
-def _(desc: MxQuantizeDescriptor, input: Array, global_scale: Any = None) -> dict[str, Array]:
+def _(desc: MxQuantizeDescriptor, input: Array, global_scale: Any = None, seed: Any = None) -> dict[str, Array]:
+    def rounded(steps: Array, dtype: Any) -> Any:
+        return codes.nearest(steps, dtype) if seed is None else noise.to_neighbour(steps, dtype, seed)
+
     x, g = input.astype(np.float32), _global(global_scale)
     steps: Array
     amaxes = largest(np.abs(x), _extents(desc))
@@ -48,8 +56,8 @@ def _(desc: MxQuantizeDescriptor, input: Array, global_scale: Any = None) -> dic
         scale = _exponent_bytes(desc, amaxes)
         steps = x / spread(_worth(scale), desc.shape, _extents(desc))
     if desc.format == "mxfp8":
-        return {"scale": scale, "output": codes.nearest(steps, E4M3).astype(E4M3)}
-    nibbles = np.where(np.isnan(steps), 0, codes.nearest(steps, E2M1)).astype(E2M1).view(np.uint8)
+        return {"scale": scale, "output": rounded(steps, E4M3).astype(E4M3)}
+    nibbles = np.where(np.isnan(steps), 0, rounded(steps, E2M1)).astype(E2M1).view(np.uint8)
     return {"scale": scale, "output": codes.pack_nibbles(nibbles)}
 
 
@@ -59,3 +67,11 @@ def _(desc: MxDequantizeDescriptor, input: Array, scale: Array, global_scale: An
     worth = scale.astype(np.float32) * _global(global_scale) if desc.format == "nvfp4" else _worth(scale.view(np.uint8))
     result = values.astype(np.float32) * spread(worth, desc.shape, _extents(desc))
     return {"output": result.astype(TRAITS[desc.element].dtype)}
+
+
+@rule.register
+def _(desc: MxFakeQuantizeDescriptor, input: Array, global_scale: Any = None) -> dict[str, Array]:
+    stored = rule(MxQuantizeDescriptor(**vars(desc)), input=input, global_scale=global_scale)
+    return rule(
+        MxDequantizeDescriptor(**vars(desc)), input=stored["output"], scale=stored["scale"], global_scale=global_scale
+    )

@@ -16,7 +16,7 @@ from quantplan.torch.functions.affine import (
 )
 from quantplan.torch.functions.gemm import affine_gemm, gguf_gemm, mx_gemm, nf4_gemm
 from quantplan.torch.functions.gguf import gguf_dequantize, gguf_quantize
-from quantplan.torch.functions.microscaling import mx_dequantize, mx_quantize
+from quantplan.torch.functions.microscaling import mx_dequantize, mx_fake_quantize, mx_quantize
 from quantplan.torch.functions.nf4 import nf4_dequantize, nf4_quantize
 from quantplan.torch.functions.normalization import rms_norm_quantize
 from quantplan.torch.functions.scaled import scaled_gemm
@@ -26,11 +26,13 @@ from quantplan.torch.quantized import AffineLinear, MxLinear
 from quantplan.torch.scaled import ScaledLinear
 from quantplan.torch.sharding import shardable
 from quantplan.torch.swapping import swap_linears
+from quantplan.torch.training import FakeQuantizedLinear
 from quantplan.torch.warming import warm
 
 __all__ = [
     "AffineLinear",
     "FakeQuantize",
+    "FakeQuantizedLinear",
     "GgufLinear",
     "MxLinear",
     "Nf4Linear",
@@ -49,6 +51,7 @@ __all__ = [
     "gguf_gemm",
     "gguf_quantize",
     "mx_dequantize",
+    "mx_fake_quantize",
     "mx_gemm",
     "mx_quantize",
     "nf4_dequantize",

@@ -58,6 +58,11 @@ def scatter_add(x: Tensor, index: Tensor) -> Tensor:
     return torch.zeros_like(x).scatter_add(-1, (index * inside).long().expand(x.shape), x.where(inside, 0))
 
 
+def with_gradient_times(x: Tensor, factor: float) -> Tensor:
+    """Just its values, in a tensor of their own."""
+    return x.detach() + (x - x.detach()) * factor
+
+
 def tangent(ctx: Any, tangents: Sequence[Tensor | None], call: Call) -> Any:
     """The result's, from one for each input. Only the first input and a bias are not constants."""
     op, fields, _, numbers, names = ctx.call
@@ -65,7 +70,7 @@ def tangent(ctx: Any, tangents: Sequence[Tensor | None], call: Call) -> Any:
     given = dict(zip(function.inputs, tangents, strict=True))
     if function.gradient.diagonal and first is not None:
         found = _derive(ctx, first, [name for name, one in given.items() if one is not None], call)
-        if len(found) == 1:  # or else a scale is learnt, whose tangent would be lost
+        if found.keys() == {function.inputs[0]}:  # or else a scale is learnt, whose tangent would be lost
             return found[function.inputs[0]]
     if not function.linear:
         raise UnsupportedError(f"{op.name} has no forward-mode derivative: use grad, vjp or jacrev")

@@ -85,7 +85,7 @@ def warn_if_trained(name: str, scale: Any) -> None:
 @torch_private.run_while_compiling
 def _warn_of_constant(name: str) -> None:
     warnings.warn(
-        f"{name} requires grad, but is a constant here and will not train. To train it, pass ones in its place and "
-        "apply it yourself, as in fake_quantize(x / scale, 1.0) * scale. To keep it as it is, pass it detached",
+        f"{name} requires grad, but is a constant here and will not train. fake_quantize(learnable=True) trains its "
+        "scale. To keep it as it is, pass it detached",
         stacklevel=4,
     )

@@ -10,12 +10,15 @@ import torch
 from torch import Tensor
 
 from quantplan.ops.affine import FAKE_QUANTIZE, FAKE_QUANTIZE_BACKWARD
-from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
+from quantplan.runtime.errors import InvalidProblemError
+from quantplan.torch.autograd import with_gradient_times
 from quantplan.torch.calls import call, warn_if_trained
-from quantplan.torch.functions.affine import compute_scale, dynamic_quantize, gated_quantize, quantize
+from quantplan.torch.functions.affine import compute_scale, dynamic_quantize, fake_quantize, gated_quantize, quantize
 from quantplan.torch.library import dispatch
 
 __all__ = [
+    "_fake_quantize_learnable_per_channel_affine",
+    "_fake_quantize_learnable_per_tensor_affine",
     "fake_quantize_per_channel_affine",
     "fake_quantize_per_tensor_affine",
     "get_fp8_per_tensor_scale",
@@ -81,9 +84,31 @@ def _rows(input: Tensor) -> Tensor:
     return input.reshape(input.shape[0], prod(input.shape[1:]))
 
 
-def _refuse_noise(stochastic_rounding: bool) -> None:
-    if stochastic_rounding:
-        raise UnsupportedError("stochastic_rounding: expected False, as codes are rounded to the nearest")
+def _noise(input: Tensor, stochastic_rounding: bool) -> Any:
+    """The keywords for it, with a seed from torch's generator."""
+    return (
+        {"rounding": "stochastic", "seed": torch.randint(2**62, (), device=input.device)} if stochastic_rounding else {}
+    )
+
+
+def _fake_quantize_learnable_per_tensor_affine(
+    input: Tensor, scale: Tensor, zero_point: Tensor, quant_min: int, quant_max: int, grad_factor: float = 1.0
+) -> Any:
+    learnt = (with_gradient_times(one, grad_factor) for one in (scale, zero_point))
+    return fake_quantize(input, *learnt, learnable=True, **_fields(quant_min, quant_max, None))
+
+
+def _fake_quantize_learnable_per_channel_affine(
+    input: Tensor,
+    scale: Tensor,
+    zero_point: Tensor,
+    axis: int,
+    quant_min: int,
+    quant_max: int,
+    grad_factor: float = 1.0,
+) -> Any:
+    learnt = (with_gradient_times(one, grad_factor) for one in (scale, zero_point))
+    return fake_quantize(input, *learnt, learnable=True, **_fields(quant_min, quant_max, axis))
 
 
 def fake_quantize_per_tensor_affine(input: Tensor, scale: Any, zero_point: Any, quant_min: int, quant_max: int) -> Any:
@@ -125,16 +150,14 @@ def quantize_fp8_per_tensor_fixed_scale(
     stochatic_rounding: bool = False,
 ) -> Any:
     """`bs` has no effect. The last keyword is spelt as FBGEMM's schema has it."""
-    _refuse_noise(stochastic_rounding or stochatic_rounding)
-    return quantize(input, scale, quantized=_E4M3)
+    return quantize(input, scale, quantized=_E4M3, **_noise(input, stochastic_rounding or stochatic_rounding))
 
 
 def quantize_fp8_per_tensor(
     input: Tensor, bs: Tensor | None = None, scale_ub: Tensor | None = None, stochastic_rounding: bool = False
 ) -> list[Tensor]:
     """Here `bs` counts rows of the last axis."""
-    _refuse_noise(stochastic_rounding)
-    codes, scale, _ = dynamic_quantize(input, scale_ub, bs, quantized=_E4M3)
+    codes, scale, _ = dynamic_quantize(input, scale_ub, bs, quantized=_E4M3, **_noise(input, stochastic_rounding))
     return [codes, scale.float().reshape(1)]
 
 
@@ -146,10 +169,11 @@ def quantize_fp8_per_row(
     stochastic_rounding: bool = False,
 ) -> list[Tensor]:
     """`bs` has no effect."""
-    _refuse_noise(stochastic_rounding)
     if output_dtype not in (None, _E4M3, torch.float8_e5m2):
         raise InvalidProblemError(f"output_dtype: expected float8_e4m3fn or float8_e5m2, got {output_dtype}")
-    codes, scale, _ = dynamic_quantize(input, scale_ub, kind="per_token", quantized=output_dtype or _E4M3)
+    codes, scale, _ = dynamic_quantize(
+        input, scale_ub, kind="per_token", quantized=output_dtype or _E4M3, **_noise(input, stochastic_rounding)
+    )
     return [codes, scale.float()]
 
 

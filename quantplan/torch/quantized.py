@@ -69,11 +69,9 @@ class AffineLinear(PackedLinear):
 
         A layer on the meta device gives an empty one there.
         """
-        dense, given = current_weight(linear), _with_kind(fields)
-        unsigned = ElementKind(given.get("quantized", "s8")) in (ElementKind.U4, ElementKind.U8)
-        given.setdefault("mode", "asymmetric" if unsigned else "symmetric")
+        dense, given = current_weight(linear), weight_fields(fields)
         codes, scale, zero_point = dynamic_quantize(dense.float() if dense.itemsize > 4 else dense, **given)
-        if unsigned and zero_point is not None:
+        if _is_unsigned(given) and zero_point is not None:
             zero_point = zero_point.to(torch.uint8)
         own = {name: value for name, value in given.items() if name in AffineWeightFields.__annotations__}
         layer = cls.from_codes(codes, scale, zero_point, linear.bias, dtype=dense.dtype, **own)
@@ -211,6 +209,15 @@ class MxLinear(PackedLinear):
 def nvfp4_global_scale(weight: Tensor) -> Tensor:
     amax = torch.linalg.vector_norm(weight.detach(), torch.inf) if weight.numel() else weight.new_zeros(())
     return torch.where(amax > 0, (amax.float() / _NVFP4_REACH).clamp(min=2.0**-120), 1)
+
+
+def weight_fields(fields: Fields) -> dict[str, Any]:
+    """With a scale for each row, and a zero point for unsigned codes, unless they say otherwise."""
+    return {"mode": "asymmetric" if _is_unsigned(fields) else "symmetric", **_with_kind(fields)}
+
+
+def _is_unsigned(fields: Fields) -> bool:
+    return ElementKind(fields.get("quantized", "s8")) in (ElementKind.U4, ElementKind.U8)
 
 
 def _with_kind(fields: Fields) -> dict[str, Any]:

@@ -48,7 +48,8 @@ def swap_linears(
             raise
     chosen = {name: one for name, one in chosen.items() if not needs_floats(model, name, converted[one])}
     gone = {name: one for name, one in chosen.items() if one not in converted[one].modules()}
-    for concern in _concerns(model, found, chosen, gone):
+    frozen = {name: one for name, one in gone.items() if getattr(converted[one], "weight", None) is not one.weight}
+    for concern in _concerns(model, found, chosen, gone, frozen):
         warnings.warn(f"swap_linears {concern}", stacklevel=2)
     for dense in dict.fromkeys(gone.values()):
         carry_hooks(dense, converted[dense])
@@ -100,17 +101,21 @@ def _source(function: Callable[..., Any]) -> str:
 
 
 def _concerns(
-    model: nn.Module, found: Mapping[str, Any], chosen: Mapping[str, Any], gone: Mapping[str, Any]
+    model: nn.Module,
+    found: Mapping[str, Any],
+    chosen: Mapping[str, Any],
+    gone: Mapping[str, Any],
+    frozen: Mapping[str, Any],
 ) -> Iterator[str]:
-    """What is allowed, but seldom meant. `gone` are the layers that their replacements do not hold."""
+    """What is allowed, but seldom meant. Replacements do not hold the `gone`, nor even the weights of the `frozen`."""
     if passed := [name for name, one in found.items() if name not in chosen and _is_conv1d(one)]:
         yield f"leaves the Conv1D {_some(passed)} dense: pass conv1d=True, or skip it"
     elif not chosen:
         yield "found no layer to swap: only plain nn.Linear counts, and no subclass"
     owners = Counter(id(one) for module in model.modules() for one in module.parameters(recurse=False))
-    if tied := [name for name, one in gone.items() if owners[id(one.weight)] > 1]:
+    if tied := [name for name, one in frozen.items() if owners[id(one.weight)] > 1]:
         yield f"unties the weight of {_some(tied)}, which saves no memory, and tie_weights() would break it: skip it"
-    if adapters := [name for name in gone if _ADAPTER.search(name)]:
+    if adapters := [name for name in frozen if _ADAPTER.search(name)]:
         yield f"replaces the adapter {_some(adapters)}, whose packed weight cannot train: skip it"
     if patched := [name for name, one in gone.items() if "forward" in vars(one)]:
         yield f"drops the forward that was set on {_some(patched)}: set it again on the new layer"

@@ -14,8 +14,9 @@ from quantplan.core.plan import Plan, select
 from quantplan.interop.elements import FP8, ElementKind
 from quantplan.ops.gemm import Gemm
 from quantplan.ops.gguf import GgufQuantizeDescriptor
+from quantplan.ops.learnable import LearnableFakeQuantizeBackwardDescriptor
 from quantplan.ops.scaled_gemm import ScaledGemmDescriptor
-from quantplan.reference import accuracy, codes, evaluate, gguf, scaled_gemm
+from quantplan.reference import accuracy, codes, evaluate, gguf, learnable, scaled_gemm
 from quantplan.reference.accuracy import error_shares
 from quantplan.reference.dispatch import Array
 from quantplan.reference.gemm import of_one_expert, plausible_ids, plausible_weight, truth
@@ -85,6 +86,8 @@ def trial(plan: Plan[Any, Any], rng: Random, run: Run) -> Finding:
     desc, guarantee = plan.descriptor, plan.precision_guarantee
     if isinstance(desc, ScaledGemmDescriptor):
         return _scaled_error(desc, plan, rng, run)
+    if isinstance(desc, LearnableFakeQuantizeBackwardDescriptor):
+        return _sums(desc, plan, rng, run)
     if guarantee.max_relative_error:
         return _relative_error(desc, plan, rng, run)
     if isinstance(desc, GgufQuantizeDescriptor):
@@ -113,6 +116,21 @@ def _search(desc: GgufQuantizeDescriptor, plan: Plan[Any, Any], rng: Random, run
     errors = map(partial(gguf.relative_error, desc.format), blocks, (normal, normal), (None, importance))
     share = float(np.max(list(errors))) / gguf.NORMAL_ERRORS[desc.format]
     return Finding(inf if np.isnan(share) else share / (1 + SAMPLING_ERROR), f"{share:.0%} of libggml's error")
+
+
+def _sums(desc: LearnableFakeQuantizeBackwardDescriptor, plan: Plan[Any, Any], rng: Random, run: Run) -> Finding:
+    inputs = samples.exact_inputs(rng, desc)
+    if differences(run(inputs)["d_input"], evaluate(desc, **inputs)["d_input"]).any():
+        return Finding(inf, "d_input differs")
+    inputs["input"] = samples.floats(rng, desc.shape, desc.element, specials=0)
+    inputs["d_output"] = samples.cast(
+        rng.uniform(0.25, 1, desc.shape) * rng.choice([-1, 1, 1], desc.shape), desc.element
+    )
+    got = run(inputs)
+    error = float(np.max([one.error(got[name]) for name, one in learnable.sums(desc, **inputs).items()]))
+    return Finding(
+        inf if np.isnan(error) else error / (plan.precision_guarantee.max_relative_error or 0), f"{error:.1e}"
+    )
 
 
 def _within_ulps(desc: Any, plan: Plan[Any, Any], rng: Random, run: Run) -> Finding:

@@ -75,6 +75,35 @@ def test_gradients_have_torchs_bits(device, name, dtype):
     assert_same(jax.jit(pulled_back)(*jax.tree.map(to_jax, (trained, tensors, dy))), expected)
 
 
+def same_gradients(name, device, trained, **given):
+    y = getattr(qt, name)(**{key: one.requires_grad_() for key, one in trained.items()}, **given)
+    dy = draw(device, *y.shape).mul(4).round()
+    expected = dict(zip(trained, torch.autograd.grad(y, [*trained.values()], dy), strict=True))
+    ours = partial(getattr(qj, name), **{key: to_jax(one) for key, one in given.items()})
+    result, pull_back = jax.vjp(jax.jit(lambda trained: ours(**trained)), jax.tree.map(to_jax, trained))
+    assert_same((result, *pull_back(to_jax(dy))), (y, expected))
+
+
+def test_learnt_scales_have_torchs_gradients(device):
+    trained = {"input": draw(device, 3, 64), "scale": draw(device, 3, 1).abs() / 8, "zero_point": draw(device, 3)}
+    same_gradients("fake_quantize", device, trained, axis=0, quantized="s4", learnable=True)
+
+
+def test_experts_have_torchs_gradients(device):
+    weight, ids = (
+        qt.gguf_quantize(draw(device, 3, 10, 64), format="Q8_0"),
+        torch.tensor([[2, -1], [0, 2]], device=device),
+    )
+    trained = {"activation": draw(device, 2, 64), "bias": draw(device, 3, 10)}
+    same_gradients("gguf_gemm", device, trained, weight=weight, expert_ids=ids.int(), format="Q8_0")
+
+
+def test_a_seed_may_be_a_number_an_array_or_a_key(device):
+    noisy, key = jax.jit(lambda seed: qj.quantize(X, 0.5, seed=seed, rounding="stochastic")), jax.random.key(1)
+    for seed, number in (-3, -3), (key, int(jax.random.bits(key))):
+        assert_same(noisy(seed), qt.quantize(torch.from_numpy(X), 0.5, seed=number, rounding="stochastic"))
+
+
 @pytest.mark.parametrize("kind", ["tanh", "neg", "floor", "frac", "silu"])
 def test_each_thing_that_a_unary_gradient_saves(device, kind):
     x = draw(device, 4, 64).requires_grad_()

@@ -99,8 +99,11 @@ def test_fbgemms_last_argument(x):
     ):
         for result in (function(*arguments, False), function(*arguments, stochastic_rounding=False)):
             assert_same_bits(to_numpy(result[0]), to_numpy(function(*arguments)[0]))
-        with pytest.raises(qp.UnsupportedError, match="stochastic_rounding: expected False"):
-            function(*arguments, True)
+        first, second, nearest = (
+            function(*arguments, noisy)[0].view(torch.uint8).int() for noisy in (True, True, False)
+        )
+        assert (first != second).any()
+        assert (first - nearest).abs().max() == 1
 
 
 def test_an_axis_that_the_input_lacks():

@@ -33,6 +33,7 @@ def calls(device, rows):
         "dynamic_quantize": ((x,), {"block_shape": (2, 48), "mode": "asymmetric", "quantized": torch.uint8}),
         "gated_quantize": (x.chunk(2, -1), {"kind": "per_token"}),
         "mx_quantize": ((x,), {"format": "mxfp4"}),
+        "mx_fake_quantize": ((x,), {"format": "mxfp4"}),
         "mx_dequantize": ((*qt.mx_quantize(x, format="mxfp4"),), {"format": "mxfp4"}),
         "unary": ((x,), {"kind": "leaky_relu", "params": (0.25,)}),
         "gated_activation": ((x,), {"kind": "swiglu"}),
@@ -50,7 +51,13 @@ def calls(device, rows):
 
 
 NAMES = [name for name in qp.functional.__all__ if name.islower()]
-DIFFERENTIABLE = "fake_quantize", "unary", "gated_activation", *(name for name in NAMES if name.endswith("gemm"))
+DIFFERENTIABLE = (
+    "fake_quantize",
+    "mx_fake_quantize",
+    "unary",
+    "gated_activation",
+    *(name for name in NAMES if name.endswith("gemm")),
+)
 
 
 def assert_same(actual, expected):

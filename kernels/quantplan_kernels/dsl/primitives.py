@@ -144,6 +144,11 @@ def rint(x: Lanes) -> Lanes:
 
 
 @Primitive
+def floor(x: Lanes) -> Lanes:
+    return llvm_math("floor", x)
+
+
+@Primitive
 def fma(a: Value, b: Value, c: Value) -> Lanes:
     """`a * b + c`, rounded once. The operators never fuse on their own."""
     return llvm_math("fma", a, b, c)

@@ -1,9 +1,9 @@
 """Quantize, dequantize, fake quantize and their gradients."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from quantplan_kernels.dsl.lanes import Lanes
+from quantplan_kernels.dsl.lanes import Lanes, constant
 from quantplan_kernels.dsl.primitives import (
     absolute,
     clamp,
@@ -15,6 +15,7 @@ from quantplan_kernels.dsl.primitives import (
     where,
 )
 from quantplan_kernels.formats.numbers import NumberFormat
+from quantplan_kernels.formulas import stochastic
 
 
 class Grid(NamedTuple):
@@ -43,8 +44,15 @@ class Affine:
         code = rint(self.steps(grid, x)) + grid.zero
         return (code >= grid.low) & (code <= grid.high)
 
-    def quantize(self, grid: Grid, x: Lanes) -> Lanes:
-        return clamp(rint(self.steps(grid, x, nan=0)) + grid.zero, grid.low, grid.high)
+    def quantize(self, grid: Grid, x: Lanes, noise: Lanes | None = None) -> Lanes:
+        steps = self.steps(grid, x, nan=0)
+        return clamp(
+            (rint(steps) if noise is None else stochastic.to_whole(steps, noise)) + grid.zero, grid.low, grid.high
+        )
+
+    def code(self, grid: Grid, x: Lanes) -> Lanes:
+        """As it would be read back."""
+        return self.quantize(grid, x)
 
     def dequantize(self, grid: Grid, code: Lanes) -> Lanes:
         return (code - grid.zero) * grid.scale
@@ -62,6 +70,15 @@ class Affine:
     def fake_quantize_backward(self, grid: Grid, x: Lanes, dy: Lanes) -> Lanes:
         return where(self.in_range(grid, x), dy, 0)
 
+    def learnable_backward(self, grid: Grid, x: Lanes, dy: Lanes) -> tuple[Lanes, Lanes, Lanes]:
+        """The gradient of `x`, and its terms in those of the scale and the zero point (Esser et al., "LSQ", 2020)."""
+        steps = self.steps(grid, x)
+        unit = grid._replace(scale=constant(1, x.dtype), inverse=constant(1, x.dtype))
+        undivided = replace(self, exact=False)  # so that the quotient is worked out once
+        inside, code = undivided.in_range(unit, steps), undivided.code(unit, steps)
+        slope = code - grid.zero - where(inside | is_nan(steps), steps, 0)
+        return where(inside, dy, 0), dy * slope, where(inside, 0, -dy * grid.scale)
+
 
 @dataclass(frozen=True)
 class FloatAffine(Affine):
@@ -72,12 +89,16 @@ class FloatAffine(Affine):
     def in_range(self, grid: Grid, x: Lanes) -> Lanes:
         return absolute(self.steps(grid, x)) <= grid.high
 
-    def quantize(self, grid: Grid, x: Lanes) -> Lanes:
-        return self.steps(grid, x)
+    def quantize(self, grid: Grid, x: Lanes, noise: Lanes | None = None) -> Lanes:
+        assert self.codes.small
+        steps = self.steps(grid, x)
+        return steps if noise is None else stochastic.to_minifloat(steps, noise, self.codes.small)
+
+    def code(self, grid: Grid, x: Lanes) -> Lanes:
+        return self.codes.decode(self.codes.encode(self.quantize(grid, x))).to(x.dtype)
 
     def dequantize(self, grid: Grid, code: Lanes) -> Lanes:
         return code * grid.scale
 
     def fake_quantize(self, grid: Grid, x: Lanes) -> Lanes:
-        code = self.codes.decode(self.codes.encode(self.quantize(grid, x)))
-        return self.dequantize(grid, code.to(x.dtype))
+        return self.dequantize(grid, self.code(grid, x))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from quantplan_kernels.dsl.lanes import Arguments, Lanes
 from quantplan_kernels.dsl.memory import from_word
+from quantplan_kernels.dsl.primitives import clamp, rint
 from quantplan_kernels.formats.numbers import FORMATS
 from quantplan_kernels.formulas.affine import Affine, FloatAffine, Grid
 from quantplan_kernels.formulas.unary import KINDS, at_precision
@@ -37,15 +38,20 @@ class AffineScales:
     def prepare(self, p: Arguments, stored: Stored) -> Grid:
         scale = self.scale.format.decode(stored.scale)
         low, high = from_word((p.q_min, p.q_max), scale.dtype)
-        return Grid(scale, self.formulas.invert(scale), stored.zero_point.to(scale.dtype), low, high)
+        zero = self.zero_point.format.decode(stored.zero_point)
+        if zero.dtype.kind == "f" and not isinstance(self.formulas, FloatAffine):  # it is learnt
+            zero = clamp(rint(zero), low, high)
+        return Grid(scale, self.formulas.invert(scale), zero.to(scale.dtype), low, high)
 
 
-def affine_scales(quantized: str, scale_element: str, division: str, *, single: bool = False) -> AffineScales:
+def affine_scales(
+    quantized: str, scale_element: str, division: str, *, single: bool = False, learnable: bool = False
+) -> AffineScales:
     exact, codes, scale_format = division == "exact", FORMATS[quantized], FORMATS[scale_element]
     return AffineScales(
         FloatAffine(exact, codes) if codes.small else Affine(exact),
         (OptionalTensor if single else Tensor)("scale", scale_format),
-        OptionalTensor("zero_point", FORMATS["i32"]),
+        OptionalTensor("zero_point", scale_format if learnable else FORMATS["i32"]),
     )
 
 
@@ -69,7 +75,10 @@ def gated(element: str, activation: str, quantized: str, scale_element: str, div
     return Elementwise(formula, LOOKUPS[lookup](scales), inputs, [Tensor("output", FORMATS[quantized])], arithmetic)
 
 
-def mapping(op: str, element: str, quantized: str, scale_element: str, division: str, lookup: str) -> Elementwise:
+def mapping(
+    op: str, element: str, quantized: str, scale_element: str, division: str, lookup: str, manner: str | None = None
+) -> Elementwise:
+    """`manner` may be `stochastic` or `learnable`."""
     data, codes = FORMATS[element], FORMATS[quantized]
     x, y, dy, dx = (Tensor(name, data) for name in ("input", "output", "d_output", "d_input"))
     *inputs, output = {
@@ -80,5 +89,8 @@ def mapping(op: str, element: str, quantized: str, scale_element: str, division:
         "dequantize_backward": (dy, dx),
         "fake_quantize_backward": (x, dy, dx),
     }[op]
-    scales = affine_scales(quantized, scale_element, division, single=lookup == "tensor")
-    return Elementwise(getattr(scales.formulas, op), LOOKUPS[lookup](scales), inputs, [output], data.arithmetic)
+    scales = affine_scales(
+        quantized, scale_element, division, single=lookup == "tensor", learnable=manner == "learnable"
+    )
+    formula, context = getattr(scales.formulas, op), LOOKUPS[lookup](scales)
+    return Elementwise(formula, context, inputs, [output], data.arithmetic, manner == "stochastic")

@@ -84,23 +84,26 @@ def whole(
     quantized: str,
     scale_element: str,
     division: str | None,
+    manner: str | None = None,
 ) -> Scaling:
     """Scales from the elements, and codes too if there is a `division`."""
     rule = computed_scales(mode, quantized, scale_element, division or "exact")
     job = Scaling(source(element, activation), _MEASURES[mode], rule, counted=_valid_elements if limited else None)
     codes = Tensor("output", FORMATS[quantized])
-    return replace(job, formula=rule.stored.formulas.quantize, output=codes) if division else job
+    return (
+        replace(job, formula=rule.stored.formulas.quantize, output=codes, stochastic=bool(manner)) if division else job
+    )
 
 
 def parts(element: str, activation: str | None, mode: str, limited: bool) -> Scaling:
     elements = source(element, activation)
-    rule = KeptAmaxes(_planes(elements.arithmetic, mode))
+    rule = KeptAmaxes(scratch_planes(elements.arithmetic, _MEASURES[mode].amaxes))
     return Scaling(elements, _MEASURES[mode], rule, counted=_valid_elements if limited else None)
 
 
 def from_parts(mode: str, quantized: str, scale_element: str) -> Scaling:
     arithmetic = FORMATS[scale_element].arithmetic
-    kept = Source(_planes(arithmetic, mode), arithmetic, lambda *amaxes: amaxes)
+    kept = Source(scratch_planes(arithmetic, _MEASURES[mode].amaxes), arithmetic, lambda *amaxes: amaxes)
     return Scaling(kept, _MEASURES[mode]._replace(of=tuple), computed_scales(mode, quantized, scale_element, "exact"))
 
 
@@ -110,9 +113,9 @@ def computed_scales(mode: str, quantized: str, scale_element: str, division: str
     return ComputedScales(stored, small and small.ceiling, _SMALLEST_NORMAL[scale_element], mode == "symmetric")
 
 
-def _planes(arithmetic: DType, mode: str) -> list[ScratchTensor]:
+def scratch_planes(arithmetic: DType, count: int) -> list[ScratchTensor]:
     stored = FORMATS["f32" if arithmetic == f32 else "f64"]
-    return [ScratchTensor("workspace", stored, number=number) for number in range(_MEASURES[mode].amaxes)]
+    return [ScratchTensor("workspace", stored, number=number) for number in range(count)]
 
 
 def _valid_elements(p: Arguments) -> Lanes:

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from quantplan_kernels.dsl.lanes import Arguments, DType, Lanes, i64
 from quantplan_kernels.dsl.memory import from_word
 from quantplan_kernels.dsl.primitives import lane_numbers, where
+from quantplan_kernels.jobs.noise import noise
 from quantplan_kernels.jobs.tensors import Tensor
 
 
@@ -44,6 +45,7 @@ class Elementwise:
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
     arithmetic: DType
+    stochastic: bool = False  # the formula takes noise after the inputs
 
     @property
     def unit(self) -> int:
@@ -72,6 +74,6 @@ class Elementwise:
 
     def _finish(self, p: Arguments, index: Lanes, context: Any, raw: Sequence[Lanes]) -> None:
         values = [tensor.format.decode(bits).to(self.arithmetic) for tensor, bits in zip(self.inputs, raw, strict=True)]
-        results = self.formula(context, *values)
+        results = self.formula(context, *values, *[noise(p, index, len(values[0]))] if self.stochastic else ())
         for tensor, result in zip(self.outputs, results if isinstance(results, tuple) else [results], strict=True):
             tensor.store(p, index, tensor.format.encode(result))

@@ -1,11 +1,12 @@
 """The jobs of MX and NVFP4. Either way, an element is multiplied by a factor that its block's scale gives."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from quantplan_kernels.dsl.lanes import Arguments, Lanes, f32, multiply, u8, u32
 from quantplan_kernels.formats.minifloat import from_e8m0
 from quantplan_kernels.formats.numbers import FORMATS, NumberFormat
 from quantplan_kernels.formulas import microscaling as formulas
+from quantplan_kernels.formulas import stochastic
 from quantplan_kernels.jobs.elementwise import Elementwise
 from quantplan_kernels.jobs.lookup import LOOKUPS
 from quantplan_kernels.jobs.scaling import MAGNITUDE, Amaxes, Scaling, Source
@@ -55,9 +56,40 @@ class TwoLevelScales(_Bytes):
         return 1 / _global_scale(p) / scale if self.encoding else scale * _global_scale(p)
 
 
-def quantize(format: str, element: str, scale_rounding: str | None) -> Scaling:
-    source, output = Source([Tensor("input", FORMATS[element])], f32), Tensor("output", _CODES[format])
-    return Scaling(source, MAGNITUDE, _scales(format, True, scale_rounding), multiply, output)
+@dataclass(frozen=True)
+class _BothWays:
+    """The factors that encode and decode. No scale is stored."""
+
+    encoding: PowerScales | TwoLevelScales
+
+    def decide(self, p: Arguments, amaxes: Amaxes) -> Lanes:
+        return self.encoding.decide(p, amaxes)
+
+    def store(self, p: Arguments, block: Lanes, stored: Lanes) -> None: ...
+
+    def prepare(self, p: Arguments, stored: Lanes) -> tuple[Lanes, Lanes]:
+        return self.encoding.prepare(p, stored), replace(self.encoding, encoding=False).prepare(p, stored)
+
+
+def quantize(format: str, element: str, scale_rounding: str | None, manner: str | None = None) -> Scaling:
+    """`manner` may be `stochastic`."""
+    source, codes = Source([Tensor("input", FORMATS[element])], f32), _CODES[format]
+
+    def noisily(factor: Lanes, x: Lanes, noise: Lanes) -> Lanes:
+        assert codes.small
+        return stochastic.to_minifloat(factor * x, noise, codes.small)
+
+    rule, formula = _scales(format, True, scale_rounding), noisily if manner else multiply
+    return Scaling(source, MAGNITUDE, rule, formula, Tensor("output", codes), stochastic=bool(manner))
+
+
+def fake_quantize(format: str, element: str, scale_rounding: str | None) -> Scaling:
+    def formula(factors: tuple[Lanes, Lanes], x: Lanes) -> Lanes:
+        whole_bytes = x if len(x) > 1 else x[[0, 0]]
+        return codes.decode(codes.encode(factors[0] * whole_bytes))[: len(x)] * factors[1]
+
+    job, codes, rule = quantize(format, element, scale_rounding), _CODES[format], _scales(format, True, scale_rounding)
+    return replace(job, rule=_BothWays(rule), formula=formula, output=Tensor("output", FORMATS[element]))
 
 
 def dequantize(format: str, element: str, lookup: str) -> Elementwise:

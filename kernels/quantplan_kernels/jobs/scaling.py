@@ -8,10 +8,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
 from quantplan_kernels.dsl.lanes import Arguments, DType, Lanes, constant, each, i64
 from quantplan_kernels.dsl.primitives import absolute, branch, fold, lane_numbers, larger_amax, negate
+from quantplan_kernels.jobs.noise import noise
 from quantplan_kernels.jobs.tensors import Tensor
 
 Amaxes: TypeAlias = tuple[Lanes, ...]
@@ -71,9 +72,15 @@ class Scaling:
     source: Source
     measure: Measure
     rule: Rule
-    formula: Callable[[Any, Lanes], Lanes] | None = None
+    formula: Callable[..., Lanes] | None = None
     output: Tensor | None = None
     counted: Callable[[Arguments], Lanes] | None = None  # only this many leading elements count towards a scale
+    stochastic: bool = False  # the formula takes noise after the elements
+    adds: ClassVar[bool] = False
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return *self.source.inputs, *filter(None, [self.output])
 
     @property
     def unit(self) -> int:
@@ -82,14 +89,24 @@ class Scaling:
 
     def aligned(self, p: Arguments, lanes: int, offset: Lanes | None = None) -> Lanes:
         """Whether `lanes` elements can be moved at once, from any index made of multiples of `lanes` and `offset`."""
-        tensors = (*self.source.inputs, *filter(None, [self.output]))
-        faults = [tensor.misalignment(p, lanes) for tensor in tensors]
-        faults += [tensor.drift(p, lanes, offset) for tensor in tensors if offset is not None]
+        faults = [tensor.misalignment(p, lanes) for tensor in self.tensors]
+        faults += [tensor.drift(p, lanes, offset) for tensor in self.tensors if offset is not None]
         misalignment: Lanes = reduce(or_, faults)
         return misalignment == 0
 
     def no_amaxes(self, lanes: int) -> Amaxes:
         return (constant([0] * lanes, self.source.arithmetic),) * self.measure.amaxes
+
+    def across_lanes(self, amaxes: Amaxes) -> Amaxes:
+        return across_lanes(amaxes)
+
+    def context(self, p: Arguments, first: Lanes, lanes: int) -> Any:
+        """What `absorb` needs for so many neighbouring blocks, the first of which starts at that element."""
+
+    def absorb(self, p: Arguments, piece: Piece, x: Any, context: Any, amaxes: Amaxes) -> Amaxes:
+        """The amaxes so far, with those of a piece."""
+        found = self.measure.of(x)
+        return merge(amaxes, found if piece.lanes == len(amaxes[0]) else across_lanes(found))
 
     def read(self, p: Arguments, pieces: Sequence[Piece]) -> list[Any]:
         """The values of each piece. All the loads come first, so that they overlap."""
@@ -110,9 +127,14 @@ class Scaling:
 
     def write(self, p: Arguments, piece: Piece, scales: Any, x: Lanes) -> None:
         output, formula = self.output, self.formula
-        if output and formula:
-            index, _ = piece.place()
-            branch(piece.present, lambda: output.store(p, index, output.format.encode(formula(scales, x))))
+        if not (output and formula):
+            return
+
+        def store() -> None:
+            result = formula(scales, x, noise(p, piece.start, piece.lanes)) if self.stochastic else formula(scales, x)
+            output.store(p, piece.place()[0], output.format.encode(result))
+
+        branch(piece.present, store)
 
 
 def of_lane(scales: Any, lane: int) -> Any:

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 from quantplan_kernels.dsl.lanes import Arguments, Lanes, i64, u64
 from quantplan_kernels.dsl.primitives import at_least, at_most, branch, loop, where
+from quantplan_kernels.dsl.target import target
 from quantplan_kernels.jobs.granularity import extent_of, whole_vectors
-from quantplan_kernels.jobs.scaling import Amaxes, Piece, Scaling, across_lanes, merge
+from quantplan_kernels.jobs.scaling import Amaxes, Piece, Scaling
 from quantplan_kernels.math.division import divide
 
 Visit: TypeAlias = Callable[[Sequence[Piece], Any], Any]  # takes some pieces and a state, and returns the next state
@@ -50,7 +51,8 @@ def sweep_block(job: Scaling, p: Arguments, block: Lanes, team: Team, lanes: int
         return loop(team.row, extent.rows, team.down, walk_run, state)[1]
 
     counted = partial(walk, job.counted(p) if job.counted else p.count)  # a tensor of no elements may yet have blocks
-    amaxes = across_lanes(_measure(job, p, team, counted, lanes))
+    held = 1 if job.adds and target().backend == "cuda" else lanes  # two sums for each lane would spill
+    amaxes = job.across_lanes(_measure(job, p, team, counted, job.context(p, extent.first, 1), held))
     leads = (team.row == 0) & (team.column == 0) & (extent.rows > 0)
     _encode(job, p, team, partial(walk, p.count), job.settle(p, block, team.merge(amaxes), leads))
 
@@ -70,7 +72,7 @@ def sweep_columns(job: Scaling, p: Arguments, strip: Lanes, team: Team, lanes: i
 
         return branch(job.aligned(p, lanes, pitch), partial(down, True), partial(down, False))
 
-    amaxes = team.merge(_measure(job, p, team, walk, lanes))
+    amaxes = team.merge(_measure(job, p, team, walk, job.context(p, extent.first, lanes), lanes))
     _encode(job, p, team, walk, job.settle(p, block, amaxes, (team.row == 0) & (rows > 0)))
 
 
@@ -86,12 +88,11 @@ def _strided(first: Piece, end: Lanes, stride: Lanes, steps: int, visit: Visit, 
     return state
 
 
-def _measure(job: Scaling, p: Arguments, team: Team, walk: Walk, lanes: int) -> Amaxes:
+def _measure(job: Scaling, p: Arguments, team: Team, walk: Walk, context: Any, lanes: int) -> Amaxes:
     def visit(pieces: Sequence[Piece], amaxes: Amaxes) -> Amaxes:
         for piece, x in zip(pieces, job.read(p, pieces), strict=True):
             team.look_ahead(piece, False)
-            found = job.measure.of(x)
-            amaxes = merge(amaxes, found if piece.lanes == lanes else across_lanes(found))
+            amaxes = job.absorb(p, piece, x, context, amaxes)
         return amaxes
 
     result: Amaxes = walk(visit, job.no_amaxes(lanes))

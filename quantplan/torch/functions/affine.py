@@ -4,14 +4,25 @@ from typing import Any, Unpack
 
 from torch import Tensor
 
-from quantplan.functional.affine import AffineFields, GatedQuantizeFields, Quantized, ScaleFields, Scales
+from quantplan.functional.affine import (
+    AffineFields,
+    DynamicQuantizeFields,
+    FakeQuantizeFields,
+    GatedQuantizeFields,
+    Quantized,
+    QuantizeFields,
+    ScaleFields,
+    Scales,
+)
 from quantplan.ops import affine, dynamic
 from quantplan.torch.calls import call, warn_if_trained
 
 
-def quantize(input: Tensor, scale: Any, zero_point: Any = None, **fields: Unpack[AffineFields]) -> Any:
+def quantize(
+    input: Tensor, scale: Any, zero_point: Any = None, *, seed: Any = None, **fields: Unpack[QuantizeFields]
+) -> Any:
     """The codes, which have no gradient."""
-    return call(affine.QUANTIZE, {"input": input, "scale": scale, "zero_point": zero_point}, fields)
+    return call(affine.QUANTIZE, {"input": input, "scale": scale, "zero_point": zero_point, "seed": seed}, fields)
 
 
 def dequantize(input: Tensor, scale: Any, zero_point: Any = None, **fields: Unpack[AffineFields]) -> Any:
@@ -20,9 +31,13 @@ def dequantize(input: Tensor, scale: Any, zero_point: Any = None, **fields: Unpa
     return call(affine.DEQUANTIZE, {"input": input, "scale": scale, "zero_point": zero_point}, fields)
 
 
-def fake_quantize(input: Tensor, scale: Any, zero_point: Any = None, **fields: Unpack[AffineFields]) -> Any:
-    """The gradient passes straight through to `input`, wherever that was not clamped."""
-    warn_if_trained("scale", scale)
+def fake_quantize(input: Tensor, scale: Any, zero_point: Any = None, **fields: Unpack[FakeQuantizeFields]) -> Any:
+    """The gradient passes straight through to `input`, wherever that was not clamped.
+
+    With `learnable=True`, `scale` and a `zero_point` of floats get gradients too.
+    """
+    if not fields.get("learnable"):
+        warn_if_trained("scale", scale)
     return call(affine.FAKE_QUANTIZE, {"input": input, "scale": scale, "zero_point": zero_point}, fields)
 
 
@@ -34,10 +49,15 @@ def compute_scale(input: Tensor, scale_ub: Any = None, valid_rows: Any = None, *
 
 
 def dynamic_quantize(
-    input: Tensor, scale_ub: Any = None, valid_rows: Any = None, **fields: Unpack[ScaleFields]
+    input: Tensor,
+    scale_ub: Any = None,
+    valid_rows: Any = None,
+    *,
+    seed: Any = None,
+    **fields: Unpack[DynamicQuantizeFields],
 ) -> Quantized:
     """What `compute_scale` and then `quantize` give."""
-    operands = {"input": input, "scale_ub": scale_ub, "valid_rows": valid_rows}
+    operands = {"input": input, "scale_ub": scale_ub, "valid_rows": valid_rows, "seed": seed}
     return Quantized(*call(dynamic.DYNAMIC_QUANTIZE, operands, fields))
 
 

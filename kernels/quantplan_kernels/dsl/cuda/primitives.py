@@ -41,6 +41,11 @@ def _rint(x: Lanes) -> Lanes:
     return instruction(f"cvt.rni.f{8 * x.dtype.itemsize}", x)
 
 
+@primitives.floor.overload("cuda")
+def _floor(x: Lanes) -> Lanes:
+    return instruction(f"cvt.rmi.f{8 * x.dtype.itemsize}", x)
+
+
 @primitives.fma.overload("cuda")
 def _fma(a: Value, b: Value, c: Value) -> Lanes:
     return instruction("fma.rn", *unify(a, b, c))

@@ -16,7 +16,7 @@ def schedule(job: Scaling, threads: int, lanes: int, steps: int) -> Callable[...
     @traced
     def sweep(p: Arguments, strip: Lanes, thread: Lanes, size: Lanes) -> None:
         thread, warps = thread.to(i64), size.to(i64) >> 5
-        merge = partial(merge_down_warps, thread, warps, threads // WARP)
+        merge = partial(merge_down_warps, job.adds, thread, warps, threads // WARP)
         team = Team(thread >> 5, thread & WARP - 1, warps, constant(WARP, i64), merge)
         sweep_columns(job, p, strip.to(i64), team, lanes, steps)
 

@@ -1,13 +1,14 @@
 """A team of threads sweeps a block of any shape and size."""
 
 from collections.abc import Callable
+from functools import partial
 
 from numba import cuda
 
 from quantplan_kernels.dsl.lanes import Arguments, Lanes, i64
 from quantplan_kernels.dsl.tracing import traced
 from quantplan_kernels.jobs.scaling import Scaling
-from quantplan_kernels.schedules.cuda.team import join_team
+from quantplan_kernels.schedules.cuda.team import add_in_team, join_team
 from quantplan_kernels.schedules.sweeps import sweep_block
 
 
@@ -17,6 +18,7 @@ def schedule(job: Scaling, threads: int, lanes: int, steps: int) -> Callable[...
     @traced
     def sweep(p: Arguments, cta: Lanes, thread: Lanes) -> None:
         number, team = join_team(p, thread, p.team_across)
+        team = team._replace(merge=partial(add_in_team, p, thread)) if job.adds else team
         sweep_block(job, p, cta.to(i64) * p.teams + number, team, lanes, steps)
 
     def kernel(p: Arguments) -> None:

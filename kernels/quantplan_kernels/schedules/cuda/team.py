@@ -102,7 +102,7 @@ def _merge_in_team(p: Arguments, thread: Lanes, within_warp: bool, amaxes: Amaxe
     return branch(within_warp or size <= WARP, by_shuffles, through_shared_memory)
 
 
-def merge_down_warps(thread: Lanes, warps: Lanes, most_warps: int, amaxes: Amaxes) -> Amaxes:
+def merge_down_warps(adds: bool, thread: Lanes, warps: Lanes, most_warps: int, amaxes: Amaxes) -> Amaxes:
     """Lane by lane, among the threads that have the same place in each warp of the CTA."""
     arrays = [SharedArray(amax.dtype, most_warps * WARP, len(amax)) for amax in amaxes]
     for array, amax in zip(arrays, amaxes, strict=True):
@@ -110,9 +110,10 @@ def merge_down_warps(thread: Lanes, warps: Lanes, most_warps: int, amaxes: Amaxe
     barrier()
 
     def step(other: Lanes, amaxes: Amaxes) -> Amaxes:
-        return merge(amaxes, tuple(array[other] for array in arrays))
+        return (add if adds else merge)(amaxes, tuple(array[other] for array in arrays))
 
-    return loop(thread & WARP - 1, warps * WARP, WARP, step, amaxes)[1]
+    first = thread & WARP - 1
+    return loop(first + WARP, warps * WARP, WARP, step, tuple(array[first] for array in arrays))[1]
 
 
 def _warp_amax(amax: Lanes) -> Lanes:

@@ -1,0 +1,27 @@
+"""Stochastic rounding. `noise` is a u32 of 16 random bits for each value."""
+
+from math import frexp
+
+import numpy as np
+
+from quantplan_kernels.dsl.lanes import Lanes, f32
+from quantplan_kernels.dsl.primitives import absolute, clamp, floor, where
+from quantplan_kernels.formats.minifloat import Minifloat
+
+
+def to_whole(x: Lanes, noise: Lanes) -> Lanes:
+    """Up, where the fraction is above `(noise + 0.5) / 2^16`."""
+    threshold = (noise | 0x43000000).view(f32) - (128 - 2.0**-17)  # the last place of 128 is 2^-16
+    below = floor(x)
+    return where(x - below > threshold.to(x.dtype), below + 1, below)
+
+
+def to_minifloat(x: Lanes, noise: Lanes, small: Minifloat) -> Lanes:
+    """The magnitude, counted in the format's last places, goes to a whole number. Encoding will saturate it."""
+    info = np.finfo(x.dtype)
+    bias, place = info.maxexp - 1, 1 << info.nmant
+    bounds = ((exponent + bias) * place for exponent in (small.smallest_exponent, frexp(small.ceiling)[1]))
+    binade = clamp(x.bits & (2 * bias + 1) * place, *bounds)
+    steps = absolute(x) * ((2 * bias + small.mantissa_bits) * place - binade).view(x.dtype)
+    sign = x.bits & 1 << info.bits - 1
+    return to_whole(steps, noise) * (binade - small.mantissa_bits * place | sign).view(x.dtype)
