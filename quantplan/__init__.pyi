@@ -52,8 +52,12 @@ from quantplan.ops.gguf import (
     GgufDequantizeArgs, GgufDequantizeDescriptor, GgufDequantizePlan, GgufQuantizeArgs, GgufQuantizeDescriptor,
     GgufQuantizePlan,
 )
+from quantplan.ops.learnable import (
+    LearnableFakeQuantizeBackwardArgs, LearnableFakeQuantizeBackwardDescriptor, LearnableFakeQuantizeBackwardPlan,
+)
 from quantplan.ops.microscaling import (
-    MxDequantizeArgs, MxDequantizeDescriptor, MxDequantizePlan, MxQuantizeArgs, MxQuantizeDescriptor, MxQuantizePlan,
+    MxDequantizeArgs, MxDequantizeDescriptor, MxDequantizePlan, MxFakeQuantizeArgs, MxFakeQuantizeDescriptor,
+    MxFakeQuantizePlan, MxQuantizeArgs, MxQuantizeDescriptor, MxQuantizePlan,
 )
 from quantplan.ops.nf4 import (
     Nf4DequantizeArgs, Nf4DequantizeDescriptor, Nf4DequantizePlan, Nf4QuantizeArgs, Nf4QuantizeDescriptor,
@@ -88,9 +92,11 @@ __all__ = [
     "GatedActivationDescriptor", "GatedActivationKind", "GatedActivationPlan", "GatedQuantizeArgs",
     "GatedQuantizeDescriptor", "GatedQuantizePlan", "GgufBlockFormat", "GgufDequantizeArgs", "GgufDequantizeDescriptor",
     "GgufDequantizePlan", "GgufGemmArgs", "GgufGemmDescriptor", "GgufGemmPlan", "GgufQuantizeArgs",
-    "GgufQuantizeDescriptor", "GgufQuantizePlan", "InvalidProblemError", "KernelSku", "MathPrecision",
-    "MisalignedOperandError", "MxDequantizeArgs", "MxDequantizeDescriptor", "MxDequantizePlan", "MxGemmArgs",
-    "MxGemmDescriptor", "MxGemmPlan", "MxQuantizeArgs", "MxQuantizeDescriptor", "MxQuantizePlan", "Nf4DequantizeArgs",
+    "GgufQuantizeDescriptor", "GgufQuantizePlan", "InvalidProblemError", "KernelSku",
+    "LearnableFakeQuantizeBackwardArgs", "LearnableFakeQuantizeBackwardDescriptor", "LearnableFakeQuantizeBackwardPlan",
+    "MathPrecision", "MisalignedOperandError", "MxDequantizeArgs", "MxDequantizeDescriptor", "MxDequantizePlan",
+    "MxFakeQuantizeArgs", "MxFakeQuantizeDescriptor", "MxFakeQuantizePlan", "MxGemmArgs", "MxGemmDescriptor",
+    "MxGemmPlan", "MxQuantizeArgs", "MxQuantizeDescriptor", "MxQuantizePlan", "Nf4DequantizeArgs",
     "Nf4DequantizeDescriptor", "Nf4DequantizePlan", "Nf4GemmArgs", "Nf4GemmDescriptor", "Nf4GemmPlan",
     "Nf4QuantizeArgs", "Nf4QuantizeDescriptor", "Nf4QuantizePlan", "OpCategory", "Operand", "Plan", "PlanPreference",
     "PrecisionGuarantee", "QuantPlanError", "QuantizeArgs", "QuantizeBackwardArgs", "QuantizeBackwardDescriptor",
