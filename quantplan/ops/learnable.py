@@ -85,6 +85,7 @@ def _kernel(
     options |= {"scale_element": scale_type.value, "division": division}
     reads, writes = words("input", "d_output", "d_input", numbers=_NUMBERS), words("d_scale", "d_zero_point")
     whole = Job("learnable.backward", {**options, "in_parts": None}, reads | writes, TRAITS[element].bits, inputs=2)
+    whole = replace(whole, in_flight=2)  # more would spill
     parts = replace(whole, options={**options, "in_parts": "parts"}, operands=reads | words("workspace"))
     sum_bits, of_sums = TRAITS[arithmetic_of(element)].bits, {"scale_element": scale_type.value}
     from_parts = Job("learnable.from_parts", of_sums, words("workspace") | writes, sum_bits, inputs=2)

@@ -13,7 +13,7 @@ from quantplan_kernels.compile.recipe import Recipe
 WARP, LARGEST_TEAM, CLUSTER = 32, 1024, 8
 CPU_LANES, CPU_GROUPS = 16, 8
 _SMALL_TEAMS_CTA = 128  # threads in a CTA that several teams share
-_STEPS = 4  # vectors that a sweeping thread has in flight
+_STEPS = 4  # vectors of a run for each sweeping thread
 _COLUMN_WARPS, _COLUMN_STEPS = 8, 8  # few enough CTAs then run at once for their strips to stay in L2
 
 
@@ -70,7 +70,7 @@ def sweep(job: Job, backend: BackendKind, blocks: ScaleBlocks, constants: Consta
         recipe = kernel(job, "sweep", lanes=2 * CPU_LANES, steps=1)
         return Launch(recipe, blocks.scales, job.operands, {**blocks.arguments(), **constants})
     lanes = min(8, 256 // (job.read_bits * job.inputs))
-    recipe = kernel(job, "sweep", threads=LARGEST_TEAM, lanes=lanes, steps=_STEPS)
+    recipe = kernel(job, "sweep", threads=LARGEST_TEAM, lanes=lanes, steps=job.in_flight)
     most = LARGEST_TEAM if blocks.scales < FILLS_A_GPU else LARGEST_TEAM // 4
     across = min(most, _power_of_two(ceil_div(blocks.block_columns, lanes * _STEPS)))
     team = min(most, across * _power_of_two(blocks.block_rows))
