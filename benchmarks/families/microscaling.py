@@ -23,7 +23,7 @@ def encode(format: str, x: torch.Tensor) -> Tensors:
 
 def nearly_equal(actual: torch.Tensor, expected: torch.Tensor) -> bool:
     """On a GPU, torch divides by 6 through the reciprocal, which now and then moves a scale and its codes."""
-    return bool((actual.view(torch.uint8) != expected.view(torch.uint8).view(actual.shape)).float().mean() < 0.02)
+    return bool((actual.view(torch.uint8).flatten() != expected.view(torch.uint8).flatten()).float().mean() < 0.02)
 
 
 def cases(
