@@ -19,6 +19,8 @@ from quantplan.planning.granularity import blocks_of, of_scaled_floats
 from quantplan.planning.jobs import Job, KernelOp, words
 from quantplan.planning.quantization import (
     IN_PLACE,
+    STRIDED,
+    STRIDED_INPUT,
     Quantization,
     RealQuantization,
     Rounded,
@@ -29,6 +31,7 @@ from quantplan.planning.quantization import (
     is_stochastic,
     quantization_settings,
     range_arguments,
+    row_width,
     scale_element,
     seed_operand,
     unpacked,
@@ -180,6 +183,7 @@ def affine_job(kernel: AffineKernel) -> Job:
     }
     read, written = (TRAITS[quantized if op.codes == name else element].bits for name in ("input", "output"))
     operands = words(*op.inputs, op.output, numbers=("scale", "zero_point", *["seed"] * (manner == "stochastic")))
+    operands |= STRIDED_INPUT if op is QUANTIZING else {}
     return Job("affine.mapping", options, operands, read, written, len(op.inputs))
 
 
@@ -216,7 +220,8 @@ class FakeQuantizeBackwardPlan(Plan[FakeQuantizeBackwardDescriptor, FakeQuantize
 
 def _define(plan: type[Any], formula: Formula, function: Function | None = None, **manners: Any) -> Op:
     def operands(desc: Quantization) -> dict[str, Operand]:
-        found = dict.fromkeys(formula.inputs, Operand(desc.shape, desc.element, "input", False, IN_PLACE))
+        rules = STRIDED if formula is QUANTIZING else IN_PLACE
+        found = dict.fromkeys(formula.inputs, Operand(desc.shape, desc.element, "input", False, rules))
         found |= given_scales(desc, zero_point="input" in formula.inputs, learnable=_is_learnable(desc))
         if formula.codes != formula.output:
             found[formula.output] = Operand(desc.shape, desc.element, "output", False, IN_PLACE)
@@ -226,7 +231,8 @@ def _define(plan: type[Any], formula: Formula, function: Function | None = None,
 
     def make_problem(desc: Quantization, context: SelectContext) -> ElementwiseProblem:
         kernel, whole = AffineKernel.of(formula, desc, context), desc.kind is QuantizeKind.PER_TENSOR
-        return ElementwiseProblem(_kernel_op(kernel), affine_job(kernel), blocks_of(desc), range_arguments(desc), whole)
+        constants = {**range_arguments(desc), **(row_width(desc.shape) if formula is QUANTIZING else {})}
+        return ElementwiseProblem(_kernel_op(kernel), affine_job(kernel), blocks_of(desc), constants, whole)
 
     def probes(element: ElementKind, device: Device) -> list[Probes]:
         return [Probes(quantization_settings(element, **manners), GIVEN_SCALES)]

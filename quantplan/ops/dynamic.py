@@ -24,6 +24,8 @@ from quantplan.planning.granularity import blocks_of, of_scaled_floats, past_the
 from quantplan.planning.jobs import Job, KernelOp, words
 from quantplan.planning.quantization import (
     SCALE,
+    STRIDED,
+    STRIDED_INPUT,
     ZERO_POINT,
     Quantization,
     RealQuantization,
@@ -36,12 +38,13 @@ from quantplan.planning.quantization import (
     optional_float,
     quantization_settings,
     range_arguments,
+    row_width,
     scale_element,
     seed_operand,
     with_seed,
 )
 from quantplan.runtime.errors import InvalidProblemError
-from quantplan.runtime.launch import Constants, divisor
+from quantplan.runtime.launch import Constants
 
 Mode: TypeAlias = Literal["symmetric", "asymmetric"]
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"]
@@ -156,7 +159,7 @@ class _Kernel(NamedTuple):
 
 
 def _source_words(activation: str | None) -> dict[str, str]:
-    return words("gate", "up") | {"gate_gap": "gate_value", "up_gap": "up_value"} if activation else words("input")
+    return words("gate", "up") | {"gate_gap": "gate_value", "up_gap": "up_value"} if activation else STRIDED_INPUT
 
 
 @cache
@@ -205,7 +208,7 @@ def _scaling_jobs(kernel: _Kernel) -> tuple[Job, scaling.Stages]:
 
 
 def _constants(desc: Quantization) -> Constants:
-    return {**range_arguments(desc), "height": prod(desc.shape[:-1]), "width": divisor(prod(desc.shape[-1:]) or 1)}
+    return {**range_arguments(desc), "height": prod(desc.shape[:-1]), **row_width(desc.shape)}
 
 
 def _scaling_problem(kernel: _Kernel, desc: Quantization, context: SelectContext) -> scaling.ScalingProblem:
@@ -231,7 +234,7 @@ def _written_scale(desc: Quantization) -> Operand:
 
 
 def _operands(desc: ComputedScale) -> dict[str, Operand]:
-    operands = {"input": Operand(desc.shape, desc.element, "input")}
+    operands = {"input": Operand(desc.shape, desc.element, "input", False, STRIDED)}
     if desc.mode == "symmetric":
         operands["scale_ub"] = _SCALE_UB
     if desc.kind is QuantizeKind.PER_TENSOR:
@@ -271,7 +274,7 @@ def given_or_computed(given: Fields, first: Like, scale: Like | None) -> Fields:
 
 
 def _gated_operands(desc: GatedQuantizeDescriptor) -> dict[str, Operand]:
-    half = Operand(desc.shape, desc.element, "input", False, OperandRules(row_gaps=True))
+    half = Operand(desc.shape, desc.element, "input", False, STRIDED)
     scales = scale_operands(desc, desc.dynamic)
     return {"gate": half, "up": half, **scales, "output": codes_operand(desc.shape, desc.quantized, "output")}
 

@@ -21,12 +21,15 @@ from quantplan.planning.granularity import ceil_div, cut
 from quantplan.planning.jobs import Job, KernelOp, words
 from quantplan.planning.quantization import (
     SCALE,
+    STRIDED,
+    STRIDED_INPUT,
     Rounded,
     Rounding,
     check_packable,
     codes_operand,
     is_stochastic,
     optional_float,
+    row_width,
     seed_operand,
     unpacked,
     with_seed,
@@ -49,7 +52,7 @@ _FORMATS = {
     "nvfp4": _Format(16, ElementKind.U4, ElementKind.FP8E4M3, ArchSku.SM89),
 }
 _GLOBAL_SCALE = optional_float(1)
-_WORDS = words("input", "scale", "output", numbers=("global_scale",))
+_WORDS = STRIDED_INPUT | words("scale", "output", numbers=("global_scale",))
 
 
 class Microscaling(Model):
@@ -155,7 +158,7 @@ def _operands(desc: Microscaling) -> dict[str, Operand]:
     role: Role = "output" if isinstance(desc, MxQuantizeDescriptor) else "input"
     rules = SCALE._replace(other_dtype="float8_e8m0fnu" if scale is ElementKind.U8 else None)
     operands = {
-        "input": Operand(shape, desc.element, "input"),
+        "input": Operand(shape, desc.element, "input", False, STRIDED),
         "scale": Operand((*shape[:-1], ceil_div(shape[-1], group_size)), scale, role, False, rules),
         **({"global_scale": _GLOBAL_SCALE} if desc.format == "nvfp4" else {}),
         "output": Operand(shape, desc.element, "output"),
@@ -178,7 +181,7 @@ def _make_problem(
         "stochastic" if is_stochastic(desc) else None,
     )
     op, job = _kernel(name, desc.format, desc.element, desc.scale_rounding, arch, manner)
-    return scaling.ScalingProblem(op, context, job, blocks, {})
+    return scaling.ScalingProblem(op, context, job, blocks, row_width(desc.shape))
 
 
 def _define(name: str, plan: type[Any], candidates: Sequence[Candidate[Any]], function: Function, **manners: Any) -> Op:

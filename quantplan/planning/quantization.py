@@ -1,6 +1,7 @@
 """What every op with a scale and a zero point has in its descriptor, its operands and its launch arguments."""
 
 from collections.abc import Iterable, Mapping
+from math import prod
 from typing import Annotated, Any, Literal, Self, TypeAlias, get_args
 
 from pydantic import model_validator
@@ -13,8 +14,10 @@ from quantplan.core.schema import AnyCase, Element, Integer, Model, Since, Store
 from quantplan.core.vocabulary import QuantizeKind
 from quantplan.interop.elements import FP8, TRAITS, ElementKind, FloatLike, arithmetic_of
 from quantplan.planning.granularity import Granularity, scale_shape
+from quantplan.runtime.launch import Constants, divisor
 
-IN_PLACE = OperandRules(in_place=True)
+IN_PLACE, STRIDED = OperandRules(in_place=True), OperandRules(row_gaps=True)
+STRIDED_INPUT = {"input": "input", "input_gap": "input_value"}  # as `Launch` takes it, beside `row_width`
 SCALE, ZERO_POINT = OperandRules("scale", unit_axes=True), OperandRules("zero_point", unit_axes=True)
 Division: TypeAlias = Literal["exact", "reciprocal"]
 Rounding: TypeAlias = Literal["nearest", "stochastic"]
@@ -109,6 +112,10 @@ def scale_element(desc: Quantization) -> ElementKind:
 def range_arguments(desc: Quantization) -> Mapping[str, int]:
     (low, high), arithmetic = code_range(desc), arithmetic_of(desc.element)
     return {"q_min": scalars.bits(low, arithmetic), "q_max": scalars.bits(high, arithmetic)}
+
+
+def row_width(shape: tuple[int, ...]) -> Constants:
+    return {"width": divisor(prod(shape[-1:]) or 1)}
 
 
 def codes_operand(shape: tuple[int, ...], quantized: ElementKind, role: Role) -> Operand:

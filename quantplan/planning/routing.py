@@ -10,7 +10,6 @@ from pydantic import Field, model_validator
 from quantplan.core.op import Backward, Fields, Like
 from quantplan.core.operands import Operand, OperandRules
 from quantplan.core.schema import MAX_ELEMENTS, Integer, Model, PositiveExtent, Since
-from quantplan.core.selection import SelectContext
 from quantplan.interop.elements import ElementKind
 from quantplan.planning.granularity import ceil_div
 from quantplan.planning.jobs import words
@@ -162,17 +161,17 @@ class Table:
     def nbytes(self) -> int:
         return (self.tiles + 1) * TILE_BYTES + 4 * self.tiles * self.tokens
 
-    def rounds(self, slots: int, outputs: int, element_bytes: int, context: SelectContext) -> Iterator[Launch]:
+    def rounds(self, slots: int, outputs: int, element_bytes: int, sm_count: int, pdl: bool) -> Iterator[Launch]:
         """For each round, the launch that fills the table."""
         experts = self.routing.experts
         for first in range(0, slots, self.slots):
             count = min(self.slots, slots - first)
             warps = max(4, min(32, ceil_div(count, _SLOTS_OF_A_WARP)))
-            clearing = min(ceil_div(count, warps), context.device.sm_count)
+            clearing = min(ceil_div(count, warps), sm_count)
             own = {"first_slot": first, "end_slot": first + count, "warps": warps, "warp_slots": ceil_div(count, warps)}
             own |= {"experts": experts, "clearing": clearing}
             own |= {"row_bytes": outputs * element_bytes, "element_bytes": element_bytes}
             operands = words("expert_ids", "workspace", "output") | {"output_gap": "output_value"}
             constants = {**own, **self.places, "block_m": divisor(self.tokens)}
-            how: Any = {"threads": 32 * warps, "shared_bytes": 4 * (32 + experts), "pdl": context.has_sm90}
+            how: Any = {"threads": 32 * warps, "shared_bytes": 4 * (32 + experts), "pdl": pdl}
             yield Launch(_ROUTING, experts + clearing, operands, constants, **how)

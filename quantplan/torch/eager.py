@@ -17,7 +17,7 @@ from quantplan.torch.library import autocast, dispatch
 
 
 class Route:
-    """An op with fixed fields and one result. It holds the shortcut and the plan that served its latest call.
+    """An op with fixed fields. It holds the shortcut and the plan that served its latest call.
 
     It holds no tensor. Its shortcuts are `quantplan.functional`'s, so all layers of one form learn each token count
     once between them, and only so many are kept. `vet` sees the operands of any call that is unlike the latest.
@@ -25,7 +25,7 @@ class Route:
 
     def __init__(self, op: Op, fields: Fields, vet: Callable[[Mapping[str, Any]], None] = lambda operands: None):
         assert op.function
-        self.op, self.fields, self.function, self._vet = op, fields, op.function, vet
+        self.op, self.fields, self.function, self.vet = op, fields, op.function, vet
         self.first, self.result = op.function.inputs[0], op.function.results[0]
         self._latest: tuple[Shortcut, Execute] = lambda *_: None, lambda *_: None
         self._for_gradient: Route | None = None
@@ -46,6 +46,14 @@ class Route:
         if bound := shortcut(operands):
             execute(*bound)
             return operands[self.result]
+        return self._run_another({name: operands.get(name) for name in self.function.inputs})[self.result]
+
+    def results(self, operands: dict[str, Any]) -> Mapping[str, Any]:
+        """Like `run`, for an op with several. The operands are among them."""
+        shortcut, execute = self._latest
+        if bound := shortcut(operands):
+            execute(*bound)
+            return operands
         return self._run_another({name: operands.get(name) for name in self.function.inputs})
 
     def call_for_gradient(self, op: Op, operands: Mapping[str, Any], fields: Fields) -> Any:
@@ -56,17 +64,18 @@ class Route:
             route = self._for_gradient = Route(op, fields)
         return route.call({**operands})
 
-    def _run_another(self, inputs: dict[str, Any]) -> Any:
-        self._vet(inputs)
+    def _run_another(self, inputs: dict[str, Any]) -> Mapping[str, Any]:
+        self.vet(inputs)
         if not all(one is None or (torch_private.has_values(one) and not one.is_nested) for one in inputs.values()):
-            return dispatch(self.op, inputs, self.fields)
+            done = dispatch(self.op, inputs, self.fields)
+            return dict(zip(self.function.results, done if isinstance(done, list) else [done], strict=False))
         for shortcut, execute in calls.shortcuts_for(self.op, inputs, self.fields):
             if bound := shortcut(inputs):
                 self._latest = shortcut, execute
                 execute(*bound)
-                return inputs[self.result]
+                return inputs
         with torch.no_grad():
-            return calls.call(self.op, inputs, self.fields)[self.result]
+            return calls.call(self.op, inputs, self.fields)
 
     def _cast(self, operands: dict[str, Any]) -> None:
         first, bias = operands[self.first], operands.get("bias")

@@ -37,7 +37,7 @@ class PackedLinear(KeepsBuffers):
     _checked: Tensor | None = None  # the `layout` that a call has found right
     _dtype = torch.float32  # what a dense layer in its place would have, for when there is no bias to tell
     _types: Mapping[str, torch.dtype] = {"weight": torch.uint8, "absmax": torch.float32}  # for pickles that have none
-    _transient = "_checked", "_eager"
+    _transient: ClassVar[tuple[str, ...]] = "_checked", "_eager"
 
     def __init__(
         self,

@@ -13,6 +13,7 @@ from quantplan.core.plan import Descriptor
 from quantplan.core.vocabulary import QuantizeKindLike
 from quantplan.interop import torch_private
 from quantplan.interop.elements import ElementKind, ElementLike
+from quantplan.interop.torch_private import own_tensors
 from quantplan.ops import affine, dynamic
 from quantplan.ops.dynamic import Mode
 from quantplan.ops.gemm.problem import token_buckets
@@ -20,9 +21,11 @@ from quantplan.ops.quantized_gemm import AFFINE_GEMM
 from quantplan.ops.scaled_gemm import SCALED_GEMM, ScaledGemmDescriptor, weight_kind_of
 from quantplan.ops.scaled_gemm.problem import GROUP
 from quantplan.runtime.errors import InvalidProblemError
+from quantplan.runtime.forking import lazy
 from quantplan.torch.autograd import sum_rows
-from quantplan.torch.calls import call
+from quantplan.torch.calls import call, is_watched, may_autocast
 from quantplan.torch.checkpoints import Layout
+from quantplan.torch.eager import Route
 from quantplan.torch.hooks import current_weight
 from quantplan.torch.library import autocast
 from quantplan.torch.packed import PackedLinear
@@ -162,6 +165,7 @@ class ScaledLinear(PackedLinear):
     activation_scale: Tensor | None
     activation_zero_point: Tensor | None
     _op = SCALED_GEMM
+    _transient = *PackedLinear._transient, "_routes"
 
     def __init__(
         self,
@@ -266,6 +270,9 @@ class ScaledLinear(PackedLinear):
     def forward(self, input: Tensor, expert_ids: Tensor | None = None) -> Any:
         if (expert_ids is None) is not (self.experts is None):
             raise self._wrong_ids()
+        is_plain = not (is_dynamo_compiling() or type(input) is not Tensor or is_watched(input) or may_autocast())
+        if is_plain and not (torch.is_grad_enabled() or self.experts) and (result := self._eagerly(input)) is not None:
+            return result
         self._check()
         if input.shape[-1:] != (self.in_features,):
             raise InvalidProblemError(f"input: expected {self.in_features} features, got shape {tuple(input.shape)}")
@@ -282,6 +289,26 @@ class ScaledLinear(PackedLinear):
         if torch.is_grad_enabled() and input.requires_grad:
             return _StraightThrough.apply(scheme, *tensors)  # type: ignore[no-untyped-call]
         return scheme.multiply(*tensors)
+
+    def _eagerly(self, input: Tensor) -> Any:
+        """For inference on plain tensors, once a call has found the layer sound."""
+        own, (quantizer, names, gemms) = own_tensors(self), self._routes
+        if not (own.keys() >= names and own["layout"] is self._checked and input.shape[-1:] == (self.in_features,)):
+            return None
+        if not (gemm := gemms.get(input.dtype)):
+            fields, vet = {"element": input.dtype, **self._scheme.of_gemm()}, self._eager[0].vet
+            gemm = gemms[input.dtype] = Route(SCALED_GEMM, fields, vet)
+        done = {"input": input, "scale": own["activation_scale"], "zero_point": own["activation_zero_point"]}
+        done |= quantizer.results(done)
+        own["activation_scale"], own["activation_zero_point"] = done["scale"], done["zero_point"]
+        own["activation"] = done["output"]
+        return gemm.run(own)
+
+    @lazy
+    def _routes(self) -> tuple[Route, frozenset[str], dict[torch.dtype, Route]]:
+        scheme, names = self._scheme, frozenset(["layout", *self._names])
+        op, mode = (dynamic.DYNAMIC_QUANTIZE, {"mode": scheme.mode}) if scheme.dynamic else (affine.QUANTIZE, {})
+        return Route(op, {**scheme.of(scheme.activation_kind), **mode}), names, {}
 
     @property
     def _ends_whole(self) -> bool:

@@ -183,3 +183,15 @@ CODES = torch.zeros(4, 8, dtype=torch.int8)
 def test_what_is_wrong_is_named(make, message):
     with pytest.raises((qp.InvalidProblemError, ValidationError), match=message):
         make()
+
+
+@pytest.mark.parametrize("fields", [{}, {"mode": "asymmetric"}, {"activation_scale": 0.02}], ids=str)
+def test_inference_on_the_plans_that_it_holds(device, fields):
+    layer = qt.ScaledLinear.from_linear(nn.Linear(64, 24, device=device), **fields)
+    inputs = [torch.randn(rows, 64, device=device) for rows in (1, 1, 1, 1, 5, 1)]
+    expected = [layer(x) for x in inputs]
+    with torch.no_grad():
+        assert all(torch.equal(layer(x), y) for x, y in zip(inputs, expected, strict=True))
+        layer.weight_scale = layer.weight_scale.bfloat16()
+        with pytest.raises(qp.InvalidProblemError, match=r"weight_scale: expected torch\.float32"):
+            layer(inputs[0])

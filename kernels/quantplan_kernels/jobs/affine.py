@@ -12,7 +12,7 @@ from quantplan_kernels.formulas.unary import KINDS, at_precision
 from quantplan_kernels.jobs.elementwise import Elementwise
 from quantplan_kernels.jobs.lookup import LOOKUPS
 from quantplan_kernels.jobs.scaling import Source
-from quantplan_kernels.jobs.tensors import GappedTensor, OptionalTensor, Tensor
+from quantplan_kernels.jobs.tensors import GappedTensor, OptionalTensor, SeldomGappedTensor, Tensor
 from quantplan_kernels.math.precision import APPROXIMATE_BITS
 
 
@@ -59,7 +59,7 @@ def source(element: str, activation: str | None) -> Source:
     """`input`, or with an activation `activation(gate) * up`."""
     data = FORMATS[element]
     if activation is None:
-        return Source([Tensor("input", data)], data.arithmetic)
+        return Source([SeldomGappedTensor("input", data)], data.arithmetic)
     function = at_precision(KINDS[activation].forward, APPROXIMATE_BITS)
     halves = [GappedTensor("gate", data), GappedTensor("up", data)]
     return Source(halves, data.arithmetic, lambda gate, up: function(gate) * up)
@@ -82,7 +82,7 @@ def mapping(
     data, codes = FORMATS[element], FORMATS[quantized]
     x, y, dy, dx = (Tensor(name, data) for name in ("input", "output", "d_output", "d_input"))
     *inputs, output = {
-        "quantize": (x, Tensor("output", codes)),
+        "quantize": (SeldomGappedTensor("input", data), Tensor("output", codes)),
         "dequantize": (Tensor("input", codes), y),
         "fake_quantize": (x, y),
         "quantize_backward": (x, dy, dx),

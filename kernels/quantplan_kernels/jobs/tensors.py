@@ -1,6 +1,7 @@
 """A kernel's operands: a launch argument that holds an address, and the format of what lies there."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from quantplan_kernels.dsl import memory
 from quantplan_kernels.dsl.lanes import Arguments, Lanes, broadcast, constant, i64, join, u64
@@ -75,6 +76,14 @@ class GappedTensor(Tensor):
     def _gap(self, p: Arguments) -> Lanes:
         gap: Lanes = getattr(p, f"{self.name}_gap")
         return gap
+
+
+class SeldomGappedTensor(GappedTensor):
+    """The same for one that is mostly dense, and then spares each address a division."""
+
+    def address(self, p: Arguments, index: Lanes) -> Lanes:
+        dense, gapped = partial(Tensor.address, self, p, index), partial(super().address, p, index)
+        return branch(self._gap(p) == 0, dense, gapped)
 
 
 class OptionalTensor(Tensor):

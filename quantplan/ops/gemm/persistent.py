@@ -126,7 +126,9 @@ def _build(problem: GemmProblem) -> Program:
     )
     launches = [_staging(problem, config, staged_start, table), multiply]
     if table:
-        rounds = table.rounds(problem.slots, problem.outputs, problem.element_bytes, problem.context)
+        rounds = table.rounds(
+            problem.slots, problem.outputs, problem.element_bytes, problem.context.device.sm_count, config.hopper
+        )
         launches = [launch for grouping in rounds for launch in (grouping, *launches)]
     return Program(sku, launches, problem.operations, scratch, can_do_without=problem.can_do_without)
 

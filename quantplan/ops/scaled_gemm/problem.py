@@ -85,7 +85,11 @@ class ScaledProblem(NamedTuple):
         return Table(self.routing, self.bucket * self.routing.top_k, tokens) if self.routing else None
 
     def program(self, sku: KernelSku, launch: Launch, table: Table | None = None) -> Program:
-        grouping = table.rounds(self.slots, self.n, self.element_bytes, self.context) if table else ()
+        grouping = (
+            table.rounds(self.slots, self.n, self.element_bytes, self.context.device.sm_count, launch.pdl)
+            if table
+            else ()
+        )
         launches = [*grouping, launch] if self.m and self.n else []
         return Program(sku, launches, 2 * self.slots * self.n * self.k, table.nbytes if table else 0)
 
