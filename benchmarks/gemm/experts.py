@@ -1,7 +1,7 @@
 """A mixture's GEMM on 4-bit experts, beside the copy's bandwidth, one dense GEMM, and other libraries' for experts."""
 
 from collections.abc import Iterator
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import torch
 
 import quantplan as qp
 from benchmarks.case import Tensors
+from benchmarks.gemm import peers
 from benchmarks.gemm.formats import decoded, random_planes
 from benchmarks.gemm.operands import check
 from benchmarks.gemm.points import gemm_of
@@ -50,8 +51,15 @@ def _cases(mixture: Mixture, options: Options) -> list[tuple[int, str]]:
 
 
 def rehearsals(section: str, options: Options) -> Iterator[Rehearsal]:
+    for mixture in (one for one in MIXTURES if one.format == "u4" and _cases(one, options)):
+        yield Rehearsal(mixture, partial(_rehearse_humming, mixture, options.device))
     for desc in {mixture.descriptor(m) for mixture in MIXTURES for m, _ in _cases(mixture, options)}:
         yield Rehearsal(qp.select(desc, device="sm_90").sku.id, partial(qp.select, desc, device=options.device))
+
+
+def _rehearse_humming(mixture: Mixture, device: str) -> None:
+    operands = _Operands(mixture, device)
+    operands.humming([operands.draw(1, "even")])
 
 
 def measure(section: str, options: Options) -> Iterator[Row]:
@@ -73,6 +81,23 @@ class _Operands:
         self.x = torch.randn(max(_TOKENS), k, dtype=torch.bfloat16, device=device)
         self.dense = torch.randn(experts, n, k, dtype=torch.bfloat16, device=device)
         self.decoded = cache(lambda e: decoded(format, **{name: one[e] for name, one in planes.items()}).view(n, k))
+
+    @cached_property
+    def _in_humming(self) -> list[Any]:
+        return [peers.humming(**planes) for planes in self.stacks]
+
+    def humming(self, draws: list[torch.Tensor]) -> Calls:
+        """Sorting and gathering the rows is not counted."""
+        (order, _), y = self._sorted(draws[0]), self.x.new_empty(draws[0].numel(), self.mixture.n)
+        starts = [torch.nn.functional.pad(self._sorted(ids)[1], (1, 0)) for ids in draws]
+        how = {"inputs": self.x[order // self.mixture.top_k], "compute_config": {"gemm_type": "grouped_contiguous"}}
+        calls = [partial(self._in_humming[turn % 2], **how, expert_layout=one) for turn, one in enumerate(starts)]
+        self.check(y.index_copy(0, order, calls[0]()), draws[0])
+        return calls
+
+    def _sorted(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The slots by expert, and where each expert's end."""
+        return ids.view(-1).argsort(), ids.view(-1).bincount(minlength=self.mixture.experts).cumsum(0).int()
 
     def draw(self, m: int, routing: str) -> torch.Tensor:
         """Skewed routing follows Zipf's law, in an order of experts that differs from draw to draw."""
@@ -96,8 +121,7 @@ class _Operands:
     def grouped_mm(self, draws: list[torch.Tensor]) -> Calls:
         """On dense experts. Sorting and gathering the rows is not counted."""
         rows = self.x[: len(draws[0])].repeat(self.mixture.top_k, 1)
-        ends = [ids.view(-1).bincount(minlength=self.mixture.experts).cumsum(0).int() for ids in draws]
-        return [partial(torch._grouped_mm, rows, self.dense.mT, one) for one in ends]
+        return [partial(torch._grouped_mm, rows, self.dense.mT, self._sorted(ids)[1]) for ids in draws]
 
     def one_dense(self, m: int) -> Calls:
         rows = self.x[:m].repeat(self.mixture.top_k, 1)
@@ -115,6 +139,8 @@ def _row(operands: _Operands, m: int, routing: str, bandwidth: float) -> Row:
     targets = [at_least(of_copy, 0.6 if m == 1 else 0.75, "the copy's bandwidth")] * (m <= 64)
     targets += [at_least(over_torch, 1, "grouped_mm")] * (m <= 256) + [at_least(over_dense, 0.7, "dense")] * (m == 4096)
     row = {"case": mixture.name(m, routing), "µs": time, "of copy": of_copy, "over grouped_mm": over_torch}
+    if mixture.format == "u4":
+        row["over Humming"] = speed_over(notes.attempt("Humming", lambda: graph_time(operands.humming(draws), m)), time)
     row |= {"over one dense GEMM": over_dense, "kernel": plan.sku.id}
     return row | verdict(targets if card(plan.device) == "H100" else [], notes)
 

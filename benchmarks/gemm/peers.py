@@ -41,13 +41,14 @@ def _marlin(weight: torch.Tensor, scale: torch.Tensor, zero_point: torch.Tensor)
     return lambda x: torch.ops._C.marlin_gemm(x, *operands, len(x), n, k, True, False, True, False)
 
 
-def _humming(weight: torch.Tensor, scale: torch.Tensor, zero_point: torch.Tensor) -> Layer:
+def humming(weight: torch.Tensor, scale: torch.Tensor, zero_point: torch.Tensor) -> Callable[..., torch.Tensor]:
+    """It takes a stack of experts too."""
     from humming.layer import HummingLayer
 
     config = {"dtype": "uint4", "group_size": U4_GROUP, "has_zero_point": True}
-    with torch.device(weight.device):
-        layer = HummingLayer(len(weight), 2 * weight.shape[1], config, torch_dtype=scale.dtype).to(weight.device)
-    zeros = as_words(pack(zero_point.T, 4)).T
+    (n, row_bytes), experts = weight.shape[-2:], len(weight) if weight.dim() > 2 else None
+    layer = HummingLayer(n, 2 * row_bytes, config, num_experts=experts, torch_dtype=scale.dtype).to(weight.device)
+    zeros = as_words(pack(zero_point.mT, 4)).mT
     layer.load_from_tensors({"weight": as_words(weight), "weight_scale": scale, "zero_point": zeros})
     layer.transform()
     return layer
@@ -70,7 +71,7 @@ def _torch_int4(weight: torch.Tensor, scale: torch.Tensor, zero_point: torch.Ten
     return lambda x: torch._weight_int4pack_mm(x, codes, U4_GROUP, groups)
 
 
-ON_U4 = {"Marlin": _marlin, "Humming": _humming, "GemLite": _gemlite, "torch int4": _torch_int4}
+ON_U4 = {"Marlin": _marlin, "Humming": humming, "GemLite": _gemlite, "torch int4": _torch_int4}
 
 
 def on_u4(peer: str, packed: Packed, m: int) -> Calls:
