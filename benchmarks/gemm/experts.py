@@ -1,7 +1,7 @@
 """A mixture's GEMM on 4-bit experts, beside the copy's bandwidth, one dense GEMM, and other libraries' for experts."""
 
 from collections.abc import Iterator
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -76,11 +76,10 @@ class _Operands:
     def __init__(self, mixture: Mixture, device: str) -> None:
         format, experts, n, k, _ = self.mixture = mixture
         planes = random_planes(format, experts * n, k, torch.bfloat16, device)
+        self.dense = decoded(format, **planes).bfloat16().view(experts, n, k)
         planes = {name: one.view(experts, n, -1) for name, one in planes.items()}
         self.stacks = [planes, {name: one.clone() for name, one in planes.items()}]
         self.x = torch.randn(max(_TOKENS), k, dtype=torch.bfloat16, device=device)
-        self.dense = torch.randn(experts, n, k, dtype=torch.bfloat16, device=device)
-        self.decoded = cache(lambda e: decoded(format, **{name: one[e] for name, one in planes.items()}).view(n, k))
 
     @cached_property
     def _in_humming(self) -> list[Any]:
@@ -115,7 +114,7 @@ class _Operands:
 
     def check(self, y: torch.Tensor, ids: torch.Tensor) -> None:
         slots = range(0, ids.numel(), ids.numel() // _CHECKED | 1)
-        rows = [self.decoded(int(ids.view(-1)[one])) @ self.x[one // ids.shape[1]].float() for one in slots]
+        rows = [self.dense[ids.view(-1)[one]].float() @ self.x[one // ids.shape[1]].float() for one in slots]
         check(y.view(ids.numel(), -1)[:: slots.step], torch.stack(rows))
 
     def grouped_mm(self, draws: list[torch.Tensor]) -> Calls:
