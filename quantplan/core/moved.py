@@ -2,6 +2,7 @@
 
 import sys
 from collections import namedtuple
+from dataclasses import fields
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -31,3 +32,13 @@ def keep_old_names() -> None:
 def keep_old_place(module: str, *things: Any) -> None:
     """For classes and functions that have left a module which is still there."""
     vars(sys.modules[module]).update({thing.__name__: thing for thing in things})
+
+
+class GrownArgs:
+    """Args that have gained a field. A pickle from before that gets its default."""
+
+    __slots__ = ()
+
+    def __setstate__(self: Any, state: tuple[dict[str, Any] | None, dict[str, Any]]) -> None:
+        for name, value in {**{one.name: one.default for one in fields(self)}, **(state[0] or {}), **state[1]}.items():
+            setattr(self, name, value)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Any, NamedTuple, get_args
 
+from quantplan.core.moved import GrownArgs
 from quantplan.core.op import NO_SECOND_DERIVATIVE, Backward, Fields, Function, Gradient, Like, Op, Probes
 from quantplan.core.operands import Operand, Role
 from quantplan.core.plan import Descriptor, Plan
@@ -97,7 +98,7 @@ class _BackwardArgs(_Scaled):
 
 
 @dataclass(kw_only=True, slots=True)
-class QuantizeArgs(_ForwardArgs):
+class QuantizeArgs(_ForwardArgs, GrownArgs):
     """`output` gets the codes."""
 
     seed: Any = None

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self, TypeAlias, get_arg
 from pydantic import model_validator
 
 from quantplan.core import scalars
+from quantplan.core.moved import GrownArgs
 from quantplan.core.op import Fields, Function, Like, Op, Probes
 from quantplan.core.operands import Operand, OperandRules
 from quantplan.core.plan import Descriptor, Plan
@@ -125,7 +126,7 @@ class ComputeScaleArgs(_ScaleArgs):
 
 
 @dataclass(kw_only=True, slots=True)
-class DynamicQuantizeArgs(_ScaleArgs):
+class DynamicQuantizeArgs(_ScaleArgs, GrownArgs):
     """As for `ComputeScale`, and the codes too."""
 
     output: Any

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self, TypeAlias, get_arg
 
 from pydantic import model_validator
 
+from quantplan.core.moved import GrownArgs
 from quantplan.core.op import Fields, Function, Gradient, Like, Op, Probes, every, of_floats
 from quantplan.core.operands import Operand, Role
 from quantplan.core.plan import Descriptor, Plan
@@ -103,7 +104,7 @@ class _Args:
 
 
 @dataclass(kw_only=True, slots=True)
-class MxQuantizeArgs(_Args):
+class MxQuantizeArgs(_Args, GrownArgs):
     """`scale` and `output` are written. `global_scale`, which is for NVFP4, is read."""
 
     seed: Any = None

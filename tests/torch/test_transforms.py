@@ -137,10 +137,10 @@ def test_a_scale_that_would_never_train_gets_a_warning_whose_advice_works():
         lambda: qt.compat.fake_quantize_per_tensor_affine(x, scale, 0, -8, 7),
         torch.compile(lambda: qt.fake_quantize(x, scale), backend="eager", fullgraph=True),
     ):
-        with pytest.warns(UserWarning, match=r"will not train.*fake_quantize\(x / scale, 1.0\) \* scale"):
+        with pytest.warns(UserWarning, match=r"will not train.*fake_quantize\(learnable=True\)"):
             function()
     with warnings.catch_warnings(action="error"):
         with torch.no_grad():
             expected = qt.fake_quantize(x, scale, quantized="s4")
-        y = qt.fake_quantize(x / scale, 1.0, quantized="s4") * scale
+        y = qt.fake_quantize(x, scale, learnable=True, quantized="s4")
     assert_close((y, *torch.autograd.grad(2 * y.sum(), scale)), (expected, torch.tensor(-0.8)))

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import model_validator
 
+from quantplan.core.moved import GrownArgs
 from quantplan.core.schema import MAX_ELEMENTS, Extent, FloatElement, Since
 from quantplan.planning.routing import Experts
 
@@ -31,7 +32,7 @@ class Gemm(Experts):
 
 
 @dataclass(kw_only=True, slots=True)
-class GemmArgs:
+class GemmArgs(GrownArgs):
     activation: Any
     """`m` rows of `k` floats, under any leading axes, and any one distance apart."""
     weight: Any
