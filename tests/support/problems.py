@@ -17,6 +17,8 @@ CHOICES = {
     "division": ["exact", "reciprocal"],
     "mode": ["symmetric", "asymmetric"],
     "activation": ["silu", "gelu", "gelu_tanh", "relu"],
+    "rounding": ["nearest", "stochastic"],
+    "learnable": [False, True],
     "dynamic": [False, True],
     "format": [*["mxfp8", "mxfp4", "nvfp4"] * 8, *qp.GgufBlockFormat],
     "scale_rounding": [None, "floor", "rceil"],
@@ -39,6 +41,8 @@ def random_fields(rng, kind):
         return choices[rng.integers(len(choices))]
 
     fields = granularity(rng) | {name: pick(choices) for name, choices in CHOICES.items()}
+    if rng.random() < 0.3:
+        fields |= {"experts": pick([2, 8, 128]), "top_k": pick([1, 2, 8])}
     if rng.random() < 0.3:
         fields["shape"] = tuple(extent * pick([0, 1, 1, 1, 8, 300]) for extent in fields["shape"])
     if "quantized" not in kind.model_fields:

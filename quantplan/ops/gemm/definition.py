@@ -119,16 +119,25 @@ def define_gemm(name: str, plan: type[Any], packing: Packing, settings: Sequence
 def _probes(element: ElementKind, sm_count: int) -> list[Fields]:
     """Small weights, and ones that give each SM a tile of each size."""
     backward = every(m=[60, 125, 250], n=[256], k=[768, 800, 2**14, 2**14 + 32], transposed=[True])
-    routed = every(
-        m=[1, 40, 200] if sm_count else [3], n=[152], k=[768], experts=[5], top_k=[2], transposed=[False, True]
-    )
     if not sm_count:
+        routed = every(m=[3], n=[152], k=[768], experts=[5], top_k=[2], transposed=[False, True])
         return [*every(m=[1, 3, 5, 60], n=[37], k=[768]), backward[0], *routed]
     few = every(
         m=[1, 5, 13, 21, 33, 60], n=[5, 37, *(each * sm_count - 3 for each in (32, 56, 64, 112, 128, 144, 224))]
     )
     many = every(m=[7, 15, 23, 31, 47, 63, 95, 127, 159, 191, 223, 255], n=[37, 128 * sm_count - 3, 192 * sm_count - 3])
     many += every(m=[255], n=[60 * sm_count])
+    routed = every(m=[7, 20, 40], experts=[2], top_k=[2])
+    routed += every(m=[160], experts=[20], top_k=[1, 3, 5, 6, 10, 15, 20, 25, 29])
+    routed += every(m=[7, 95, 192], experts=[2], top_k=[2], transposed=[True])
+    routed = [{**one, "n": 152, "k": k} for one in routed for k in (768, 800)]
+    routed += every(
+        m=[1],
+        n=[5, *(each * sm_count // 2 - 3 for each in (32, 56, 64, 112, 144))],
+        k=[2048, 2080],
+        experts=[2],
+        top_k=[2],
+    )
     narrow = [*few, *many] if element is not ElementKind.F32 else many[:12] + few[:1]
     return [*({**one, "k": 2048} for one in narrow), *({**one, "k": 2080} for one in many), *backward, *routed]
 

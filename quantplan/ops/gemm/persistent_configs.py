@@ -14,7 +14,7 @@ from quantplan_kernels.schedules.cuda.gemm.mma_config import CHUNK, PIECE, SPAN
 from quantplan_kernels.schedules.cuda.gemm.persistent.config import FLAG_BYTES, PersistentConfig
 
 _FEW, _MANY, _WIDENED = (8, 16, 24, 32, 48, 64, 96, 128), (64, 128, 160, 192, 224, 256), (16, 32, 64)  # `block_m`
-_FOR_EXPERTS = 16, 32, 48, 64, 96, 128, 144, 160, 192, 224, 256
+_FOR_EXPERTS = (16, 32, 64), (16, 32, 48, 64, 96, 144, 192, 224, 256)  # in place of the first two
 _SPLITS = 2, 3, 4, 6, 8  # workers for each tile, where there are too few tiles for all
 
 
@@ -86,11 +86,9 @@ class Choice(NamedTuple):
 
     def _microseconds_for_experts(self, problem: GemmProblem, table: Table) -> float:
         """Only for comparing tiles. Each round leaves every expert a last tile that is not full."""
-        config, work = self.config, self.work(problem)
-        tiles = table.routing.likely_tiles(table.slots, config.tokens) * work.output_tiles
-        each = work.steps * _step_microseconds(config) + 0.3 + 0.5 * config.block_m * config.block_n / 2**14
-        waves = max(1, tiles / (problem.context.device.sm_count // config.cluster) + 0.5)
-        return ceil_div(problem.slots, table.slots) * (6 + waves * each)
+        config, rounds = self.config, ceil_div(problem.slots, table.slots)
+        tiles = rounds * table.routing.likely_tiles(table.slots, config.tokens) * problem.outputs / config.block_n
+        return tiles * problem.terms / config.block_k * _step_microseconds(config) / problem.context.device.sm_count
 
 
 def _step_microseconds(config: PersistentConfig) -> float:
@@ -133,13 +131,14 @@ def config_for(problem: GemmProblem, block_m: int, warpgroups: int) -> Persisten
 def _configs(problem: GemmProblem) -> Iterator[PersistentConfig]:
     """The smallest tile that holds the tokens, and for a small weight some that make more tiles."""
     hopper, widened, once = problem.on_hopper, problem.element is ElementKind.F32, problem.most_roundings < 4
-    many = _FOR_EXPERTS if problem.routing else _MANY
-    sizes = _WIDENED if widened else (64, 128, 256) if problem.transposed else many if once else _FEW
+    few, many = _FOR_EXPERTS if problem.routing else (_FEW, _MANY)
+    sizes = _WIDENED if widened else (64, 128, 256) if problem.transposed else many if once else few
     usable = [size for size in sizes if hopper or (size <= 128 and size % 16 == 0)]
     for size in usable:
         if problem.routing or size in (32, 64, 128) or size >= min(problem.m * (1 + widened), 160, usable[-1]):
             groups = (2, 3) if hopper and not once else (2,)
-            yield from (one for count in groups if _fits(one := config_for(problem, size, count)))
+            fitting = [one for count in groups if _fits(one := config_for(problem, size, count))]
+            yield from fitting[-1:] if problem.routing else fitting
         if size >= problem.m * (1 + widened):
             break
 
