@@ -128,7 +128,7 @@ def _probes(element: ElementKind, sm_count: int) -> list[Fields]:
     many = every(m=[7, 15, 23, 31, 47, 63, 95, 127, 159, 191, 223, 255], n=[37, 128 * sm_count - 3, 192 * sm_count - 3])
     many += every(m=[255], n=[60 * sm_count])
     routed = every(m=[7, 20, 40], experts=[2], top_k=[2])
-    routed += every(m=[160], experts=[20], top_k=[1, 3, 5, 6, 10, 15, 20, 25, 29])
+    routed += every(m=[256], experts=[32], top_k=[1, 3, 4, 6, 10, 15, 20, 25, 29])
     routed += every(m=[7, 95, 192], experts=[2], top_k=[2], transposed=[True])
     routed = [{**one, "n": 152, "k": k} for one in routed for k in (768, 800)]
     routed += every(
