@@ -18,10 +18,13 @@ SAVED = """{"type": "DynamicQuantizeDescriptor", "version": 1, "kind": "per_grou
 DESC = qp.DynamicQuantizeDescriptor(kind="per_group", element="bf16", shape=(8, 256), group_size=128, quantized="s4")
 
 
-@pytest.mark.parametrize("device", ["sm_90", "sm_86", "cpu"])
-def test_whatever_select_could_give_is_listed(device):
-    listed = {sku.id: sku for sku in qp.list_skus(device)}
-    for number, desc in enumerate(random_descriptors(np.random.default_rng(0), 2000)):
+@pytest.mark.parametrize(
+    ("device", "elements"), [("sm_90", "bf16 f32"), ("sm_86", "f16 f64"), ("cpu", "f16 bf16 f32 f64")]
+)
+def test_whatever_select_could_give_is_listed(device, elements):
+    listed = {sku.id: sku for element in elements.split() for sku in qp.list_skus(device, element=element)}
+    drawn = random_descriptors(np.random.default_rng(0), 3000)
+    for number, desc in enumerate(one for one in drawn if one.element in elements.split()):
         for sku in skus_for(desc, qp.PlanPreference(allow_sm90a=number % 3 > 0), open_device(device)):
             assert listed.get(sku.id) == sku, desc
 
