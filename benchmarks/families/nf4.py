@@ -31,7 +31,7 @@ def quant_state(absmax: torch.Tensor, shape: tuple[int, int], dtype: torch.dtype
     return bitsandbytes.functional.QuantState(absmax, torch.Size(shape), code_book(absmax.device), BLOCK, "nf4", dtype)
 
 
-def dequantize(element: str, shape: tuple[int, int], target: float, margins: dict[str, float]) -> Case:
+def dequantize(element: str, shape: tuple[int, int], target: float) -> Case:
     desc = qp.Nf4DequantizeDescriptor(element=element, shape=shape)
     dtype = torch_type(desc.element)
 
@@ -42,7 +42,7 @@ def dequantize(element: str, shape: tuple[int, int], target: float, margins: dic
         return bitsandbytes.functional.dequantize_4bit(input.view(-1, 1), quant_state(absmax, shape, dtype))
 
     peers = {"bitsandbytes": theirs} if bitsandbytes else {}
-    return Case(f"Nf4Dequantize to {element}", desc, formula, target, margins, random_inputs, peers, compiled=False)
+    return Case(f"Nf4Dequantize to {element}", desc, formula, target, {}, random_inputs, peers, compiled=False)
 
 
 def quantize(element: str, shape: tuple[int, int], target: float | None) -> Case:
@@ -64,11 +64,11 @@ def quantize(element: str, shape: tuple[int, int], target: float | None) -> Case
 
 def gpu_cases() -> Iterator[Case]:
     for element in ("bf16", "f32"):
-        yield dequantize(element, GPU_SHAPE, 0.85, {"bitsandbytes": 1 / 1.5})
+        yield dequantize(element, GPU_SHAPE, FULL)
         yield quantize(element, GPU_SHAPE, FULL)
 
 
 def cpu_cases() -> Iterator[Case]:
     for element in ("f32", "bf16", "f16"):
-        yield dequantize(element, CPU_SHAPE, 1.5, {})
+        yield dequantize(element, CPU_SHAPE, 1.5)
         yield quantize(element, CPU_SHAPE, 1.5)
