@@ -43,7 +43,7 @@ class Choice(NamedTuple):
             return aligned(table.nbytes) + table.tiles * self._tile_bytes(problem)
 
         slots = routing.round(problem.bucket * routing.top_k, size, problem.room)
-        return Table(routing, slots, self.config.tokens)
+        return Table(routing, min(slots, problem.slots), self.config.tokens)
 
     def _tile_bytes(self, problem: GemmProblem) -> int:
         return 2 * self.config.block_m * CHUNK * ceil_div(problem.terms, CHUNK)

@@ -89,7 +89,7 @@ class GemmProblem(NamedTuple):
 
     @property
     def bucket(self) -> int:
-        """Kernels and workspace may depend on `m` only through this, so that a `variable_m` plan can load them all."""
+        """Every `m` in one has the kernels of the largest and no more workspace, so `variable_m` can load them all."""
         return token_bucket(self.m)
 
     @property
