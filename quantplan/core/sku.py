@@ -29,7 +29,7 @@ class PrecisionGuarantee(Model):
     max_abs_error: float | None
     """A result may instead be within this distance of the true value."""
     max_relative_error: float | None
-    """For a GEMM: the error as a share of the sum of the terms' magnitudes."""
+    """For a GEMM or another sum: the error as a share of the sum of the terms' magnitudes."""
     bit_stable_at_any_address: bool | None = None
     """For a GEMM: the bits are the same whatever the operands' alignment and row strides."""
 

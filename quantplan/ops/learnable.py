@@ -78,7 +78,7 @@ def _kernel(
     element: ElementKind, quantized: ElementKind, scale_type: ElementKind, division: str, arch: ArchSku
 ) -> tuple[KernelOp, scaling.Stages]:
     error = round(_SUMS + _ROUNDING.get(scale_type, 0), 5)
-    inexact = {"bit_exact_across_backends": False, "max_relative_error": error}
+    inexact = {"bit_exact_across_backends": False, "max_ulp": None, "max_abs_error": None, "max_relative_error": error}
     guarantee = exact_guarantee(element).model_copy(update=inexact)
     op = KernelOp(_NAME, element, quantized, arch, guarantee, (f"{scale_type}_scale", division), 12)
     options = {"element": element.value, "quantized": quantized.value if quantized in FP8 else "i32"}

@@ -5,15 +5,17 @@ from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
-from quantplan.core.op import Backward, Fields, Function, Gradient, Like, Op, Probes, every
+from quantplan.core.op import Backward, Fields, Function, Gradient, Like, Op, Probes
 from quantplan.core.operands import Operand, OperandRules
 from quantplan.core.selection import Candidate, SelectContext
 from quantplan.interop.devices import Device
 from quantplan.interop.elements import ElementKind
 from quantplan.ops.gemm import cost_model, cpu
 from quantplan.ops.gemm.descriptor import Gemm
+from quantplan.ops.gemm.probes import problems
 from quantplan.ops.gemm.problem import GemmProblem, token_buckets
-from quantplan.planning.routing import Routing, bias_gradient, infer_routed, routed_operands
+from quantplan.planning.experts import bias_gradient, infer_routed, routed_operands
+from quantplan.planning.routing import Routing
 from quantplan.planning.weights import weight_operands
 from quantplan.runtime.errors import InvalidProblemError
 from quantplan_kernels.formats.weights.format import Plane, WeightFormat
@@ -67,7 +69,7 @@ def define_gemm(name: str, plan: type[Any], packing: Packing, settings: Sequence
         return GemmProblem(format, desc.element, m, n, k, context, desc.transposed, routing)
 
     def probes(element: ElementKind, device: Device) -> list[Probes]:
-        return [] if element is ElementKind.F64 else [Probes(settings, _probes(element, device.sm_count))]
+        return [] if element is ElementKind.F64 else [Probes(settings, problems(element, device.sm_count))]
 
     def infer(given: Fields, activation: Like | None, weight: Like | None, *others: Like | None) -> Fields:
         if not (activation and activation.shape and weight and weight.shape):
@@ -114,32 +116,6 @@ def define_gemm(name: str, plan: type[Any], packing: Packing, settings: Sequence
     )
     op = Op(name, plan, operands, make_problem, candidates, probes, function, row_counts=_row_counts)
     return op
-
-
-def _probes(element: ElementKind, sm_count: int) -> list[Fields]:
-    """Small weights, and ones that give each SM a tile of each size."""
-    backward = every(m=[60, 125, 250], n=[256], k=[768, 800, 2**14, 2**14 + 32], transposed=[True])
-    if not sm_count:
-        routed = every(m=[3], n=[152], k=[768], experts=[5], top_k=[2], transposed=[False, True])
-        return [*every(m=[1, 3, 5, 60], n=[37], k=[768]), backward[0], *routed]
-    few = every(
-        m=[1, 5, 13, 21, 33, 60], n=[5, 37, *(each * sm_count - 3 for each in (32, 56, 64, 112, 128, 144, 224))]
-    )
-    many = every(m=[7, 15, 23, 31, 47, 63, 95, 127, 159, 191, 223, 255], n=[37, 128 * sm_count - 3, 192 * sm_count - 3])
-    many += every(m=[255], n=[60 * sm_count])
-    routed = every(m=[7, 20, 40], experts=[2], top_k=[2])
-    routed += every(m=[256], experts=[32], top_k=[1, 3, 4, 6, 10, 15, 20, 25, 29])
-    routed += every(m=[7, 95, 192], experts=[2], top_k=[2], transposed=[True])
-    routed = [{**one, "n": 152, "k": k} for one in routed for k in (768, 800)]
-    routed += every(
-        m=[1],
-        n=[5, *(each * sm_count // 2 - 3 for each in (32, 56, 64, 112, 144))],
-        k=[2048, 2080],
-        experts=[2],
-        top_k=[2],
-    )
-    narrow = [*few, *many] if element is not ElementKind.F32 else many[:12] + few[:1]
-    return [*({**one, "k": 2048} for one in narrow), *({**one, "k": 2080} for one in many), *backward, *routed]
 
 
 def _row_counts(desc: Any) -> Iterator[int] | None:

@@ -7,7 +7,7 @@ from pydantic import model_validator
 
 from quantplan.core.moved import GrownArgs
 from quantplan.core.schema import MAX_ELEMENTS, Extent, FloatElement, Since
-from quantplan.planning.routing import Experts
+from quantplan.planning.experts import Experts
 
 
 class Gemm(Experts):

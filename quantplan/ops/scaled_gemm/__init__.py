@@ -21,9 +21,10 @@ from quantplan.interop.elements import TRAITS, ElementKind, dtype_name
 from quantplan.ops.gemm.problem import token_buckets
 from quantplan.ops.scaled_gemm import dot, tensor_cores
 from quantplan.ops.scaled_gemm.problem import GROUP, NUMBERS, ScaledProblem
+from quantplan.planning.experts import Experts, bias_gradient, infer_routed, routed_operands
 from quantplan.planning.granularity import ceil_div
 from quantplan.planning.quantization import SCALE, ZERO_POINT
-from quantplan.planning.routing import Experts, Routing, bias_gradient, infer_routed, routed_operands
+from quantplan.planning.routing import Routing
 from quantplan.runtime.errors import InvalidProblemError
 
 _ON_A_GPU = (*tensor_cores.CANDIDATES, dot.ON_A_GPU)
