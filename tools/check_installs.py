@@ -35,6 +35,13 @@ assert qp.functional.quantize(torch.ones(2), 0.5).tolist() == [2, 2]
 print("torch", torch.__version__, toolchain(), sep="\\n")
 """
 
+LOAD = """
+import sys, torch
+from quantplan.transformers import load
+
+assert load(sys.argv[1], device="cpu")(torch.tensor([[1, 2, 3]])).logits.isfinite().all()
+"""
+
 
 class Environment:
     """A new virtual environment with an empty kernel cache."""
@@ -60,6 +67,20 @@ def beside_torch(first: str, second: str, environment: Environment) -> None:
     environment.python("-c", COMPILE)
 
 
+def from_a_wheel(environment: Environment) -> None:
+    environment.python("-m", "pip", "wheel", "--quiet", "--no-deps", str(ROOT))
+    first_steps(next(environment.folder.glob("*.whl")).as_uri(), environment)
+
+
+def first_steps(url: str, environment: Environment) -> None:
+    """Outside the checkout: the first example with no torch, and then `load` with its extra."""
+    environment.install(f"quantplan @ {url}")
+    environment.python("-c", "from importlib.util import find_spec; assert not find_spec('torch')")
+    environment.python(str(next(ROOT.glob("examples/01_*.py"))))
+    environment.install(f"quantplan[transformers] @ {url}")
+    environment.python("-c", LOAD, str(ROOT / "tests" / "transformers" / "checkpoints" / "gptq"))
+
+
 def lowest(environment: Environment) -> None:
     """The suite, with each of our requirements at its lower bound."""
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
@@ -77,7 +98,7 @@ def checks() -> dict[str, Callable[[Environment], None]]:
     for extra, torch in TORCH_FOR.items():
         found[f"torch-then-{extra}"] = partial(beside_torch, torch, f"{ROOT}[{extra}]")
         found[f"{extra}-then-torch"] = partial(beside_torch, f"{ROOT}[{extra}]", torch)
-    return found | {"lowest": lowest}
+    return found | {"wheel": from_a_wheel, "git": partial(first_steps, f"git+{ROOT.as_uri()}"), "lowest": lowest}
 
 
 def passes(name: str) -> bool:
