@@ -26,6 +26,7 @@ def awkward_kinds(shape: tuple[int, int]) -> dict[str, dict[str, Any]]:
         **{f"rows of {width}": {**TOKEN, "shape": (count // width, width)} for width in (127, 4099, 262144)},
         "group 32": {"kind": "per_group", "group_size": 32, "shape": shape},
         "last-axis channel": {"kind": "per_channel", "axis": 1, "shape": shape},
+        "last-axis channel of 4099": {"kind": "per_channel", "axis": 1, "shape": (count // 4099, 4099)},
         "3 × 3 channel": {"kind": "per_channel", "axis": 1, "shape": (count // (9 * 2048), 2048, 3, 3)},
     }
 

@@ -53,8 +53,9 @@ Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"]
 _COMPUTED_SCALES: list[Fields] = [
     *({"kind": "per_token", "shape": (19, width)} for width in (32, 576, 570)),
     *({"kind": "per_tensor", "shape": shape} for shape in ((3, 1024), (4, 4), (1, 32))),
-    *({"kind": "per_channel", "shape": (150, width), "axis": 1} for width in (96, 98, 6, 2)),
+    *({"kind": "per_channel", "shape": (rows, width), "axis": 1} for rows in (7, 150) for width in (96, 98, 6, 2)),
     *({"kind": "per_channel", "shape": (20, 6, width), "axis": 1} for width in (64, 18, 2)),
+    *({"kind": "per_channel", "shape": (rows, 6, 2), "axis": 1} for rows in (7, 40)),
     *({"kind": "per_group", "shape": (19, 66), "group_size": size} for size in (33, 3)),
     {"kind": "per_channel", "shape": (1, 600), "axis": 0},
 ]

@@ -215,6 +215,6 @@ MX_FAKE_QUANTIZE = _define(
 MX_DEQUANTIZE = _define(
     "mx_dequantize",
     MxDequantizePlan,
-    [one for one in elementwise.CANDIDATES if one.variant not in ("tensor", "columns")],
+    [one for one in elementwise.CANDIDATES if one.variant in ("runs", "ragged", "gather")],
     Function(("input", "scale", "global_scale"), infer=_of_codes, numbers=("scale", "global_scale")),
 )

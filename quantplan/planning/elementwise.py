@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
+from math import lcm
 from typing import NamedTuple
 
 from quantplan.core.selection import Candidate, Program
@@ -45,11 +46,20 @@ def _ragged(blocks: ScaleBlocks, tiling: flat.Tiling) -> str | None:
     return f"a vector of {tiling.lanes} could meet three scales" if blocks.shortest_run < tiling.lanes - 1 else None
 
 
+def _repeating(blocks: ScaleBlocks, tiling: flat.Tiling) -> str | None:
+    if tiling.steps == 1:
+        return "a thread takes one row at a time"
+    if blocks.down * blocks.batch > 1:
+        return "the rows do not all have the same scales"
+    return "there are too few rows to share a search" if blocks.rows < tiling.steps * tiling.lanes else None
+
+
 LOOKUPS = (
     Lookup("tensor", "one scale for all", _tensor),
     Lookup("runs", "one scale for each vector", lambda blocks, tiling: blocks.split_vector(tiling.lanes)),
     Lookup("columns", "a vector of scales for each vector", _columns),
     Lookup("ragged", "two scales for each vector", _ragged),
+    Lookup("repeating", "one search for the scales of several rows", _repeating),
     Lookup("gather", "a search for each element's scale", lambda blocks, tiling: None),
 )
 
@@ -62,7 +72,7 @@ def _tiling(job: Job, backend: BackendKind, lookup: str) -> flat.Tiling:
     # Two neighbouring 16-byte loads a thread halve the work on scales and cost nothing. Two such stores cost a quarter.
     lanes = max(2, min(256 // read, 128 // written) if written < read else 128 // written)
     lanes = min(lanes if lookup in ("tensor", "runs") else min(lanes, 8), job.longest_run)
-    return flat.Tiling(lanes, 128, 1 if lookup == "gather" else 4, banded=lookup == "columns")
+    return flat.Tiling(lanes, 128, 1 if lookup == "gather" else 4, banded=lookup in ("columns", "repeating"))
 
 
 def best_lookup(job: Job, backend: BackendKind, blocks: ScaleBlocks) -> str:
@@ -71,7 +81,7 @@ def best_lookup(job: Job, backend: BackendKind, blocks: ScaleBlocks) -> str:
 
 def launches(job: Job, backend: BackendKind, lookup: str, blocks: ScaleBlocks, constants: Constants) -> list[Launch]:
     tiling = _tiling(job, backend, lookup)
-    work, own = tiling.walk(blocks.elements, blocks.columns)
+    work, own = tiling.walk(blocks.elements, lcm(blocks.columns, tiling.lanes))
     if lookup != "tensor":
         own |= blocks.arguments()
     return [Launch(flat.recipe(job, tiling, lookup=lookup), work, job.operands, {**own, **constants})] if work else []
@@ -93,4 +103,5 @@ CANDIDATES = tuple(
     Candidate(one.name, backend, one.method, partial(_objection, one, backend), partial(_build, one, backend))
     for backend in (BackendKind.CUDA, BackendKind.CPU)
     for one in LOOKUPS
+    if backend is BackendKind.CUDA or one.name != "repeating"
 )

@@ -24,14 +24,14 @@ class Tiling(NamedTuple):
     def options(self) -> dict[str, Any]:
         return self._asdict() if self.threads > 1 else {"lanes": self.lanes}
 
-    def walk(self, count: int, columns: int = 1) -> tuple[int, dict[str, int | Divisor]]:
+    def walk(self, count: int, band: int = 1) -> tuple[int, dict[str, int | Divisor]]:
         """The work of a launch over `count` elements, and the schedule's own arguments."""
         if self.threads == 1:
             return ceil_div(count, self.lanes), {"count": count}
         step = self.lanes * self.threads
         if self.banded:
-            ctas = ceil_div(ceil_div(count, self.steps * columns) * columns, step)
-            return ctas, {"count": count, "stretch": step * self.steps, "band": divisor(columns)}
+            ctas = ceil_div(ceil_div(count, self.steps * band) * band, step)
+            return ctas, {"count": count, "stretch": step * self.steps, "band": divisor(band)}
         stretch = step * self.steps if count >= FILLS_A_GPU * step * self.steps else step
         return ceil_div(count, stretch), {"count": count, "stretch": stretch}
 

@@ -6,7 +6,7 @@ import pytest
 import quantplan as qp
 from quantplan.verification import samples
 from quantplan.verification.samples import dtype_of
-from tests.support.harness import FLOATS, assert_follows_reference, assert_same_bits, pairwise, run, variants
+from tests.support.harness import FLOATS, assert_follows_reference, assert_same_bits, needs_gpu, pairwise, run, variants
 from tests.support.shapes import granularity, misalign
 
 OPS = ["Quantize", "Dequantize", "FakeQuantize", "QuantizeBackward", "DequantizeBackward", "FakeQuantizeBackward"]
@@ -17,6 +17,7 @@ PROBLEMS = {  # each is more than one block of threads, and has a tail where it 
     "runs": {"kind": "per_block", "shape": (2, 37, 288), "block_shape": (5, 64)},
     "columns": {"kind": "per_group", "shape": (3, 44, 160), "axis": 1, "group_size": 8},
     "ragged": {"kind": "per_channel", "shape": (3, 391, 18), "axis": 1},
+    "repeating": {"kind": "per_channel", "shape": (75, 274), "axis": 1},
     "gather": {"kind": "per_group", "shape": (601, 34), "group_size": 3},
 }
 KERNELS = pairwise(
@@ -35,12 +36,23 @@ def kernel_problem(op, variant, narrow_scale, **fields):
 
 @pytest.mark.parametrize("case", KERNELS)
 def test_each_formula_format_and_lookup(device, case):
+    if device == "cpu" and case["variant"] == "repeating":
+        case = {**case, "variant": "gather"}
     desc, preference = kernel_problem(**case)
     inputs = samples.exact_inputs(np.random.default_rng(0), desc)
     assert_follows_reference(desc, device, preference, **inputs)
     inputs.pop("zero_point", None)
     for name in qp.select(desc, device=device).operands:
         assert_follows_reference(desc, device, preference, {name: 1}, **inputs)
+
+
+@needs_gpu
+@pytest.mark.parametrize("case", pairwise(op=OPS, element=FLOATS, shape=[(33, 4099), (1001, 127), (4001, 3, 3)]))
+def test_rows_of_odd_length_that_share_their_scales(case):
+    desc = describe(kind="per_channel", axis=1, quantized="s8", **case)
+    inputs = samples.exact_inputs(np.random.default_rng(0), desc)
+    for offsets in ({}, {"scale": 1}, {"output": 1, "d_input": 1}):
+        assert_follows_reference(desc, "cuda", qp.PlanPreference(variant="repeating"), offsets, **inputs)
 
 
 @pytest.mark.parametrize(

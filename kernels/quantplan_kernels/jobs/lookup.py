@@ -77,4 +77,4 @@ class Ragged(Gather):
         return finish
 
 
-LOOKUPS = {"tensor": Single, "runs": Runs, "columns": Columns, "ragged": Ragged, "gather": Gather}
+LOOKUPS = {"tensor": Single, "runs": Runs, "columns": Columns, "ragged": Ragged, "repeating": Gather, "gather": Gather}
