@@ -136,8 +136,9 @@ def test_training_follows_torchs_curve(example, device):
 
 
 def test_learnt_scales_beat_rounding_and_pack(example, device):
-    _, _, _, rounded, _, learnt, verdict = example(9, "--steps", 100, "--seeds", 2, "--device", device).splitlines()
-    assert float(learnt.split()[-2]) > float(rounded.split()[-2]) + 2
+    arguments = "--bits", 2, "--steps", 100, "--seeds", 2, "--device", device
+    _, _, _, rounded, _, learnt, verdict = example(9, *arguments).splitlines()
+    assert float(learnt.split()[-2]) > float(rounded.split()[-2]) + 5
     assert float(verdict.split()[-1]) < 1e-4
 
 

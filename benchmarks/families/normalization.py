@@ -5,23 +5,21 @@ from collections.abc import Iterator
 import torch
 
 import quantplan as qp
-from benchmarks.case import CPU_SHAPE, FULL, GPU_SHAPE, Case, Tensors, random_inputs
+from benchmarks.case import CPU_SHAPE, FULL, GPU_SHAPE, Case, Tensors
 from benchmarks.families import dynamic
 
 
 def case(label: str, element: str, quantized: str, shape: tuple[int, int], target: float | None) -> Case:
-    desc = qp.RmsNormQuantizeDescriptor(element=element, quantized=quantized, shape=shape, **dynamic.BLOCKS[label])
+    fields = {"element": element, "quantized": quantized, "shape": shape, **dynamic.BLOCKS[label]}
+    desc = qp.RmsNormQuantizeDescriptor(with_residual=True, **fields)
     quantize = dynamic.formula(desc)
 
     def formula(input: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor) -> Tensors:
         h = (total := input + residual).float()
         return {"residual_output": total, **quantize(h * (h.square().mean(-1, True) + desc.eps).rsqrt() * weight)}
 
-    def inputs(plan: qp.Plan) -> Tensors:
-        return random_inputs(plan, optional=("residual",))
-
     name, margins = f"RmsNormQuantize {element} {quantized}, {label}", {"any": 1.0} if target else {}
-    return Case(name, desc, formula, target, margins, inputs, agrees=dynamic.nearly_equal)
+    return Case(name, desc, formula, target, margins, agrees=dynamic.nearly_equal)
 
 
 def gpu_cases() -> Iterator[Case]:

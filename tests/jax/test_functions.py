@@ -265,11 +265,12 @@ def test_f64_subnormals_and_empty_arrays(device):
 
 def test_a_preference_is_obeyed_and_the_workspace_is_xlas(device):
     x, weight = np.tile(X, (8, 1, 1)), qj.nf4_quantize(X[0])
-    assert qp.select(qp.Nf4GemmDescriptor(element="f32", m=96, n=4, k=64), device=device).workspace_size
-    for preference in (None, qp.PlanPreference(max_workspace_bytes=0)):
+    roomy = qp.PlanPreference(variant="cublas" if device == "cuda" else None)
+    assert qp.select(qp.Nf4GemmDescriptor(element="f32", m=96, n=4, k=64), roomy, device=device).workspace_size
+    for preference in (roomy, qp.PlanPreference(max_workspace_bytes=0)):
         product = jax.jit(partial(qj.nf4_gemm, preference=preference))
         text = product.lower(x, *weight).as_text()
-        assert (":2 = stablehlo.custom_call" in text) == (preference is None)
+        assert (":2 = stablehlo.custom_call" in text) == (preference is roomy)
         np.testing.assert_allclose(
             product(x, *weight), x @ np.asarray(qj.nf4_dequantize(*weight)).reshape(4, 64).T, atol=1e-4
         )

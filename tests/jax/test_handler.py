@@ -94,7 +94,7 @@ x = np.random.default_rng(0).normal(size=(4, 64)).astype(np.float32)
 
 
 def on_the_cpu(script, *arguments):
-    settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2", "PYTHONPATH": os.pathsep.join([".", "kernels"])}
+    settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
     return python(_PREAMBLE + script, *arguments, env=os.environ | settings)
 
 

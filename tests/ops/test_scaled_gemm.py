@@ -10,7 +10,7 @@ from quantplan.ops.scaled_gemm import ScaledGemmArgs, ScaledGemmDescriptor
 from quantplan.reference import evaluate
 from quantplan.reference.scaled_gemm import plausible_inputs, truth, with_single_terms
 from quantplan.verification.samples import cast, dtype_of, every_value
-from tests.support.harness import assert_follows_reference, assert_same_bits, pairwise, run, variants
+from tests.support.harness import assert_follows_reference, assert_same_bits, needs_gpu, pairwise, run, variants
 
 KINDS = {
     "rows": {"activation_kind": "per_token", "weight_kind": "per_channel"},
@@ -51,6 +51,31 @@ def test_the_guarantee_at_any_address(device, case):
         assert_keeps_guarantee(desc, device, preference, with_single_terms(inputs, np.random.default_rng(0)))
         if plan.precision_guarantee.bit_stable_at_any_address:
             assert_same_bits(moved, aligned, preference)
+
+
+WIDE_TILES = {
+    "256x128.paired": (250, 16801),
+    "224x128.paired": (250, 14337),
+    "192x128.paired": (250, 12001),
+    "128x128.paired": (250, 8001),
+    "256x128": (100, 28001),
+    "128x128": (100, 14337),
+    "128x64": (50, 14337),
+}
+
+
+@pytest.mark.parametrize("tile", WIDE_TILES)
+def test_a_tile_is_chosen_to_fill_one_wave(tile):
+    assert qp.select(describe(*WIDE_TILES[tile], 1040), device="sm_90").sku.id.endswith(f".{tile}.wgmma.sm_90a")
+
+
+@needs_gpu
+@pytest.mark.parametrize(("quantized", "kinds"), [("s8", "rows"), ("fp8e4m3", "rows"), ("fp8e4m3", "groups")])
+@pytest.mark.parametrize("tile", WIDE_TILES)
+def test_wide_tiles_with_ragged_edges(tile, quantized, kinds):
+    desc = describe(*WIDE_TILES[tile], 1040, quantized, kinds, "bf16")
+    for offsets in ({}, {"weight": 1}):
+        assert_keeps_guarantee(desc, "cuda", None, inputs_for(desc), offsets)
 
 
 def test_s8_is_exact_everywhere_unless_it_is_grouped():

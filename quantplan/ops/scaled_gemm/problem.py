@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from quantplan.core.selection import Program, SelectContext
 from quantplan.core.sku import KernelSku, PrecisionGuarantee, name_kernel
-from quantplan.core.vocabulary import ArchSku, BackendKind, MathPrecision, OpCategory
+from quantplan.core.vocabulary import ArchSku, MathPrecision, OpCategory
 from quantplan.interop.elements import TRAITS, ElementKind
 from quantplan.ops.gemm.problem import ROW_GAPS, token_bucket
 from quantplan.planning.granularity import ceil_div
@@ -127,5 +127,4 @@ def _sku(
     )
     details = "grouped" * grouped, *details
     sku = name_kernel(OpCategory.GEMM, "scaled_gemm", element, quantized, arch, guarantee, variant, *details)
-    backend = BackendKind.CUBLAS if variant == "cublaslt" else sku.backend
-    return sku.model_copy(update={"epilogue": "scale_bias", "backend": backend})
+    return sku.model_copy(update={"epilogue": "scale_bias"})

@@ -9,8 +9,7 @@ from quantplan.planning.granularity import ceil_div
 from quantplan.runtime.launch import Constants, TensorMap, divisor
 from quantplan_kernels.schedules.cuda.scaled_gemm.config import FewTokensConfig, TiledConfig
 
-FEW_TOKENS = 32
-
+_WIDEST_FEW = 32  # tokens
 _LONGEST_EXACT_ROW = 2**17 - 1  # whose sum fits i32
 _LARGEST_EXTENT = 2**30  # and the most tiles: the kernels count in 31 bits
 _MOST_WARPS = 8
@@ -18,6 +17,8 @@ _TILES = {  # tokens, rows, and the CTAs of a cluster
     True: (
         (128, 256, 2),
         (128, 256, 1),
+        (128, 224, 2),
+        (128, 192, 2),
         (128, 128, 2),
         (128, 128, 1),
         (128, 64, 1),
@@ -61,7 +62,7 @@ def _tokens(problem: ScaledProblem) -> int:
 
 def _few_tokens(problem: ScaledProblem) -> Program:
     """A CTA reads the activations again, so it takes at least as many rows as tokens. Few CTAs get more warps."""
-    block_m = min(FEW_TOKENS, max(8, 1 << (_tokens(problem) - 1).bit_length()))
+    block_m = min(_WIDEST_FEW, max(8, 1 << (_tokens(problem) - 1).bit_length()))
     config, table = (
         FewTokensConfig(block_m, 16 if block_m == 8 else 32),
         problem.table(block_m) if problem.m > 1 else None,
@@ -102,11 +103,16 @@ def _cycles(problem: ScaledProblem, config: TiledConfig) -> float:
     return waves * (ceil_div(problem.k, GROUP) * max(multiplying, reading, loading) + _TILE_OVERHEAD * multiplying)
 
 
+def _suits(problem: ScaledProblem, config: TiledConfig) -> bool:
+    """A tile has no part of a second block of scales, and neighbouring tiles of tokens may meet other experts."""
+    straddles = problem.grouped and GROUP % config.block_n and config.block_n % GROUP
+    return not (straddles or (problem.routing and config.cluster > 1))
+
+
 def _tiled(problem: ScaledProblem) -> Program:
     device, hopper = problem.context.device, problem.on_hopper
-    tiles = (tile for tile in _TILES[hopper] if tile[2] == 1 or not problem.routing)
-    configs = (TiledConfig(hopper, device.shared_bytes, *tile) for tile in tiles)
-    config = min(configs, key=partial(_cycles, problem))
+    configs = (TiledConfig(hopper, device.shared_bytes, *tile) for tile in _TILES[hopper])
+    config = min(filter(partial(_suits, problem), configs), key=partial(_cycles, problem))
     _, _, block_m, block_n, cluster = config
     table, across = problem.table(block_m), ceil_div(problem.n, block_n)
     down = table.tiles if table else ceil_div(problem.m, block_m * cluster)
@@ -148,23 +154,33 @@ def _not_for_tiles(hopper: bool, problem: ScaledProblem) -> str | None:
     return _objection(problem)
 
 
+def _most_for_mma(problem: ScaledProblem) -> int:
+    """Tokens. TMA reads as fast as it does once there is a tile for nearly every SM, but FP8 loses precision there."""
+    if problem.routing or not problem.on_hopper:
+        return _WIDEST_FEW
+    fills = ceil_div(problem.n, _TILES[True][-1][1]) >= 0.9 * problem.context.device.sm_count
+    return 0 if fills and not problem.is_fp8 else 8
+
+
 def _too_many(problem: ScaledProblem) -> str | None:
-    return f"it reads the weights again for each {FEW_TOKENS} tokens" if _tokens(problem) > FEW_TOKENS else None
+    return "each CTA reads all of its tokens for a few rows" if _tokens(problem) > _most_for_mma(problem) else None
 
 
-def too_few(problem: ScaledProblem) -> str | None:
-    return (
-        f"up to {FEW_TOKENS} tokens its tiles are too few to read at full speed"
-        if _tokens(problem) <= FEW_TOKENS
-        else None
-    )
+def _too_few(problem: ScaledProblem) -> str | None:
+    most = _most_for_mma(problem)
+    return f"up to {most} tokens its tiles are too few to read at full speed" if _tokens(problem) <= most else None
 
 
 CANDIDATES = (
     Candidate("mma", BackendKind.CUDA, "reads weights straight into `mma.sync`", _objection, _few_tokens, _too_many),
     *(
         Candidate(
-            variant, BackendKind.CUDA, "stages tiles in shared memory", partial(_not_for_tiles, hopper), _tiled, too_few
+            variant,
+            BackendKind.CUDA,
+            "stages tiles in shared memory",
+            partial(_not_for_tiles, hopper),
+            _tiled,
+            _too_few,
         )
         for hopper, variant in _VARIANTS.items()
     ),

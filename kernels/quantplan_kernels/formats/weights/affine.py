@@ -11,7 +11,7 @@ from quantplan_kernels.dsl.primitives import branch
 from quantplan_kernels.formats.half2 import Half2
 from quantplan_kernels.formats.numbers import FORMATS
 from quantplan_kernels.formats.weights.format import Span
-from quantplan_kernels.formats.weights.row_scaled import RUNS, RowScaled, Scale, look_up
+from quantplan_kernels.formats.weights.row_scaled import RUNS, RowScaled, Scale, StoredScales, look_up
 from quantplan_kernels.math.division import divide
 
 CODES, SCALES = ("u4", "s4", "s8", "u8", "fp8e4m3", "fp8e5m2"), ("f32", "f16", "bf16")
@@ -47,19 +47,22 @@ class Affine(RowScaled):
     def divisors(self) -> dict[str, int]:
         return super().divisors() | {"block_rows": self.block_rows}
 
-    def scales(self, p: Arguments, rows: Lanes, columns: Lanes) -> Scale:
+    def load_scales(self, p: Arguments, rows: Lanes, columns: Lanes) -> StoredScales:
         down, across = divide(rows, p.block_rows)[0], divide(columns, p.group_size)[0]
-        index, stored = down.to(u64) * p.groups.to(rows.dtype).to(u64) + across.to(u64), FORMATS[self.scale_element]
-        bits = look_up(p, "scale", index, unsigned(stored.storage))
-        scale = join([stored.decode(one.to(unsigned(stored.storage)).view(stored.storage)) for one in bits])
+        index = down.to(u64) * p.groups.to(rows.dtype).to(u64) + across.to(u64)
+        scale = look_up(p, "scale", index, unsigned(FORMATS[self.scale_element].storage))
         if self._is_fp8:
-            return Scale(scale)
-        zero = branch(
+            return (scale,)
+        return scale, branch(
             p.byte_zero_points != 0,
             lambda: look_up(p, "zero_point", index, u8),
             lambda: look_up(p, "zero_point", index, u32),
         )
-        return Scale(scale, zero.view(i32) + self._offset)
+
+    def decode_scales(self, stored: StoredScales) -> Scale:
+        format = FORMATS[self.scale_element]
+        scale = join([format.decode(one.to(unsigned(format.storage)).view(format.storage)) for one in stored[0]])
+        return Scale(scale, None if self._is_fp8 else stored[1].view(i32) + self._offset)
 
     def values(self, words: Lanes, count: int, scale: Scale) -> Lanes:
         if scale.zero is None:

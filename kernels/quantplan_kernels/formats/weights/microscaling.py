@@ -13,7 +13,7 @@ from quantplan_kernels.formats.minifloat import from_e8m0
 from quantplan_kernels.formats.numbers import FORMATS
 from quantplan_kernels.formats.weights.format import Span
 from quantplan_kernels.formats.weights.levels import TABLE_ENTRIES, Levels
-from quantplan_kernels.formats.weights.row_scaled import RowScaled, Scale, look_up
+from quantplan_kernels.formats.weights.row_scaled import RowScaled, Scale, StoredScales, look_up
 
 _MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], f32)
 _E2M1, _E4M3 = Levels(np.append(_MAGNITUDES, -_MAGNITUDES), high_first=False, reach=8), FORMATS["fp8e4m3"]
@@ -32,13 +32,15 @@ class Microscaled(RowScaled):
         name = f"{self.format}_rows".upper()  # GGUF has blocks of the same names
         vars(self).update(name=name, bits=bits, run=run, block_size=run, table_entries=TABLE_ENTRIES * (bits == 4))
 
-    def scales(self, p: Arguments, rows: Lanes, columns: Lanes) -> Scale:
+    def load_scales(self, p: Arguments, rows: Lanes, columns: Lanes) -> StoredScales:
         index = rows.to(u64) * p.groups.to(rows.dtype).to(u64) + (columns >> self.run.bit_length() - 1).to(u64)
         stored = memory.gather_ahead(p.scale + index.to(i64), u8)
+        return (stored, look_up(p, "global_scale", constant(0, i64), u32)) if self.format == "nvfp4" else (stored,)
+
+    def decode_scales(self, stored: StoredScales) -> Scale:
         if self.format != "nvfp4":
-            return Scale(from_e8m0(stored))
-        global_scale = look_up(p, "global_scale", constant(0, i64), u32).view(f32)
-        return Scale(_E4M3.decode(low_bytes(stored)) * global_scale)
+            return Scale(from_e8m0(stored[0]))
+        return Scale(_E4M3.decode(low_bytes(stored[0])) * stored[1].view(f32))
 
     def values(self, words: Lanes, count: int, scale: Scale) -> Lanes:
         codes = _E2M1.values(words, count) if self.bits == 4 else _E4M3.decode(words.view(u8)[:count])

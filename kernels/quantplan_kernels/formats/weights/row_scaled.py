@@ -5,7 +5,7 @@ The scales are few, of several types, and in rows of any length. So they are not
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from quantplan_kernels.dsl import memory
 from quantplan_kernels.dsl.lanes import Arguments, DType, Lanes, broadcast, constant, each, i64, u32, u64
@@ -17,6 +17,8 @@ from quantplan_kernels.math.division import divide
 
 RUNS = 64, 32, 16  # neighbours that a kernel may take to share a scale
 LARGEST_EXTENT = 2**30  # rows and columns are counted in 32 bits
+
+StoredScales: TypeAlias = tuple[Lanes, ...]  # u32 lanes, just as they were loaded
 
 
 class Scale(NamedTuple):
@@ -41,8 +43,12 @@ class RowScaled(WeightFormat):
     k: int
 
     @abstractmethod
-    def scales(self, p: Arguments, rows: Lanes, columns: Lanes) -> Scale:
+    def load_scales(self, p: Arguments, rows: Lanes, columns: Lanes) -> StoredScales:
         """Of the weights in these places, which are u32 or u64."""
+
+    @abstractmethod
+    def decode_scales(self, stored: StoredScales) -> Scale:
+        """It is apart from loading so that a GEMM can load a step ahead, and never wait."""
 
     @abstractmethod
     def values(self, words: Lanes, count: int, scale: Scale) -> Lanes:
@@ -51,6 +57,9 @@ class RowScaled(WeightFormat):
     @property
     def planes(self) -> tuple[Plane, ...]:
         return (Plane("weight", "u8", 8 // self.bits),)
+
+    def scales(self, p: Arguments, rows: Lanes, columns: Lanes) -> Scale:
+        return self.decode_scales(self.load_scales(p, rows, columns))
 
     def arguments(self, first: int = 0) -> dict[str, int]:
         return {"first": first, "groups": -(-self.k // self.block_size)}
@@ -84,14 +93,18 @@ class RowScaled(WeightFormat):
         size = max(1, count * self.bits // 8)
         return Bytes(p.weight + (index * self.bits >> 3), min(size, memory.WIDEST)).read(Offset.of(0), size)
 
-    def span_scales(self, p: Arguments, rows: Lanes, column: Lanes, span: int) -> list[list[Scale]]:
+    def load_span_scales(self, p: Arguments, rows: Lanes, column: Lanes, span: int) -> StoredScales:
         """For a GEMM, those of a span in each of some rows. Past the matrix's last row or column, they are its last."""
         runs = span // self.run
         columns = at_most(column.to(u32) + constant(range(0, span, self.run), u32), p.k.to(u32) - 1)
         rows = at_most(rows.to(u32), p.n.to(u32) - 1)
         places = [divmod(place, runs) for place in range(len(rows) * runs)]
-        scales = self.scales(p, rows[[row for row, _ in places]], columns[[run for _, run in places]])
-        return [[scales.of(row * runs + run) for run in range(runs)] for row in range(len(rows))]
+        return self.load_scales(p, rows[[row for row, _ in places]], columns[[run for _, run in places]])
+
+    def span_scales(self, stored: StoredScales, rows: int) -> list[list[Scale]]:
+        scales = self.decode_scales(stored)
+        runs = len(scales.scale) // rows
+        return [[scales.of(row * runs + run) for run in range(runs)] for row in range(rows)]
 
     def _length(self, lanes: int) -> int:
         return min(lanes, self.run, SHORTEST_BLOCK)

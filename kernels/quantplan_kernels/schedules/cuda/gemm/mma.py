@@ -21,7 +21,7 @@ from quantplan_kernels.dsl.primitives import branch, loop, where
 from quantplan_kernels.dsl.tracing import traced
 from quantplan_kernels.formats.half2 import Half2
 from quantplan_kernels.formats.weights.format import Span
-from quantplan_kernels.formats.weights.row_scaled import RowScaled, Scale
+from quantplan_kernels.formats.weights.row_scaled import Scale, StoredScales
 from quantplan_kernels.formats.weights.runs import Bytes
 from quantplan_kernels.jobs import experts
 from quantplan_kernels.jobs.gemm import Gemm
@@ -36,7 +36,14 @@ from quantplan_kernels.schedules.cuda.gemm.mma_config import (
     MmaConfig,
 )
 from quantplan_kernels.schedules.cuda.gemm.stage_loader import StageLoader, ThreadCoords, locate_thread
-from quantplan_kernels.schedules.cuda.gemm.streaming import Copy, Routes, fill_table, split
+from quantplan_kernels.schedules.cuda.gemm.streaming import (
+    Copy,
+    Routes,
+    decode_unstaged,
+    fill_table,
+    load_unstaged,
+    split,
+)
 from quantplan_kernels.schedules.cuda.team import barrier
 
 Sums: TypeAlias = tuple[Lanes, ...]  # four lanes for each tile of rows and each tile of tokens
@@ -72,10 +79,12 @@ class Pipeline:
         slot: Lanes,
         vacant: Lanes,
         sums: Sums,
-    ) -> Sums:
-        """Multiply the stage in `slot`, and meanwhile refill the `vacant` one."""
+        stored: StoredScales,
+    ) -> tuple[Sums, StoredScales]:
+        """Multiply the stage in `slot`. Meanwhile refill the `vacant` one, and load the next step's scales."""
         config, loader, stage = self.config, StageLoader(self.config, p, coords), slot.to(i32) * self.config.stage_bytes
-        unstaged = self._unstaged_scales(p, coords, step)
+        unstaged = decode_unstaged(self.job.weights, stored, 2 * config.warp_tiles)
+        stored = self.load_scales(p, coords, step + 1)
         shared.wait_for_groups(config.num_stages - 2)
         barrier()  # the stage is full, and everyone has left the last
         copies = loader.copies(routes, step + (config.num_stages - 1), vacant)
@@ -98,7 +107,7 @@ class Pipeline:
                 )
             _start(islice(waiting, batch))
         shared.close_group()
-        return sums
+        return sums, stored
 
     def finish(self, p: Arguments, coords: ThreadCoords, sums: Sums) -> None:
         """A CTA lays out its sums where its stages were, then adds up its share of the rows in a fixed order."""
@@ -130,14 +139,10 @@ class Pipeline:
         loop(coords.thread, StageLoader(config, p, coords).activations.rows * share, config.threads, output, None)
         branch(config.split_k > 1, hopper.cluster_barrier)
 
-    def _unstaged_scales(self, p: Arguments, coords: ThreadCoords, step: Lanes) -> Sequence[Sequence[Scale]]:
-        """For each of the thread's rows. They come while it waits for the stage."""
-        weights, turns = self.job.weights, 2 * self.config.warp_tiles
-        if not isinstance(weights, RowScaled):
-            return [()] * turns
-        rows = coords.first_row.to(i32) + coords.row + constant(range(0, 8 * turns, 8), i32)
+    def load_scales(self, p: Arguments, coords: ThreadCoords, step: Lanes) -> StoredScales:
+        rows = coords.first_row.to(i32) + coords.row + constant(range(0, self.config.warp_tiles * TILE_ROWS, 8), i32)
         column = step.to(i32) * self.config.block_k + coords.chunk * CHUNK + (coords.lane & 3) * SPAN
-        return weights.span_scales(p, rows, column, SPAN)
+        return load_unstaged(self.job.weights, p, rows, column)
 
     def _span(self, loader: StageLoader, step: Lanes, stage: Lanes, turn: int, unstaged: Sequence[Scale]) -> Lanes:
         """The thread's weights in the `turn`th of its rows."""
@@ -162,6 +167,7 @@ def schedule(job: Gemm, threads: int, **sizes: Any) -> Callable[..., None]:
     find_coords, fetch = traced(partial(locate_thread, pipeline.config)), traced(pipeline.fetch)
     find_routes = traced(lambda p, coords: StageLoader(pipeline.config, p, coords).routes())
     begin, advance, finish = traced(pipeline.begin), traced(pipeline.advance), traced(pipeline.finish)
+    load_scales = traced(pipeline.load_scales)
 
     @traced
     def find_expert(p: Arguments, coords: ThreadCoords, routes: tuple[Routes, ...], cta: Lanes, thread: Lanes) -> Any:
@@ -179,10 +185,11 @@ def schedule(job: Gemm, threads: int, **sizes: Any) -> Callable[..., None]:
         p, coords, routes = find_expert(arguments, start, first_routes, cuda.blockIdx.x, cuda.threadIdx.x)
         for slot in range(stages - 1):
             fetch(p, coords, routes, coords.first_step + slot, slot)
-        slot, vacant = 0, stages - 1
-        for step in range(coords.first_step, coords.end_step):
-            sums = advance(p, coords, routes, step, slot, vacant, sums)
-            slot, vacant = slot + 1 if slot < stages - 1 else 0, slot
+        if coords.first_step < coords.end_step:
+            slot, vacant, scales = 0, stages - 1, load_scales(p, coords, coords.first_step)
+            for step in range(coords.first_step, coords.end_step):
+                sums, scales = advance(p, coords, routes, step, slot, vacant, sums, scales)
+                slot, vacant = slot + 1 if slot < stages - 1 else 0, slot
         finish(p, coords, sums)
 
     return kernel

@@ -1,16 +1,17 @@
 """Streaming the rows of a matrix into shared memory, a few columns at each step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from quantplan_kernels.dsl.cuda import shared
 from quantplan_kernels.dsl.cuda.ptx import keep
-from quantplan_kernels.dsl.lanes import Lanes, builder, constant, i32, i64, u32
+from quantplan_kernels.dsl.lanes import Arguments, Lanes, builder, constant, i32, i64, u32
 from quantplan_kernels.dsl.primitives import at_most, branch, clamp, loop, where
 from quantplan_kernels.formats.half2 import Half2
 from quantplan_kernels.formats.weights.format import WeightFormat
-from quantplan_kernels.schedules.cuda.gemm.mma_config import PIECE, TABLE_PITCH
+from quantplan_kernels.formats.weights.row_scaled import RowScaled, Scale, StoredScales
+from quantplan_kernels.schedules.cuda.gemm.mma_config import PIECE, SPAN, TABLE_PITCH
 
 Routes: TypeAlias = tuple[tuple[Lanes, Lanes], ...]  # a thread's pieces: where they start out, and where they go
 Copy: TypeAlias = Callable[[], None]  # begins one asynchronous copy
@@ -23,6 +24,15 @@ def split(n: Lanes, divisor: int) -> tuple[Lanes, Lanes]:
     """The quotient and remainder of an i32 that is not negative."""
     whole = Lanes(builder().udiv(n.ir, constant(divisor, i32).ir), i32)
     return whole, n - whole * divisor
+
+
+def load_unstaged(weights: WeightFormat, p: Arguments, rows: Lanes, column: Lanes) -> StoredScales:
+    """The scales that no stage has, for a span of each row."""
+    return weights.load_span_scales(p, rows, column, SPAN) if isinstance(weights, RowScaled) else ()
+
+
+def decode_unstaged(weights: WeightFormat, stored: StoredScales, rows: int) -> Sequence[Sequence[Scale]]:
+    return weights.span_scales(stored, rows) if isinstance(weights, RowScaled) else [()] * rows
 
 
 class Stream(NamedTuple):

@@ -136,7 +136,7 @@ class Consumer:
 
     def _by_promoting(self, turn: Turn, totals: Sums, scales: list[list[Lanes | None]]) -> Sums:
         """One block of weights at a time, for want of registers. Meanwhile the other warpgroup has the tensor cores."""
-        cores, width, promoted = self.cores, min(self.config.block_n, GROUP), list[Lanes]()
+        cores, width, promoted = self.cores, self.config.block_n // len(scales), list[Lanes]()
         for block, of_tokens in enumerate(scales):
             sums = wgmma.product_of_bytes(
                 cores.element, width, *self._matrices(self.config.ring.stage(turn), block * width)

@@ -21,7 +21,7 @@ from quantplan_kernels.dsl.primitives import at_most, branch, loop, where
 from quantplan_kernels.dsl.tracing import traced
 from quantplan_kernels.formats.half2 import BF16_PARTS, Half2
 from quantplan_kernels.formats.weights.format import Span
-from quantplan_kernels.formats.weights.row_scaled import RowScaled, Scale
+from quantplan_kernels.formats.weights.row_scaled import Scale, StoredScales
 from quantplan_kernels.formats.weights.runs import Bytes
 from quantplan_kernels.jobs import experts
 from quantplan_kernels.jobs.gemm import Gemm
@@ -36,7 +36,7 @@ from quantplan_kernels.schedules.cuda.gemm.persistent.config import (
 )
 from quantplan_kernels.schedules.cuda.gemm.persistent.stream_k import Segment, Worker
 from quantplan_kernels.schedules.cuda.gemm.persistent.weights import LOADERS, Box, has_tensor_maps, load_weights
-from quantplan_kernels.schedules.cuda.gemm.streaming import fill_table
+from quantplan_kernels.schedules.cuda.gemm.streaming import decode_unstaged, fill_table, load_unstaged
 from quantplan_kernels.schedules.cuda.team import WARP, barrier, exchange, warp_uniform
 
 _TABLE, _READ, _TURN = 1, 2, 4  # named barriers; there are two of the last two, one for each warpgroup
@@ -53,6 +53,7 @@ class Progress(NamedTuple):
     activations: Turn
     in_use: Lanes  # the slot of activations that instructions under way may still be reading
     sums: Sums
+    scales: StoredScales  # those of the next step that are not staged
 
 
 @dataclass(frozen=True)
@@ -93,8 +94,8 @@ class Consumer:
 
     def _segment(self, segment: Segment, turns: tuple[Turn, Turn]) -> tuple[Turn, Turn]:
         step = partial(self._transposed_step if self.config.transposed else self._step, segment)
-        zeros = self._zeros()
-        _, done = loop(segment.first_step, segment.end_step, 1, step, Progress(*turns, constant(-1, i32), zeros))
+        start = Progress(*turns, constant(-1, i32), self._zeros(), self._load_scales(segment, segment.first_step))
+        _, done = loop(segment.first_step, segment.end_step, 1, step, start)
         sums = self._drain(done).sums
         store = self._store_f32 if self.config.widened else self._store
         branch(
@@ -107,7 +108,8 @@ class Consumer:
     def _step(self, segment: Segment, step: Lanes, progress: Progress) -> Progress:
         """The weights go from the thread's registers straight into the instruction."""
         ring, box, turn = self.config.rings.weights, Box.of(self.config, segment, step), progress.weights
-        unstaged = self._unstaged_scales(box, self.row, (0, 8), self.thread & 3)
+        unstaged = decode_unstaged(self.job.weights, progress.scales, 2)
+        progress = progress._replace(scales=self._load_scales(segment, step + 1))
         ring.wait_until_full(turn)
         parts = [
             [
@@ -150,10 +152,10 @@ class Consumer:
             place = swizzled((self.lane & 7) + (self.lane >> 4) * 8, (row >> 5) * 2 + (self.lane >> 3 & 1))
             return mma.load_matrices(start + first * PANEL_PITCH + place, transposed=True)
 
-        quarter = (segment.first_output >> 6) + group & 3
-        (unstaged,) = self._unstaged_scales(box, row, (0,), quarter)
+        (unstaged,) = decode_unstaged(self.job.weights, progress.scales, 1)
+        progress = progress._replace(scales=self._load_scales(segment, step + 1))
         ring.wait_until_full(turn)
-        span = self._span(self.parts[0], box, turn, row, quarter, unstaged)
+        span = self._span(self.parts[0], box, turn, row, self._quarter(segment), unstaged)
         progress = self._drain(progress)
         statement(f"bar.sync $0, {WARPGROUP};", group + _READ)
         present = box.first_row + row < self.worker.p.n.to(i32)
@@ -171,7 +173,7 @@ class Consumer:
 
     def _multiply(self, progress: Progress, panel: int, weights: Sequence[Lanes]) -> Progress:
         """Begin a panel of terms, and wait for the one before it."""
-        config, (_, turn, in_use, sums) = self.config, progress
+        config, (_, turn, in_use, sums, _) = self.config, progress
         ring, within = config.rings.activations, panel % config.panels
         if not within:
             ring.wait_until_full(turn)
@@ -179,7 +181,7 @@ class Consumer:
         if not config.hopper:
             sums = self._by_mma(sums, weights, tokens)
             ring.release(turn.slot, self.lane, self.voices[0])
-            return Progress(progress.weights, ring.after(turn), in_use, sums)
+            return progress._replace(activations=ring.after(turn), sums=sums)
         wgmma.begin_group()
         for part, rows in enumerate(weights):
             sums = wgmma.multiply(self.parts[0].element, sums, rows, wgmma.matrix(tokens) + 2 * (part % 4))
@@ -188,7 +190,7 @@ class Consumer:
             ring.release(in_use, self.lane, self.voices[0])
         if within == config.panels - 1:
             in_use, turn = turn.slot, ring.after(turn)
-        return Progress(progress.weights, turn, in_use, sums)
+        return progress._replace(activations=turn, in_use=in_use, sums=sums)
 
     def _by_mma(self, sums: Sums, weights: Sequence[Lanes], tokens: Lanes) -> Sums:
         """A warp's part of what `wgmma` does, with its operands and its sums in the same places."""
@@ -211,12 +213,15 @@ class Consumer:
         self.config.rings.activations.release(progress.in_use, self.lane, self.voices[0])
         return progress._replace(in_use=constant(-1, i32), sums=sums)
 
-    def _unstaged_scales(self, box: Box, row: Lanes, below: Sequence[int], span: Lanes) -> Sequence[Sequence[Scale]]:
-        """For a span of each row that is so far below `row`. They come while the thread waits for the stage."""
-        if not isinstance(weights := self.job.weights, RowScaled):
-            return [()] * len(below)
-        rows = box.first_row + row + constant(below, i32)
-        return weights.span_scales(box.p, rows, box.chunk * CHUNK + span * SPAN, SPAN)
+    def _quarter(self, segment: Segment) -> Lanes:
+        """Which span of a chunk the thread decodes."""
+        return (segment.first_output >> 6) + self.warpgroup & 3 if self.config.transposed else self.thread & 3
+
+    def _load_scales(self, segment: Segment, step: Lanes) -> StoredScales:
+        box = Box.of(self.config, segment, step)
+        rows = self.thread & WARPGROUP - 1 if self.config.transposed else self.row + constant([0, 8], i32)
+        column = box.chunk * CHUNK + self._quarter(segment) * SPAN
+        return load_unstaged(self.job.weights, box.p, box.first_row + rows, column)
 
     def _span(
         self, half2: Half2, box: Box, turn: Turn, row: Lanes, span: Lanes, unstaged: Sequence[Scale]
