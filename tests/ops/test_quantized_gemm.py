@@ -12,7 +12,7 @@ from quantplan.verification.samples import cast
 from quantplan_kernels.formats.weights.affine import CODES
 from tests.ops.test_gemm import LIBRARY, assert_keeps_guarantee, one_hot, random_inputs
 from tests.support.frameworks import to_numpy, to_torch
-from tests.support.harness import args_for, assert_same_bits, run, variants
+from tests.support.harness import args_for, assert_same_bits, needs_gpu, run, variants
 from tests.support.ptx import checked_ptx
 
 U4 = {"quantized": "u4", "kind": "per_group", "group_size": 128, "scale_element": "bf16", "zero_point_element": "u8"}
@@ -64,6 +64,17 @@ def test_odd_shapes_and_addresses_in_every_candidate(device, name, m):
             first = assert_keeps_guarantee(desc, device, preference, inputs)
             assert_same_bits(run(desc, device, preference, **inputs)["output"], first, "a second run")
             assert_keeps_guarantee(desc, device, preference, inputs, dict.fromkeys([*inputs, "output"], 1))
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["u4", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize(("m", "transposed"), [(8, False), (90, False), (250, False), (250, True)])
+def test_scales_keep_step_where_tiles_are_shared(name, m, transposed):
+    for n, k in [(77, 4096), (4097, 1056)]:
+        desc = describe(name, m, n, k, transposed=transposed)
+        inputs = one_hot(desc, random_inputs(desc))
+        for preference in variants(desc, "cuda"):
+            assert_keeps_guarantee(desc, "cuda", preference, inputs)
 
 
 @pytest.mark.parametrize("name", ["u4", "fp8e4m3", "mxfp4"])

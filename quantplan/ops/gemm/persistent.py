@@ -110,12 +110,8 @@ def _build(problem: GemmProblem) -> Program:
     multiply = problem.launch(
         "gemm.persistent.kernel", _options(config), work.workers * config.cluster, own, table, **how
     )
-    name = (
-        f"{config.block_n}x{config.block_m}",
-        "round_once" * (config.round_once and not config.widened),
-        "2_scales" * (config.scales > 1),
-    )
-    roundings = 0 if config.widened else 1 if config.round_once else 4
+    roundings = 0 if config.widened else max(1, problem.most_roundings)
+    name = f"{config.block_n}x{config.block_m}", "round_once" * (roundings == 1), "2_scales" * (config.scales > 1)
     sku = problem.sku(
         _VARIANTS[config.hopper],
         BackendKind.CUDA,

@@ -113,6 +113,7 @@ def _fits(config: PersistentConfig) -> bool:
 
 def config_for(problem: GemmProblem, block_m: int, warpgroups: int) -> PersistentConfig:
     format, k, hopper, widened = problem.format, problem.k, problem.on_hopper, problem.element is ElementKind.F32
+    does_anyway = not (widened or problem.transposed) and format.rounds_once(problem.element)
     return PersistentConfig(
         format=format.name,
         hopper=hopper,
@@ -120,7 +121,7 @@ def config_for(problem: GemmProblem, block_m: int, warpgroups: int) -> Persisten
         block_m=block_m,
         warpgroups=warpgroups,
         cluster=2 if hopper and (block_m > 96 or problem.transposed) else 1,
-        round_once=problem.most_roundings < 4,
+        round_once=problem.most_roundings < 4 and not does_anyway,
         widened=widened,
         transposed=problem.transposed,
         scales=format.staged_scales(SPAN, k),
@@ -136,7 +137,7 @@ def _configs(problem: GemmProblem) -> Iterator[PersistentConfig]:
     usable = [size for size in sizes if hopper or (size <= 128 and size % 16 == 0)]
     for size in usable:
         if problem.routing or size in (32, 64, 128) or size >= min(problem.m * (1 + widened), 160, usable[-1]):
-            groups = (2, 3) if hopper and not once else (2,)
+            groups = (2, 3) if hopper and size <= _FEW[-1] and not config_for(problem, size, 2).round_once else (2,)
             fitting = [one for count in groups if _fits(one := config_for(problem, size, count))]
             yield from fitting[-1:] if problem.routing else fitting
         if size >= problem.m * (1 + widened):

@@ -77,9 +77,12 @@ class Affine(RowScaled):
             ([words[first : first + eight] for first in range(run * each, (run + 1) * each, eight)], scale)
             for run, scale in enumerate(span.scales)
         ]
-        if self._is_fp8 or half2.rest or (half2.round_once and self.scale_element != half2.element):
+        if self._is_fp8 or half2.rest or (half2.round_once and not self.rounds_once(half2.element)):
             return (half2.pairs(self.values(codes, 8, scale)) for eights, scale in runs for codes in eights)
         return (pairs for run in runs for pairs in self._in_half2(half2, *run))
+
+    def rounds_once(self, element: str) -> bool:
+        return self._is_fp8 or self.scale_element == element
 
     def _in_half2(self, half2: Half2, eights: list[Lanes], scale: Scale) -> Iterator[Lanes]:
         """Codes less their zero point are exact, so a scale of the activations' own type leaves just one rounding.

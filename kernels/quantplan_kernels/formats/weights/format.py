@@ -92,5 +92,9 @@ class WeightFormat(ABC):
         """Of the staged scale for weight number `index`."""
         raise NotImplementedError
 
+    def rounds_once(self, element: str) -> bool:
+        """Whether `pairs` does so in this type even when it is not asked to."""
+        return False
+
     def table_entry(self, half2: Half2, index: Lanes) -> Lanes:
         raise NotImplementedError

@@ -53,6 +53,10 @@ class Microscaled(RowScaled):
         eights = ((words[at // 4 : at // 4 + 2], span.scales[at // self.run]) for at in range(0, span.length, 8))
         return (half2.pairs(self.values(codes, 8, scale)) for codes, scale in eights)
 
+    def rounds_once(self, element: str) -> bool:
+        """bf16 holds every level, and every power of two that is a scale."""
+        return self.bits == 8 or (self.format == "mxfp4" and element == "bf16")
+
     def table_entry(self, half2: Half2, index: Lanes) -> Lanes:
         return _E2M1.table_entry(half2, index)
 
