@@ -6,7 +6,7 @@ import torch
 
 import quantplan as qp
 from quantplan import functional as F
-from quantplan.reference.noise import philox
+from quantplan.reference.noise import philox, thresholds
 from quantplan.verification import samples
 from tests.support.harness import HAS_GPU, assert_follows_reference, needs_gpu, run, variants
 from tests.support.ptx import checked_ptx
@@ -40,6 +40,20 @@ def test_every_candidate_has_the_references_bits(device, desc):
     for preference in variants(desc, device) if HAS_GPU else [None]:
         assert_follows_reference(desc, device, preference, **inputs)
         assert_follows_reference(desc, device, preference, {"input": 1}, **inputs | {"seed": 2**64 - 5})
+
+
+@pytest.mark.parametrize(("quantized", "place"), [("fp8e4m3", 2.0**-9), ("fp8e5m2", 2.0**-16)])
+def test_a_fraction_at_its_threshold_goes_down_and_the_next_float_up(device, quantized, place):
+    """From zero, and from each code up to the smallest normal ones, which are all a `place` apart."""
+    shape = 8, 64
+    desc = qp.QuantizeDescriptor(
+        kind="per_tensor", element="f32", shape=shape, quantized=quantized, rounding="stochastic"
+    )
+    below, signs = np.arange(8)[:, None], np.resize([1, -1, -1], shape)
+    x = ((below + thresholds(shape, 3)) * place * signs).astype(np.float32)
+    for input, expected in (x, below), (np.nextafter(x, 2 * x), below + 1):
+        codes = run(desc, device, input=input, scale=1.0, seed=3)["output"]
+        np.testing.assert_array_equal(codes.astype(float), expected * place * signs)
 
 
 def test_it_is_unbiased_and_leaves_codes_alone(device):

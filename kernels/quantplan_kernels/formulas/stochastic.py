@@ -4,8 +4,10 @@ from math import frexp
 
 import numpy as np
 
-from quantplan_kernels.dsl.lanes import Lanes, f32
-from quantplan_kernels.dsl.primitives import absolute, clamp, floor, where
+from quantplan_kernels.dsl.cuda.ptx import instruction
+from quantplan_kernels.dsl.lanes import Lanes, constant, f32
+from quantplan_kernels.dsl.primitives import absolute, at_most, clamp, floor, where
+from quantplan_kernels.dsl.target import Primitive
 from quantplan_kernels.formats.minifloat import Minifloat
 
 
@@ -16,6 +18,7 @@ def to_whole(x: Lanes, noise: Lanes) -> Lanes:
     return where(x - below > threshold.to(x.dtype), below + 1, below)
 
 
+@Primitive
 def to_minifloat(x: Lanes, noise: Lanes, small: Minifloat) -> Lanes:
     """The magnitude, counted in the format's last places, goes to a whole number. Encoding will saturate it."""
     info = np.finfo(x.dtype)
@@ -25,3 +28,17 @@ def to_minifloat(x: Lanes, noise: Lanes, small: Minifloat) -> Lanes:
     steps = absolute(x) * ((2 * bias + small.mantissa_bits) * place - binade).view(x.dtype)
     sign = x.bits & 1 << info.bits - 1
     return to_whole(steps, noise) * (binade - small.mantissa_bits * place | sign).view(x.dtype)
+
+
+@to_minifloat.overload("cuda")
+def _to_minifloat(x: Lanes, noise: Lanes, small: Minifloat) -> Lanes | None:
+    """Once the format's subnormals are moved onto f32's, the same bits are dropped from every value.
+
+    The move rounds up, so that a fraction just above the threshold stays above it.
+    """
+    if x.dtype != f32:
+        return None
+    place, back = 1 << 23 - small.mantissa_bits, constant(2.0 ** (126 + small.smallest_exponent), f32)
+    moved = instruction("mul.rp", absolute(x), constant(2.0 ** (-126 - small.smallest_exponent), f32)).bits
+    carried = at_most(moved - noise * (place >> 16) + (place - 1 - (place >> 17)), 2**31 - 1)  # NaN stays NaN
+    return (carried & 2**32 - place).view(f32) * (back.bits | x.bits & 1 << 31).view(f32)
