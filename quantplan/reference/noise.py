@@ -27,7 +27,8 @@ def thresholds(shape: tuple[int, ...], seed: Any) -> Any:
 
 
 def to_whole(x: Array, seed: Any) -> Any:
-    return np.floor(x) + (x - np.floor(x) > thresholds(x.shape, seed))
+    (part, whole), threshold = np.modf(x), thresholds(x.shape, seed)
+    return whole + (part > threshold) - (part <= threshold - 1)
 
 
 def to_neighbour(x: Array, dtype: Any, seed: Any) -> Any:

@@ -33,6 +33,15 @@ _TYPES = {
     "F8_E5M2": torch.float8_e5m2,
     "F8_E8M0": torch.float8_e8m0fnu,
 }
+_PINNED_BYTES = 2**25  # at a time
+
+
+def _uploaded(tensor: Tensor, device: torch.device) -> Tensor:
+    """Through pinned memory, which torch fills on all cores where the driver would use one."""
+    copy, count = torch.empty_like(tensor, device=device), _PINNED_BYTES // tensor.itemsize
+    for target, source in zip(copy.view(-1).split(count), tensor.view(-1).split(count), strict=True):
+        target.copy_(source.pin_memory(), non_blocking=True)
+    return copy
 
 
 class Shards(Mapping[str, Tensor]):
@@ -51,7 +60,7 @@ class Shards(Mapping[str, Tensor]):
 
     def __getitem__(self, key: str) -> Tensor:
         tensor: Tensor = self._files[key].get_tensor(key)
-        return tensor.to(self.device)
+        return tensor if self.device.type == "cpu" else _uploaded(tensor, self.device)
 
     def __contains__(self, key: object) -> bool:
         return key in self._files

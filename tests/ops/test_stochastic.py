@@ -56,6 +56,13 @@ def test_a_fraction_at_its_threshold_goes_down_and_the_next_float_up(device, qua
         np.testing.assert_array_equal(codes.astype(float), expected * place * signs)
 
 
+def test_the_threshold_of_a_negative_value_is_exact(device):
+    desc = qp.QuantizeDescriptor(kind="per_tensor", element="f32", shape=(512,), rounding="stochastic")
+    x = (thresholds((512,), 3) - 1).astype(np.float32)
+    for input, expected in (x, -1), (np.nextafter(x, np.float32(0)), 0):
+        assert (run(desc, device, input=input, scale=1.0, seed=3)["output"] == expected).all()
+
+
 def test_it_is_unbiased_and_leaves_codes_alone(device):
     for code in 3, -128, 0:
         assert (rounded(code, device) == code).all()

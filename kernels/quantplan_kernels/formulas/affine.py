@@ -1,13 +1,15 @@
 """Quantize, dequantize, fake quantize and their gradients."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from quantplan_kernels.dsl.lanes import Lanes, constant
+from quantplan_kernels.dsl.lanes import Lanes
 from quantplan_kernels.dsl.primitives import (
     absolute,
     clamp,
     is_nan,
+    maximum,
+    minimum,
     quotient,
     quotient_inverse,
     replace_nan,
@@ -73,11 +75,15 @@ class Affine:
     def learnable_backward(self, grid: Grid, x: Lanes, dy: Lanes) -> tuple[Lanes, Lanes, Lanes]:
         """The gradient of `x`, and its terms in those of the scale and the zero point (Esser et al., "LSQ", 2020)."""
         steps = self.steps(grid, x)
-        unit = grid._replace(scale=constant(1, x.dtype), inverse=constant(1, x.dtype))
-        undivided = replace(self, exact=False)  # so that the quotient is worked out once
-        inside, code = undivided.in_range(unit, steps), undivided.code(unit, steps)
-        slope = code - grid.zero - where(inside | is_nan(steps), steps, 0)
+        nearest, inside = self.nearest(grid, steps)
+        slope = where(inside, nearest - steps, nearest)
         return where(inside, dy, 0), dy * slope, where(inside, 0, -dy * grid.scale)
+
+    def nearest(self, grid: Grid, steps: Lanes) -> tuple[Lanes, Lanes]:
+        """The steps of a code, or NaN for NaN; and whether that needed no clamping."""
+        wanted = rint(steps) + grid.zero
+        code = minimum(maximum(wanted, grid.low), grid.high)
+        return code - grid.zero, code == wanted
 
 
 @dataclass(frozen=True)
@@ -95,10 +101,16 @@ class FloatAffine(Affine):
         return steps if noise is None else stochastic.to_minifloat(steps, noise, self.codes.small)
 
     def code(self, grid: Grid, x: Lanes) -> Lanes:
-        return self.codes.decode(self.codes.encode(self.quantize(grid, x))).to(x.dtype)
+        return self._rounded(self.quantize(grid, x))
+
+    def nearest(self, grid: Grid, steps: Lanes) -> tuple[Lanes, Lanes]:
+        return self._rounded(steps), absolute(steps) <= grid.high
 
     def dequantize(self, grid: Grid, code: Lanes) -> Lanes:
         return code * grid.scale
 
     def fake_quantize(self, grid: Grid, x: Lanes) -> Lanes:
         return self.dequantize(grid, self.code(grid, x))
+
+    def _rounded(self, steps: Lanes) -> Lanes:
+        return self.codes.decode(self.codes.encode(steps)).to(steps.dtype)

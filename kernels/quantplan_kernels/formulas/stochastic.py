@@ -11,11 +11,22 @@ from quantplan_kernels.dsl.target import Primitive
 from quantplan_kernels.formats.minifloat import Minifloat
 
 
+def _threshold(noise: Lanes) -> Lanes:
+    return (noise | 0x43000000).view(f32) - (128 - 2.0**-17)  # the last place of 128 is 2^-16
+
+
+@Primitive
 def to_whole(x: Lanes, noise: Lanes) -> Lanes:
-    """Up, where the fraction is above `(noise + 0.5) / 2^16`."""
-    threshold = (noise | 0x43000000).view(f32) - (128 - 2.0**-17)  # the last place of 128 is 2^-16
-    below = floor(x)
-    return where(x - below > threshold.to(x.dtype), below + 1, below)
+    """Up, where the fraction is above `(noise + 0.5) / 2^16`. It is measured from the side of zero, which is exact."""
+    below, threshold = floor(x), _threshold(noise).to(x.dtype)
+    shift = where(x < 0, constant(1, x.dtype), 0)
+    return where(x - (below + shift) > threshold - shift, below + 1, below)
+
+
+@to_whole.overload("cuda")
+def _to_whole(x: Lanes, noise: Lanes) -> Lanes | None:
+    """A difference that rounds up never passes a whole number."""
+    return instruction("cvt.rpi.f32", instruction("sub.rp", x, _threshold(noise))) if x.dtype == f32 else None
 
 
 @Primitive
