@@ -75,6 +75,7 @@ def test_scales_keep_step_where_tiles_are_shared(name, m, transposed):
         inputs = one_hot(desc, random_inputs(desc))
         for preference in variants(desc, "cuda"):
             assert_keeps_guarantee(desc, "cuda", preference, inputs)
+            assert_keeps_guarantee(desc, "cuda", preference, inputs, {"scale": 1})
 
 
 @pytest.mark.parametrize("name", ["u4", "fp8e4m3", "mxfp4"])

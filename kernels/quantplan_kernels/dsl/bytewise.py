@@ -16,21 +16,39 @@ from quantplan_kernels.dsl.primitives import call, fma, llvm_math
 from quantplan_kernels.dsl.target import Primitive, target
 
 EACH_BYTE = 0x01010101
+_GLOBAL, _CONSTANT = 1, 4  # address spaces on a GPU
 
 
 def look_up(table: np.ndarray[Any, Any], row: Lanes) -> Lanes:
     """A row of a constant table, which becomes part of the kernel; or a row for each lane, end to end."""
     if len(row) > 1:
         return join([look_up(table, one) for one in row])
+    start = Lanes(builder().ptrtoint(_embedded(table, _GLOBAL * (target().backend == "cuda")), llvm_type(i64)), i64)
+    return memory.load(_row_address(start, row, table[0].nbytes), table.dtype, table[0].size)
+
+
+@Primitive
+def look_up_uniform(table: np.ndarray[Any, Any], row: Lanes) -> Lanes:
+    """The same, of one row that a whole warp wants. A kernel's tables of this kind hold 64 KiB in all."""
+    return look_up(table, row)
+
+
+@look_up_uniform.overload("cuda")
+def _look_up_in_constant_memory(table: np.ndarray[Any, Any], row: Lanes) -> Lanes:
+    code, kind = builder(), llvm_type(table.dtype, table[0].size).as_pointer(_CONSTANT)
+    pointer = code.gep(code.bitcast(_embedded(table, _CONSTANT), kind), [row.ir])
+    return Lanes(code.load(pointer, align=min(memory.WIDEST, table[0].nbytes)), table.dtype)
+
+
+def _embedded(table: np.ndarray[Any, Any], address_space: int) -> ir.GlobalVariable:
     module, content = builder().module, table.tobytes()
-    name = f"table_{sha256(content).hexdigest()[:16]}"
+    name = f"table_{address_space}_{sha256(content).hexdigest()[:16]}"
     if name not in module.globals:
         array = ir.ArrayType(llvm_type(u8), len(content))
-        variable = ir.GlobalVariable(module, array, name, addrspace=int(target().backend == "cuda"))
+        variable = ir.GlobalVariable(module, array, name, address_space)
         variable.initializer, variable.global_constant = array(bytearray(content)), True
         variable.linkage, variable.align = "internal", 128
-    start = Lanes(builder().ptrtoint(module.globals[name], llvm_type(i64)), i64)
-    return memory.load(_row_address(start, row, table[0].nbytes), table.dtype, table[0].size)
+    return module.globals[name]
 
 
 @Primitive

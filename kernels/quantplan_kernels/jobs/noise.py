@@ -1,6 +1,6 @@
 """The noise of stochastic rounding, which depends only on the `seed` and on an element's index."""
 
-from quantplan_kernels.dsl.lanes import Arguments, Lanes, i64, interleave, u16, u32
+from quantplan_kernels.dsl.lanes import Arguments, Lanes, i64, interleave, u32
 from quantplan_kernels.dsl.primitives import branch, lane_numbers, rarely, where
 from quantplan_kernels.formats.numbers import FORMATS
 from quantplan_kernels.jobs.tensors import single_value
@@ -13,7 +13,8 @@ def noise(p: Arguments, index: Lanes, lanes: int) -> Lanes:
 
     def at_once() -> Lanes:
         a, b, c, d = philox((index >> 3) + lane_numbers(lanes // 8, i64), seed)
-        return interleave(interleave(a, c), interleave(b, d))
+        words = interleave(interleave(a, c), interleave(b, d))
+        return interleave(words & 0xFFFF, words >> 16)
 
     def each_alone(further: Lanes) -> tuple[Lanes]:
         own = index + further.to(i64)
@@ -21,12 +22,6 @@ def noise(p: Arguments, index: Lanes, lanes: int) -> Lanes:
         word = where(place & 4 == 0, where(place & 2 == 0, a, b), where(place & 2 == 0, c, d))
         return (word >> (place & 1) * 16 & 0xFFFF,)
 
-    def singly() -> Lanes:
-        return rarely(each_alone, lane_numbers(lanes, u32))[0]
-
     if len(index) > 1:
         return each_alone(lane_numbers(1, u32))[0]
-    if lanes % 8:
-        return singly()
-    words = branch(index & 7 == 0, at_once, lambda: singly().to(u16).view(u32))
-    return interleave(words & 0xFFFF, words >> 16)
+    return branch(lanes % 8 == 0 and index & 7 == 0, at_once, lambda: rarely(each_alone, lane_numbers(lanes, u32))[0])

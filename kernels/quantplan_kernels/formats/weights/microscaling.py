@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 
 import numpy as np
 
 from quantplan_kernels.dsl import memory
-from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, f32, i64, u8, u32, u64
-from quantplan_kernels.dsl.primitives import low_bytes
+from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, f32, i64, join, u8, u32, u64
+from quantplan_kernels.dsl.primitives import at_most, branch, low_bytes
 from quantplan_kernels.formats.half2 import Half2
 from quantplan_kernels.formats.minifloat import from_e8m0
 from quantplan_kernels.formats.numbers import FORMATS
@@ -33,9 +35,25 @@ class Microscaled(RowScaled):
         vars(self).update(name=name, bits=bits, run=run, block_size=run, table_entries=TABLE_ENTRIES * (bits == 4))
 
     def load_scales(self, p: Arguments, rows: Lanes, columns: Lanes) -> StoredScales:
-        index = rows.to(u64) * p.groups.to(rows.dtype).to(u64) + (columns >> self.run.bit_length() - 1).to(u64)
-        stored = memory.gather_ahead(p.scale + index.to(i64), u8)
-        return (stored, look_up(p, "global_scale", constant(0, i64), u32)) if self.format == "nvfp4" else (stored,)
+        return memory.gather_ahead(self._address(p, rows, columns), u8), *self._global_scale(p)
+
+    def load_span_scales(self, p: Arguments, rows: Lanes, column: Lanes, span: int) -> StoredScales:
+        """A word for each row. Byte by byte, the loads would take as long in L1 as the look-ups of levels."""
+        runs, rows = span // self.run, at_most(rows.to(u32), p.n.to(u32) - 1)
+
+        def load(column: Lanes, size: int) -> Lanes:
+            last = (p.groups.to(u32) - size) * self.run
+            return memory.gather_ahead(self._address(p, rows, at_most(column, last)), np.dtype(f"u{size}"))
+
+        def singly() -> Lanes:
+            return reduce(or_, (load(column.to(u32) + run * self.run, 1) << 8 * run for run in range(runs)))
+
+        words = branch((p.scale | p.groups) & runs - 1 == 0, lambda: load(column.to(u32), runs), singly)
+        return words, *self._global_scale(p)
+
+    def span_scales(self, stored: StoredScales, rows: int, span: int) -> list[list[Scale]]:
+        shifts = constant(range(0, 8 * span // self.run, 8), u32)
+        return super().span_scales((join([word >> shifts & 255 for word in stored[0]]), *stored[1:]), rows, span)
 
     def decode_scales(self, stored: StoredScales) -> Scale:
         if self.format != "nvfp4":
@@ -59,6 +77,14 @@ class Microscaled(RowScaled):
 
     def table_entry(self, half2: Half2, index: Lanes) -> Lanes:
         return _E2M1.table_entry(half2, index)
+
+    def _address(self, p: Arguments, rows: Lanes, columns: Lanes) -> Lanes:
+        index = rows.to(u64) * p.groups.to(rows.dtype).to(u64) + (columns >> self.run.bit_length() - 1).to(u64)
+        address: Lanes = p.scale + index.to(i64)
+        return address
+
+    def _global_scale(self, p: Arguments) -> StoredScales:
+        return (look_up(p, "global_scale", constant(0, i64), u32),) if self.format == "nvfp4" else ()
 
 
 MICROSCALED = tuple(map(Microscaled, ("mxfp8", "mxfp4", "nvfp4")))

@@ -101,9 +101,8 @@ class RowScaled(WeightFormat):
         places = [divmod(place, runs) for place in range(len(rows) * runs)]
         return self.load_scales(p, rows[[row for row, _ in places]], columns[[run for _, run in places]])
 
-    def span_scales(self, stored: StoredScales, rows: int) -> list[list[Scale]]:
-        scales = self.decode_scales(stored)
-        runs = len(scales.scale) // rows
+    def span_scales(self, stored: StoredScales, rows: int, span: int) -> list[list[Scale]]:
+        scales, runs = self.decode_scales(stored), span // self.run
         return [[scales.of(row * runs + run) for run in range(runs)] for row in range(rows)]
 
     def _length(self, lanes: int) -> int:

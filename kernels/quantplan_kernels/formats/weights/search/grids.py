@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from quantplan_kernels.dsl.bytewise import look_up, parity
+from quantplan_kernels.dsl.bytewise import look_up, look_up_uniform, parity
 from quantplan_kernels.dsl.lanes import Lanes, f32, i32, u16, u32
 from quantplan_kernels.dsl.offsets import Offset
 from quantplan_kernels.dsl.primitives import absolute, at_least, at_most, clamp, fma, rint, where
@@ -131,15 +131,15 @@ class _Rounding:
         of_first, of_second = slopes[:half] + w[:half], slopes[half:] + w[half:]
 
         def table(number: Lanes, _: None) -> None:
-            error = _dot(of_second, look_up(halves.second_terms, number))
+            error = _dot(of_second, look_up_uniform(halves.second_terms, number))
             self.errors[number] = (error.bits & ~_TAG | number).view(f32)
 
         def try_bunch(bunch: Lanes, best: _Nearest) -> _Nearest:
-            errors = [self.errors[number] for number in look_up(halves.bunch_seconds, bunch)]
+            errors = [self.errors[number] for number in look_up_uniform(halves.bunch_seconds, bunch)]
             while len(errors) > 1:
                 errors = list(map(at_most, errors[0::2], errors[1::2]))
-            error = _dot(of_first, look_up(halves.bunch_terms, bunch)) + errors[0]
-            return better(best, _Nearest(error, errors[0].bits & _TAG | look_up(halves.bunch_firsts, bunch)))
+            error = _dot(of_first, look_up_uniform(halves.bunch_terms, bunch)) + errors[0]
+            return better(best, _Nearest(error, errors[0].bits & _TAG | look_up_uniform(halves.bunch_firsts, bunch)))
 
         repeat(len(halves.second_terms), table, None)
         best = repeat(len(halves.bunch_terms), try_bunch, _Nearest(self.s.full(inf), self.s.full(0, u32)))

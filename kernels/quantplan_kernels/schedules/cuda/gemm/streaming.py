@@ -32,7 +32,7 @@ def load_unstaged(weights: WeightFormat, p: Arguments, rows: Lanes, column: Lane
 
 
 def decode_unstaged(weights: WeightFormat, stored: StoredScales, rows: int) -> Sequence[Sequence[Scale]]:
-    return weights.span_scales(stored, rows) if isinstance(weights, RowScaled) else [()] * rows
+    return weights.span_scales(stored, rows, SPAN) if isinstance(weights, RowScaled) else [()] * rows
 
 
 class Stream(NamedTuple):
