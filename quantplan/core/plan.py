@@ -116,7 +116,7 @@ class Plan(Generic[D, A]):
         (self._for_rows_of(args) if self._ranges else self)._binder.bind(args, None)
 
     def run(self, args: A, *, stream: Any = None, workspace: Any = None) -> None:
-        """Check `args`, then launch. It never compiles or waits for the GPU, so a CUDA graph can capture it.
+        """Check `args`, then launch. Given its workspace, it never compiles or waits, so a graph can capture it.
 
         `stream` defaults to the current stream of the first torch or CuPy operand, or else to the default stream.
         """

@@ -76,6 +76,8 @@ class _Reader(gguf.GGUFReader):  # type: ignore[misc]
 
 
 def _opened(path: Path) -> Any:
+    if path.is_dir() or path.suffix == ".safetensors":
+        raise InvalidProblemError(f"{path}: expected a GGUF file, such as llama.cpp's convert_hf_to_gguf.py writes")
     try:
         reader = _Reader(path, "c")
     except (ValueError, IndexError, KeyError, OverflowError, RecursionError, struct.error) as error:

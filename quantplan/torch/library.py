@@ -24,13 +24,14 @@ from quantplan.functional import calls
 from quantplan.interop import torch_private
 from quantplan.interop.allocation import torch_type
 from quantplan.interop.elements import dtype_name
-from quantplan.runtime.errors import UnsupportedError
+from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
 from quantplan.torch import autograd
 
 ops: Any = torch.ops.quantplan
 _LIBRARY = torch.library.Library("quantplan", "DEF")
 _NUMBERS: dict[str, str] = {}  # the keyword for each operand that may be a number
 _NOT_TEXT: set[str] = set()  # the fields that are no string in a schema
+_FIELDS: dict[str, frozenset[str]] = {}  # of each op
 _RELEASED: dict[str, Function] = {}  # each op's function without its added inputs
 
 
@@ -47,6 +48,8 @@ def dispatch(op: Op, operands: Mapping[str, Any], fields: Fields) -> Any:
         tensors.append(value)
     for name, value in fields.items():
         if value is not None:
+            if name not in _FIELDS[op.name]:
+                raise InvalidProblemError(f"{name}: expected a field of {op.name}")
             given[name] = _number(value) if name in _NOT_TEXT else _text(value)
     return getattr(ops, _name(op, function)).default(*tensors, **given)
 
@@ -91,6 +94,7 @@ def _field_type(parts: list[Any]) -> str:
 def _schema(op: Op, function: Function) -> str:
     optional = {name for name, one in op.args.__dataclass_fields__.items() if one.default is not MISSING}
     types = {name: _field_type(parts) for name, parts in field_parts(op.descriptor).items()}
+    _FIELDS[op.name] = frozenset(types)
     _NUMBERS.update((name, f"{name}_value") for name in function.numbers)
     _NOT_TEXT.update(name for name, kind in types.items() if kind != "str")
     arguments = [

@@ -25,6 +25,8 @@ class Repository(NamedTuple):
     def file(self, name: str) -> Path:
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
             raise InvalidProblemError(f"{name}: expected a file within {self.name}")
+        if self.name.startswith((".", "/")) and not Path(self.name).exists():  # no hub name starts so
+            raise MissingFileError(f"{name}: expected this file in {self.name}, got no such folder")
         try:
             found = cached_file(self.name, name, **self.options)
         except (OSError, ValueError) as error:

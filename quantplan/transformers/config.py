@@ -54,6 +54,11 @@ class QuantplanConfig(QuantizationConfigMixin):
             fields["scale_element"] = dense.weight.dtype
             if mode := self.fields.get("mode"):
                 fields["quantized"] = ("s" if mode == "symmetric" else "u") + fields["quantized"][1:]
+        if layer is qt.GgufLinear and dense.in_features % (block := GgufBlockFormat(fields["format"]).block_size):
+            raise InvalidProblemError(
+                f"expected rows of whole {self.format} blocks of {block}, got {dense.in_features}: "
+                "skip the layer, or take a format with smaller blocks"
+            )
         try:
             packed: PackedLinear = layer.from_linear(dense, **fields | self.fields)
         except TypeError as error:

@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 import quantplan.torch as qt
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
+from quantplan.torch.packed import PackedLinear
 from quantplan.torch.readers.compressed_tensors import ACTIVATION_KINDS, WEIGHT_KINDS
 from quantplan.torch.readers.integers import as_bytes, as_words, flip_signs, pack
 from quantplan.torch.readers.stored import blaming
@@ -88,6 +89,14 @@ def _as_matrix(scale: Tensor) -> Tensor:
     return scale if scale.dim() == 2 else scale[..., None]
 
 
+def _refuse_short_groups(layer: PackedLinear, group_size: int | None) -> None:
+    if group_size and layer.in_features % group_size:
+        raise UnsupportedError(
+            f"compressed-tensors has no form for a row of {layer.in_features} in groups of {group_size}: "
+            "quantize in groups that divide it, or use save_pretrained"
+        )
+
+
 def _affine(layer: qt.AffineLinear) -> _Written:
     fields = layer.settings()
     quantized, kind, scale = fields["quantized"], fields["kind"], _as_matrix(layer.scale)
@@ -95,6 +104,7 @@ def _affine(layer: qt.AffineLinear) -> _Written:
         raise UnsupportedError("compressed-tensors has no form for a column_order: use save_pretrained")
     if quantized == "fp8e5m2" or (quantized != "fp8e4m3" and kind not in ("per_channel", "per_group")):
         raise UnsupportedError(f"compressed-tensors has no form for {quantized} {kind}: use save_pretrained")
+    _refuse_short_groups(layer, fields.get("group_size"))
     sizes = {"group_size": fields.get("group_size"), "block_structure": fields.get("block_shape")}
     weights = _numbers(quantized, kind, **sizes, symmetric=layer.zero_point is None and quantized[0] != "u")
     if quantized == "fp8e4m3":
@@ -118,6 +128,7 @@ def _affine(layer: qt.AffineLinear) -> _Written:
 def _scaled(layer: qt.ScaledLinear) -> _Written:
     fields = layer.settings()
     quantized, blocks = fields["quantized"], fields["weight_kind"] == "per_block"
+    _refuse_short_groups(layer, 128 if blocks else None)
     how = {"dynamic": fields["dynamic"], "symmetric": fields["mode"] == "symmetric"}
     scheme = {
         "format": "int-quantized" if quantized == "s8" else "float-quantized",
@@ -133,6 +144,7 @@ def _scaled(layer: qt.ScaledLinear) -> _Written:
 
 
 def _microscaled(layer: qt.MxLinear) -> _Written:
+    _refuse_short_groups(layer, layer.block_size)
     is_bytes = layer.format == "mxfp8"
     weights = {"type": "float", "num_bits": 8 if is_bytes else 4, "group_size": layer.block_size, "symmetric": True}
     weights |= {"strategy": "group" if layer.global_scale is None else "tensor_group"}

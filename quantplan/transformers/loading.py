@@ -54,11 +54,13 @@ def load(
         checkpoint = SafetensorsFiles(repository, place)
     else:
         checkpoint = GgufFiles(repository, os.fspath(gguf_file), place)
-    if checkpoint.method and options.get("quantization_config") is not None:
+    if options.get("quantization_config") is None:  # `from_pretrained` would put that in place of the checkpoint's
+        options.pop("quantization_config", None)
+    if checkpoint.method and "quantization_config" in options:
         raise InvalidProblemError(f"quantization_config: expected none, as {name} is {checkpoint.method} already")
 
     options = {"device_map": {"": place}, **options, "dtype": _dtype(dtype, checkpoint), "output_loading_info": True}
-    if checkpoint.method == METHOD or options.get("quantization_config") is not None:
+    if checkpoint.method == METHOD or "quantization_config" in options:
         model, report = _MODELS.from_pretrained(name, trust_remote_code=False, **hub, **options)
     else:
         model, report = _convert(checkpoint, options)

@@ -123,7 +123,14 @@ class SafetensorsFiles(Checkpoint):
 
 def _config(repository: Repository) -> tuple[Any, dict[str, Any] | None]:
     """The model's, of a class that transformers itself has, and apart from it the quantization's."""
-    path = repository.file("config.json")
+    try:
+        path = repository.file("config.json")
+    except MissingFileError:
+        if repository.json("adapter_config.json") is None:
+            raise
+        raise InvalidProblemError(
+            f"{repository.name}: expected a model, got an adapter: load its base model, and give both to PeftModel"
+        ) from None
     try:
         config = AutoConfig.from_pretrained(repository.name, trust_remote_code=False, **repository.options)
     except (StrictDataclassError, AttributeError, OSError, TypeError, ValueError) as error:

@@ -207,6 +207,7 @@ def test_bad_files_and_options(quantize, tmp_path, capsys):
     assert quantize(source, *format, target=tmp_path).endswith("a plain file")
     assert quantize(source, *format, target=tmp_path / "no/out.gguf").endswith("a folder that exists")
     assert "absent.gguf" in quantize(tmp_path / "absent.gguf", *format)
+    assert "convert_hf_to_gguf.py" in quantize(tmp_path, *format)
     for name in "short.gguf", "empty.gguf":
         assert f"{name}: expected a whole GGUF file" in quantize(tmp_path / name, *format)
     assert "can only be inspected" in quantize(source, *format, device="sm_90")

@@ -146,6 +146,14 @@ def test_missing_files(tmp_path):
             load(path)
 
 
+def test_a_folder_that_is_absent_or_holds_an_adapter(tmp_path):
+    with pytest.raises(qp.InvalidProblemError, match="no such folder"):
+        load("./absent")
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(qp.InvalidProblemError, match="got an adapter"):
+        load(tmp_path)
+
+
 def test_nothing_in_a_checkpoint_is_run(tmp_path):
     mark = tmp_path / "mark"
     edited(GPTQ, tmp_path, model_type="own", auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"})

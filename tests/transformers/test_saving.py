@@ -145,6 +145,20 @@ def test_a_saved_model_is_never_half_loaded(changes, message, dense, tmp_path):
         AutoModelForCausalLM.from_pretrained(edited(tmp_path / "saved", tmp_path / "edited", **changes))
 
 
+def test_a_quantization_config_of_none_is_no_config(dense, tmp_path):
+    (model := quantized(dense, "nf4")).save_pretrained(tmp_path)
+    assert torch.equal(logits(load(tmp_path, quantization_config=None)), logits(model))
+
+
+@pytest.mark.parametrize(
+    ("format", "fields", "message"),
+    [("w4a16", {"groupsize": 64}, "groupsize: expected a field"), ("Q4_K", {}, "skip the layer")],
+)
+def test_a_format_that_does_not_fit_says_why(format, fields, message, dense):
+    with pytest.raises(qp.InvalidProblemError, match=message):
+        quantized(dense, format, **fields)
+
+
 def test_a_missing_weight_is_not_quantized(dense, tmp_path):
     with pytest.raises(qp.InvalidProblemError, match=f"{UP}.weight: expected this tensor"):
         quantized(edited(dense, tmp_path, tensors={f"{UP}.weight": None}), "nf4")
@@ -191,6 +205,7 @@ def test_what_cannot_be_exported_leaves_nothing(dense, tmp_path):
         "Nf4Linear": quantized(dense, "nf4"),
         "column_order": load(STORED / "gptq-act-order"),
         "no packed": tiny(),
+        "groups of 48": quantized(dense, "w4a16", group_size=48),
     }
     for message, model in models.items():
         with pytest.raises(qp.QuantPlanError, match=message):
