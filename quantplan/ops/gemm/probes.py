@@ -18,7 +18,7 @@ def _for_one_weight(element: ElementKind, sm_count: int) -> list[Fields]:
     rows = [5, 37, *(each * sm_count - 3 for each in (32, 56, 64, 112, 128, 144, 224))]
     few = every(m=[1, 5, 13, 21, 33, 60], n=rows)
     many = every(m=[7, 15, 23, 31, 47, 63, 95, 127, 159, 191, 223, 255], n=[37, 128 * sm_count - 3, 192 * sm_count - 3])
-    many += every(m=[255], n=[60 * sm_count])
+    many += [*every(m=[255], n=[60 * sm_count]), *every(m=[159], n=[64 * sm_count - 3])]
     narrow = [*few, *many] if element is not ElementKind.F32 else many[:12] + few[:1]
     return [*({**one, "k": 2048} for one in narrow), *({**one, "k": 2080} for one in many)]
 

@@ -150,7 +150,8 @@ def _probes(element: ElementKind, device: Device) -> list[Probes]:
         *every(quantized=_CODES, activation_kind=["per_group"], weight_kind=["per_block"]),
     ]
     few, wide = every(m=[1, 7], n=[150], k=[400]), [each * device.sm_count - 8 for each in (32, 64, 128, 256)]
-    many = [*every(m=[13, 30, 60, 125, 250], n=[152, *wide], k=[1040]), *every(m=[250], n=[wide[1] // 2], k=[1040])]
+    paired = every(m=[250], n=[each * (device.sm_count // 2) - 8 for each in (64, 192, 224)], k=[1040])
+    many = [*every(m=[13, 30, 60, 125, 250], n=[152, *wide], k=[1040]), *paired]
     sizes = [*few, *many] if device.sm_count else few[:1]
     routed = [{**one, "experts": count, "top_k": 2} for one in sizes for count in (2, 8)]
     return [Probes(settings, [*few, *many, *routed] if device.sm_count else [*few, *routed])]
