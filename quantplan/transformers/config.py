@@ -10,6 +10,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 import quantplan.torch as qt
 from quantplan.core.names import GgufBlockFormat
 from quantplan.interop.elements import ElementKind
+from quantplan.ops.gguf import check_whole_blocks
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
 from quantplan.torch.packed import PackedLinear
 
@@ -54,11 +55,11 @@ class QuantplanConfig(QuantizationConfigMixin):
             fields["scale_element"] = dense.weight.dtype
             if mode := self.fields.get("mode"):
                 fields["quantized"] = ("s" if mode == "symmetric" else "u") + fields["quantized"][1:]
-        if layer is qt.GgufLinear and dense.in_features % (block := GgufBlockFormat(fields["format"]).block_size):
-            raise InvalidProblemError(
-                f"expected rows of whole {self.format} blocks of {block}, got {dense.in_features}: "
-                "skip the layer, or take a format with smaller blocks"
-            )
+        if layer is qt.GgufLinear:
+            try:
+                check_whole_blocks(GgufBlockFormat(fields["format"]), dense.in_features)
+            except ValueError as error:
+                raise InvalidProblemError(f"{error}: skip the layer, or take a format with smaller blocks") from None
         try:
             packed: PackedLinear = layer.from_linear(dense, **fields | self.fields)
         except TypeError as error:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 import quantplan.torch as qt
+from quantplan.ops.scaled_gemm.problem import GROUP
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
 from quantplan.torch.packed import PackedLinear
 from quantplan.torch.readers.compressed_tensors import ACTIVATION_KINDS, WEIGHT_KINDS
@@ -128,12 +129,12 @@ def _affine(layer: qt.AffineLinear) -> _Written:
 def _scaled(layer: qt.ScaledLinear) -> _Written:
     fields = layer.settings()
     quantized, blocks = fields["quantized"], fields["weight_kind"] == "per_block"
-    _refuse_short_groups(layer, 128 if blocks else None)
+    _refuse_short_groups(layer, group_size := GROUP if blocks else None)
     how = {"dynamic": fields["dynamic"], "symmetric": fields["mode"] == "symmetric"}
     scheme = {
         "format": "int-quantized" if quantized == "s8" else "float-quantized",
-        "weights": _numbers(quantized, fields["weight_kind"], block_structure=[128, 128] if blocks else None),
-        "input_activations": _numbers(quantized, fields["activation_kind"], group_size=128 if blocks else None, **how),
+        "weights": _numbers(quantized, fields["weight_kind"], block_structure=[GROUP, GROUP] if blocks else None),
+        "input_activations": _numbers(quantized, fields["activation_kind"], group_size=group_size, **how),
     }
     tensors = {"weight": layer.weight, "weight_scale": _as_matrix(layer.weight_scale)}
     if layer.activation_scale is not None:
