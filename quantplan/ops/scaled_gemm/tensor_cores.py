@@ -155,7 +155,7 @@ def _not_for_tiles(hopper: bool, problem: ScaledProblem) -> str | None:
 
 
 def _most_for_mma(problem: ScaledProblem) -> int:
-    """Tokens. TMA reads as fast as it does once there is a tile for nearly every SM, but FP8 loses precision there."""
+    """Tokens. s8 goes to tiles once there is one for nearly every SM. FP8 would lose precision there."""
     if problem.routing or not problem.on_hopper:
         return _WIDEST_FEW
     fills = ceil_div(problem.n, _TILES[True][-1][1]) >= 0.9 * problem.context.device.sm_count
