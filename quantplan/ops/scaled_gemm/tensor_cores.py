@@ -118,7 +118,9 @@ def _tiled(problem: ScaledProblem) -> Program:
     down = table.tiles if table else ceil_div(problem.m, block_m * cluster)
     height = _BAND_TOKENS // (block_m * cluster)
     last_band, workers = (down - 1) // height, min(down * across, max(1, device.sm_count // cluster))
+    box_tokens = min(problem.m, block_m)  # TMA takes longer over a row of zeros than over one that it reads
     own: Constants = {
+        "box_tokens": box_tokens,
         "tiles": down * across,
         "workers": workers,
         "row_tiles": divisor(across),
@@ -128,7 +130,7 @@ def _tiled(problem: ScaledProblem) -> Program:
         "last_height": divisor(down - last_band * height),
     }
     maps = (
-        TensorMap("activation", problem.m, problem.k, block_m, GROUP, swizzled=True),
+        TensorMap("activation", problem.m, problem.k, box_tokens, GROUP, swizzled=True),
         TensorMap("weight", problem.n, problem.k, block_n // cluster, GROUP, swizzled=True),
     )
     launch = problem.launch(

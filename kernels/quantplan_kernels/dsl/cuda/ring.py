@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from quantplan_kernels.dsl.cuda import shared
 from quantplan_kernels.dsl.cuda.ptx import ptx, statement, statement_if
-from quantplan_kernels.dsl.lanes import Lanes, constant, i32
+from quantplan_kernels.dsl.lanes import Lanes, constant, i32, unify
 from quantplan_kernels.dsl.primitives import where
 from quantplan_kernels.dsl.target import target
 
@@ -58,10 +58,10 @@ class Ring(NamedTuple):
         """The same, when the thread's `cp.async` copies so far have ended."""
         statement("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", self._full(turn.slot))
 
-    def filled_by_tma(self, turn: Turn, size: int) -> Lanes:
+    def filled_by_tma(self, turn: Turn, size: Lanes | int) -> Lanes:
         """The same, when TMA has brought so many bytes. It counts them off on the barrier that this returns."""
         full = self._full(turn.slot)
-        statement(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {size};", full)
+        statement("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", *unify(full, size))
         return full
 
     def release(self, slot: Lanes, lane: Lanes, voices: Lanes) -> None:

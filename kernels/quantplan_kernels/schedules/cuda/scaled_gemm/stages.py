@@ -98,7 +98,8 @@ class Worker(NamedTuple):
     def _ask_tma(self, tile: Tile, step: Lanes, turn: Turn) -> None:
         """Each CTA of a cluster fetches its part of the weights for all. Those that are read once soon leave L2."""
         config, ring, word = self.config, self.config.ring, step * (GROUP // 4)
-        stage, full = shared.address_of(ring.stage(turn)), ring.filled_by_tma(turn, ring.stage_bytes)
+        rows = config.block_n + self.p.box_tokens.to(i32)
+        stage, full = shared.address_of(ring.stage(turn)), ring.filled_by_tma(turn, rows * PANEL_PITCH)
         part, usual = self.rank * (config.block_n // config.cluster), tma.eviction_policy("unchanged")
         tma.copy_box(stage, tma.tensor_map(0), word, tile.first_token, full, usual)
         policy = where(self.p.m <= config.block_m * config.cluster, tma.eviction_policy("first"), usual)
