@@ -39,17 +39,10 @@ class Route:
             if (first.requires_grad or (bias is not None and bias.requires_grad)) and self.function.gradient:
                 apply: Any = _apply_to_plain if torch_private.has_values(first) else _Tracked.apply
                 return apply(first, bias, self, operands)
-        return self.run(operands)
+        return self.run(operands)[self.result]
 
-    def run(self, operands: dict[str, Any]) -> Any:
-        shortcut, execute = self._latest
-        if bound := shortcut(operands):
-            execute(*bound)
-            return operands[self.result]
-        return self._run_another({name: operands.get(name) for name in self.function.inputs})[self.result]
-
-    def results(self, operands: dict[str, Any]) -> Mapping[str, Any]:
-        """Like `run`, for an op with several. The operands are among them."""
+    def run(self, operands: dict[str, Any]) -> Mapping[str, Any]:
+        """The op's results, among its operands."""
         shortcut, execute = self._latest
         if bound := shortcut(operands):
             execute(*bound)
@@ -89,7 +82,7 @@ class _Tracked(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, first: Tensor, bias: Tensor | None, route: Route, operands: dict[str, Any]) -> Any:
-        result = operands[route.result] = route.run(operands)
+        result = operands[route.result] = route.run(operands)[route.result]
         ctx.route = route
         autograd.save(ctx, route.op, operands, route.fields)
         return result

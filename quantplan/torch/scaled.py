@@ -299,10 +299,10 @@ class ScaledLinear(PackedLinear):
             fields, vet = {"element": input.dtype, **self._scheme.of_gemm()}, self._eager[0].vet
             gemm = gemms[input.dtype] = Route(SCALED_GEMM, fields, vet)
         done = {"input": input, "scale": own["activation_scale"], "zero_point": own["activation_zero_point"]}
-        done |= quantizer.results(done)
+        done |= quantizer.run(done)
         own["activation_scale"], own["activation_zero_point"] = done["scale"], done["zero_point"]
         own["activation"] = done["output"]
-        return gemm.run(own)
+        return gemm.run(own)["output"]
 
     @lazy
     def _routes(self) -> tuple[Route, frozenset[str], dict[torch.dtype, Route]]:
