@@ -97,6 +97,20 @@ def test_many_experts_and_many_rounds(device, format):
         assert_keeps_guarantee(desc, device, preference, inputs)
 
 
+@needs_gpu
+@pytest.mark.parametrize("preference", [None, SM80])
+@pytest.mark.parametrize("format", ["Q4_0", "u4"])
+@pytest.mark.parametrize(("m", "n"), [(2, 301), (9, 9001)])
+def test_workers_share_the_tiles_of_any_routing(format, m, n, preference):
+    """There are fewer tiles than workers, more, or none."""
+    desc = describe(format, m, n, 4096, top_k=4)
+    assert qp.select(desc, preference, device="cuda")._program.launches[-1].constants["shared_tiles"]
+    inputs = random_inputs(desc)
+    for routed in (inputs | {"expert_ids": ids} for ids in routings(desc)):
+        output = assert_keeps_guarantee(desc, "cuda", preference, routed)
+        assert_same_bits(run(desc, "cuda", preference, **routed)["output"], output)
+
+
 def test_rows_with_no_expert_are_zeros(device):
     blocks = F.gguf_quantize(np.ones((3, 1, 32), np.float32) * np.float32([[[1]], [[2]], [[3]]]), format="Q4_0")
     x, ids, out = np.ones((2, 32), np.float32), np.int32([[0, -1], [3, 2]]), np.full((2, 2, 1), np.nan, np.float32)
@@ -153,9 +167,10 @@ def test_a_stack_of_over_four_gibibytes(m):
 
 
 def test_the_workspace_grows_as_the_slots_do():
+    partial_sums = 132 * (2**17 + 128)  # at most, on so many SMs
     for m in 2, 16, 128, 4096:
         plan = qp.select(describe("u4", m, 1536, 2048, experts=128, top_k=8), device="sm_90")
-        assert plan.workspace_size <= 16 * m * 8 * (2 * 2048 + 12) + 512
+        assert plan.workspace_size <= 16 * m * 8 * (2 * 2048 + 12) + 512 + partial_sums
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """The GEMMs' schedules where work is cut up and summed again: many tiles, long rows, and the transposed weight."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -97,6 +99,14 @@ def test_the_transposed_weight_whole_and_in_panels(device, format, k, element):
 def test_empty_transposed_problems(device, m, n, k):
     desc = describe("Q4_0", "bf16", m, n, k, transposed=True)
     assert_keeps_guarantee(desc, device, None, random_inputs(desc))
+
+
+def test_a_stage_of_weights_is_released_only_after_its_last_use():
+    """Earlier, TMA could refill it under a load that was still queued, which spoilt a few rows once in a while."""
+    text = checked_ptx(describe("Q4_0", "bf16", 16, 14336, 4096), PERSISTENT[0], 90)[-1]
+    order = re.findall(r"wgmma\.mma_async|mbarrier\.arrive\.shared|wait_group\.sync\.aligned 0", text)
+    last = len(order) - 1 - order[::-1].index("wgmma.mma_async")
+    assert order[last + 1] == "mbarrier.arrive.shared"
 
 
 @pytest.mark.parametrize(

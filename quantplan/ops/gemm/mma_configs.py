@@ -10,6 +10,7 @@ from quantplan_kernels.schedules.cuda.gemm.mma_config import SPAN, MmaConfig
 # warp_tiles, warps_n, warps_k, num_stages, split_k
 _FOR_FEW_TOKENS = (2, 1, 4, 3, 1), (2, 2, 2, 3, 2), (1, 7, 2, 3, 1), (1, 7, 1, 2, 2), (1, 9, 2, 3, 1)
 _FOR_FEW_ROWS = 1, 1, 4, 3, 2
+_FOR_EXPERTS = 1, 4, 2, 2, 1  # an SM holds several CTAs, which hides their waits for an id
 _FOR_MANY_TOKENS = (2, 2, 2, 2, 2), (2, 4, 1, 2, 2), (2, 7, 1, 2, 2), (2, 4, 1, 2, 1)
 _FOR_LITTLE_SHARED_MEMORY = (1, 7, 2, 2, 1), (1, 7, 1, 2, 1), (1, 2, 2, 2, 1), (1, 2, 1, 2, 1)
 
@@ -31,6 +32,9 @@ def choose(problem: GemmProblem) -> MmaConfig:
     fits = context.has_sm90 and narrowest.shared_bytes <= context.device.shared_bytes and tokens <= 16
     if fits and k >= 2 * narrowest.block_k and 2 * problem.tiles(narrowest.block_n, tokens) <= context.device.sm_count:
         return narrowest
+    for_experts = MmaConfig(format.name, tokens, *_FOR_EXPERTS, scales)
+    if problem.routing and for_experts.shared_bytes <= context.device.shared_bytes:
+        return for_experts
 
     def cost(config: MmaConfig) -> tuple[float, bool]:
         each = (config.block_n + _TOKEN_IN_ROWS * min(in_a_tile, config.block_m)) / config.split_k

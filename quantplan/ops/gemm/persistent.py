@@ -64,7 +64,8 @@ def _options(config: PersistentConfig) -> dict[str, int]:
 
 def _staging(problem: GemmProblem, config: PersistentConfig, start: int, table: Table | None) -> Launch:
     """It asks for some shared memory only so that the SM keeps its split for the kernel that follows."""
-    options = {"transposed": config.transposed, "widened": config.widened, "reorders": problem.reorders}
+    options = {name: getattr(config, name) for name in ("transposed", "widened", "interleaved")}
+    options["reorders"] = problem.reorders
     chunks, operands = ceil_div(problem.terms, CHUNK), words("activation", "workspace") | ROW_GAPS
     recipe = Recipe.of("gemm.nothing", {}, "gemm.persistent.activations", _STAGING | options)
     sizes: Constants = {
@@ -87,21 +88,22 @@ def _build(problem: GemmProblem) -> Program:
     choice = persistent_configs.choose(problem)
     assert choice
     config, work, table = choice.config, choice.work(problem), choice.table(problem)
-    partials_start, staged_start, tile_bytes, scratch = choice.workspace(problem)
+    room = choice.workspace(problem)
     maps = _tensor_maps(problem, config) if config.hopper else ()
     each = problem.slots / table.routing.experts if table else problem.m  # the tokens that meet a weight
     own: Constants = {
         "terms": problem.terms,
-        "staged_start": staged_start,
+        "staged_start": room.staged_start,
         "outputs": problem.outputs,
         "tiles": work.tiles,
         "shared_tiles": work.shared_tiles,
-        "share": divisor(work.share),
+        "share": work.share,
         "workers": divisor(work.workers),
         "steps": divisor(work.steps),
         "output_tiles": divisor(work.output_tiles),
-        "partials_start": partials_start,
-        "tile_bytes": tile_bytes,
+        "flags_start": room.flags_start,
+        "partials_start": room.partials_start,
+        "tile_bytes": room.tile_bytes,
         "row_bytes": problem.format.packed_bytes(problem.k),
         "mapped": int(all(one.row_bytes and one.row_bytes % PIECE == 0 for one in maps)),
         "read_once": int(each <= config.tokens and not problem.transposed),
@@ -120,13 +122,13 @@ def _build(problem: GemmProblem) -> Program:
         weight_roundings=roundings,
         arch=ArchSku.SM90A if config.hopper else ArchSku.SM80,
     )
-    launches = [_staging(problem, config, staged_start, table), multiply]
+    launches = [_staging(problem, config, room.staged_start, table), multiply]
     if table:
         rounds = table.rounds(
             problem.slots, problem.outputs, problem.element_bytes, problem.context.device.sm_count, config.hopper
         )
         launches = [launch for grouping in rounds for launch in (grouping, *launches)]
-    return Program(sku, launches, problem.operations, scratch, can_do_without=problem.can_do_without)
+    return Program(sku, launches, problem.operations, room.end, can_do_without=problem.can_do_without)
 
 
 CANDIDATES = tuple(

@@ -29,6 +29,16 @@ class Work(NamedTuple):
     share: int = 1
 
 
+class Workspace(NamedTuple):
+    """Where its parts lie. Experts' table comes before them."""
+
+    flags_start: int
+    partials_start: int
+    staged_start: int
+    tile_bytes: int  # of staged activations
+    end: int
+
+
 class Choice(NamedTuple):
     config: PersistentConfig
     sharers: int  # the most workers that share tiles; with 0, every tile goes whole
@@ -39,14 +49,10 @@ class Choice(NamedTuple):
             return None
 
         def size(slots: int) -> int:
-            table = Table(routing, slots, self.config.tokens)
-            return aligned(table.nbytes) + table.tiles * self._tile_bytes(problem)
+            return self._workspace(problem, Table(routing, slots, self.config.tokens)).end
 
         slots = routing.round(problem.bucket * routing.top_k, size, problem.room)
         return Table(routing, min(slots, problem.slots), self.config.tokens)
-
-    def _tile_bytes(self, problem: GemmProblem) -> int:
-        return 2 * self.config.block_m * CHUNK * ceil_div(problem.terms, CHUNK)
 
     def work(self, problem: GemmProblem) -> Work:
         """Where there are enough tiles, over a wave of them is shared, so that no tile has more than two workers."""
@@ -54,19 +60,23 @@ class Choice(NamedTuple):
         across = ceil_div(problem.outputs, config.block_n * config.cluster)
         down = table.tiles if (table := self.table(problem)) else ceil_div(problem.m, config.tokens)
         tiles, steps = across * down, ceil_div(problem.terms, config.block_k)
+        if table and self.sharers:
+            return Work(across, tiles, steps, min(tiles * steps, workers), tiles)
         if not self.sharers or tiles % workers == 0:
             return Work(across, tiles, steps, min(tiles, workers))
         shared = tiles % workers + workers * (tiles > workers)
         share = ceil_div(shared * steps, workers)
         return Work(across, tiles, steps, workers if tiles > shared else ceil_div(shared * steps, share), shared, share)
 
-    def workspace(self, problem: GemmProblem) -> tuple[int, int, int, int]:
-        """After flags or a table: where partial sums start, where staged activations do, a tile of those, the end."""
-        config, ctas, tile = self.config, self.sharers * self.config.cluster, self._tile_bytes(problem)
-        if table := self.table(problem):
-            return 0, aligned(table.nbytes), tile, aligned(table.nbytes) + table.tiles * tile
-        staged = ctas * (FLAG_BYTES + config.partial_bytes)
-        return ctas * FLAG_BYTES, staged, tile, staged + ceil_div(problem.bucket, config.tokens) * tile
+    def workspace(self, problem: GemmProblem) -> Workspace:
+        return self._workspace(problem, self.table(problem))
+
+    def _workspace(self, problem: GemmProblem, table: Table | None) -> Workspace:
+        config, ctas = self.config, self.sharers * self.config.cluster
+        flags, tiles = (aligned(table.nbytes), table.tiles) if table else (0, ceil_div(problem.bucket, config.tokens))
+        staged = flags + ctas * (FLAG_BYTES + config.partial_bytes)
+        tile = 2 * config.block_m * CHUNK * ceil_div(problem.terms, CHUNK)
+        return Workspace(flags, flags + ctas * FLAG_BYTES, staged, tile, staged + tiles * tile)
 
     def microseconds(self, problem: GemmProblem) -> float:
         if table := self.table(problem):
@@ -74,12 +84,12 @@ class Choice(NamedTuple):
         config, (across, tiles, steps, workers, shared, share) = self.config, self.work(problem)
         busiest = share * bool(shared) + ceil_div(tiles - shared, workers) * steps
         imbalance = busiest * (problem.context.device.sm_count // config.cluster) / (tiles * steps)
-        token_bytes, area = 2 * problem.terms * (1 + config.widened), config.block_m * config.block_n / 2**14
+        token_bytes = 2 * problem.terms * (1 + config.widened)
         time = (3.1 if config.hopper else 4.8) + problem.m * token_bytes / 1.65e6  # to start, and to stage activations
         time += overlapped(busiest * _step_microseconds(config), problem.weight_bytes / 2.48e6 * imbalance**0.33)
-        time += config.transposed * (0.4 + 0.5 * area * ceil_div(tiles, workers))
+        time += config.transposed * (0.4 + 0.5 * _area(config) * ceil_div(tiles, workers))
         if shared and (others := ceil_div(steps, share) - (steps % share == 0)):
-            time += 0.95 + area * (3.8 + 0.52 * others) + 0.07 * ceil_div(others, config.gathered)  # partial sums
+            time += _sharing_microseconds(config, others)
             # Workers that are out of step with each other need all of their activations in L2 at once.
             time += max(0, ceil_div(shared, across) * config.tokens * token_bytes - 15e6) / 1e6
         return time
@@ -88,7 +98,20 @@ class Choice(NamedTuple):
         """Only for comparing tiles. Each round leaves every expert a last tile that is not full."""
         config, rounds = self.config, ceil_div(problem.slots, table.slots)
         tiles = rounds * table.routing.likely_tiles(table.slots, config.tokens) * problem.outputs / config.block_n
-        return tiles * problem.terms / config.block_k * _step_microseconds(config) / problem.context.device.sm_count
+        return tiles * _tile_microseconds(problem, config) / problem.context.device.sm_count
+
+
+def _tile_microseconds(problem: GemmProblem, config: PersistentConfig) -> float:
+    return problem.terms / config.block_k * _step_microseconds(config)
+
+
+def _area(config: PersistentConfig) -> float:
+    return config.block_m * config.block_n / 2**14
+
+
+def _sharing_microseconds(config: PersistentConfig, others: int) -> float:
+    """For the owner of a tile to add so many workers' partial sums."""
+    return 0.95 + _area(config) * (3.8 + 0.52 * others) + 0.07 * ceil_div(others, config.gathered)
 
 
 def _step_microseconds(config: PersistentConfig) -> float:
@@ -111,9 +134,14 @@ def _fits(config: PersistentConfig) -> bool:
     return config.fits
 
 
+def _rounds_in_f32(problem: GemmProblem) -> bool:
+    """Some formats' quick way rounds only once as it is."""
+    is_quick = not (problem.element is ElementKind.F32 or problem.transposed)
+    return problem.most_roundings < 4 and not (is_quick and problem.format.rounds_once(problem.element))
+
+
 def config_for(problem: GemmProblem, block_m: int, warpgroups: int) -> PersistentConfig:
     format, k, hopper, widened = problem.format, problem.k, problem.on_hopper, problem.element is ElementKind.F32
-    does_anyway = not (widened or problem.transposed) and format.rounds_once(problem.element)
     return PersistentConfig(
         format=format.name,
         hopper=hopper,
@@ -121,7 +149,7 @@ def config_for(problem: GemmProblem, block_m: int, warpgroups: int) -> Persisten
         block_m=block_m,
         warpgroups=warpgroups,
         cluster=2 if hopper and (block_m > 96 or problem.transposed) else 1,
-        round_once=problem.most_roundings < 4 and not does_anyway,
+        round_once=_rounds_in_f32(problem),
         widened=widened,
         transposed=problem.transposed,
         scales=format.staged_scales(SPAN, k),
@@ -137,7 +165,7 @@ def _configs(problem: GemmProblem) -> Iterator[PersistentConfig]:
     usable = [size for size in sizes if hopper or (size <= 128 and size % 16 == 0)]
     for size in usable:
         if problem.routing or size in (32, 64, 128) or size >= min(problem.m * (1 + widened), 160, usable[-1]):
-            groups = (2, 3) if hopper and size <= _FEW[-1] and not config_for(problem, size, 2).round_once else (2,)
+            groups = (2, 3) if hopper and 16 < size <= _FEW[-1] and not _rounds_in_f32(problem) else (2,)
             fitting = [one for count in groups if _fits(one := config_for(problem, size, count))]
             yield from fitting[-1:] if problem.routing else fitting
         if size >= problem.m * (1 + widened):
@@ -146,11 +174,11 @@ def _configs(problem: GemmProblem) -> Iterator[PersistentConfig]:
 
 def _choices(problem: GemmProblem) -> Iterator[Choice]:
     for config in _configs(problem):
-        if problem.routing:
-            yield Choice(config, 0)
-            continue
         tiles, workers = Choice(config, 0).work(problem).tiles, problem.context.device.sm_count // config.cluster
-        sharers = 0, *(tiles * split for split in _SPLITS if tiles * split < workers), workers
+        sharers = [0, *(tiles * split for split in _SPLITS if tiles * split < workers), workers]
+        if problem.routing:  # the last wave of whole tiles is half empty, on average; of equals, the first wins
+            pays = _sharing_microseconds(config, 1) < _tile_microseconds(problem, config) / 2
+            sharers = [workers] * pays + [0]
         yield from (Choice(config, count) for count in sharers)
 
 
@@ -162,6 +190,6 @@ def choose(problem: GemmProblem) -> Choice | None:
 @lru_cache(maxsize=4096)
 def _choose(problem: GemmProblem) -> Choice | None:
     def cost(choice: Choice) -> tuple[int, float]:
-        return max(choice.workspace(problem)[-1], problem.room, 0), choice.microseconds(problem)
+        return max(choice.workspace(problem).end, problem.room, 0), choice.microseconds(problem)
 
     return min(_choices(problem), key=cost, default=None)

@@ -24,10 +24,9 @@ def _for_one_weight(element: ElementKind, sm_count: int) -> list[Fields]:
 
 
 def _for_experts(sm_count: int) -> list[Fields]:
-    """A tile follows the mean of an expert's tokens. For one token, it follows the rows."""
+    """A tile follows the mean of an expert's tokens."""
     grouped = every(m=[7, 20, 40], experts=[2], top_k=[2])
     grouped += every(m=[256], experts=[32], top_k=[1, 3, 4, 6, 10, 15, 20, 25, 29])
     grouped += every(m=[7, 95, 192], experts=[2], top_k=[2], transposed=[True])
-    rows = [5, *(each * sm_count // 2 - 3 for each in (32, 56, 64, 112, 144))]
-    single = every(m=[1], n=rows, k=[2048, 2080], experts=[2], top_k=[2])
+    single = every(m=[1], n=[5, 16 * sm_count - 3], k=[2048, 2080], experts=[2], top_k=[2])
     return [*({**one, "n": 152, "k": k} for one in grouped for k in (768, 800)), *single]

@@ -30,6 +30,7 @@ _NARROWEST_PANEL = 32  # panels of a multiple of this start on a whole vector of
 _MOST_PANELS = 4096
 _LARGEST_EXTENT = 2**31 - 1
 _LONGEST_ROW = 2**22  # so that a CTA's rows are within 2^31 bytes
+_MOST_ROW_SCALED = 2**36
 
 
 def token_bucket(m: int) -> int:
@@ -206,6 +207,8 @@ def only_along_rows(problem: GemmProblem) -> str | None:
 def not_for_tensor_cores(problem: GemmProblem) -> str | None:
     if problem.raggedness:
         return f"{problem.raggedness}, so scales would change within a thread's span"
+    if problem.format.operands and problem.n * problem.k > _MOST_ROW_SCALED:
+        return f"it counts scales in 32 bits, which is enough for {_MOST_ROW_SCALED} weights"
     return f"a row of {problem.k} is more than {_LONGEST_ROW}" if problem.k > _LONGEST_ROW else wrong_element(problem)
 
 

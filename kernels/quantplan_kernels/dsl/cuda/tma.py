@@ -1,7 +1,7 @@
 """The tensor memory accelerator, which copies into shared memory and counts the bytes off on an mbarrier."""
 
 from quantplan_kernels.dsl.cuda.ptx import ptx, statement
-from quantplan_kernels.dsl.lanes import Lanes, i64
+from quantplan_kernels.dsl.lanes import Lanes, i32, i64
 
 TENSOR_MAPS = "tensor_maps"  # a kernel's last parameter, if it names it
 MAP_BYTES, MOST_MAPS = 128, 2
@@ -36,8 +36,12 @@ def _multicast(cluster: int) -> tuple[str, str]:
     return (".multicast::cluster", f", {2**cluster - 1}") if cluster > 1 else ("", "")
 
 
-def prefetch_box(map: Lanes, word: Lanes, row: Lanes) -> None:
+def prefetch(start: Lanes, end: Lanes) -> None:
     """Into L2, which is coherent, so this is safe before the kernel ahead has ended."""
+    statement("cp.async.bulk.prefetch.L2.global [$0], $1;", start, (end - start).to(i32))
+
+
+def prefetch_box(map: Lanes, word: Lanes, row: Lanes) -> None:
     statement("cp.async.bulk.prefetch.tensor.2d.L2.global [$0, {$1, $2}];", map, word, row)
 
 

@@ -6,7 +6,7 @@ from itertools import product
 
 from quantplan_kernels.dsl.bytewise import EACH_BYTE, spread_nibbles, to_floats
 from quantplan_kernels.dsl.cuda.primitives import permute
-from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, f32, i32, join, u8, u32, u64, unsigned
+from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, f32, i32, join, u8, u32, unsigned
 from quantplan_kernels.dsl.primitives import branch
 from quantplan_kernels.formats.half2 import Half2
 from quantplan_kernels.formats.numbers import FORMATS
@@ -39,7 +39,8 @@ class Affine(RowScaled):
     def __post_init__(self) -> None:
         run = next((run for run in RUNS if self.block_size % run == 0), RUNS[-1])
         name = f"{self.quantized}_{self.scale_element}_G{run}".upper()
-        vars(self).update(name=name, run=run, bits=FORMATS[self.quantized].bits)
+        bits = FORMATS[self.quantized].bits
+        vars(self).update(name=name, run=run, bits=bits, interleaves=bits == 4)
 
     def arguments(self, first: int = 0) -> dict[str, int]:
         return super().arguments(first) | {"byte_zero_points": int(self.byte_zero_points)}
@@ -47,9 +48,14 @@ class Affine(RowScaled):
     def divisors(self) -> dict[str, int]:
         return super().divisors() | {"block_rows": self.block_rows}
 
-    def load_scales(self, p: Arguments, rows: Lanes, columns: Lanes) -> StoredScales:
-        down, across = divide(rows, p.block_rows)[0], divide(columns, p.group_size)[0]
-        index = down.to(u64) * p.groups.to(rows.dtype).to(u64) + across.to(u64)
+    def row_starts(self, p: Arguments, rows: Lanes) -> Lanes:
+        return super().row_starts(p, divide(rows, p.block_rows)[0])
+
+    def scale_arrays(self, p: Arguments) -> list[tuple[Lanes, Lanes | int]]:
+        return [(p.scale, FORMATS[self.scale_element].bits // 8), (p.zero_point, 4 - 3 * p.byte_zero_points)]
+
+    def load_scales(self, p: Arguments, starts: Lanes, columns: Lanes) -> StoredScales:
+        index = starts + divide(columns, p.group_size)[0]
         scale = look_up(p, "scale", index, unsigned(FORMATS[self.scale_element].storage))
         if self._is_fp8:
             return (scale,)
@@ -78,13 +84,14 @@ class Affine(RowScaled):
             for run, scale in enumerate(span.scales)
         ]
         if self._is_fp8 or half2.rest or (half2.round_once and not self.rounds_once(half2.element)):
-            return (half2.pairs(self.values(codes, 8, scale)) for eights, scale in runs for codes in eights)
-        return (pairs for run in runs for pairs in self._in_half2(half2, *run))
+            order = [0, 4, 1, 5, 2, 6, 3, 7] if span.interleaved else [*range(8)]
+            return (half2.pairs(self.values(codes, 8, scale)[order]) for eights, scale in runs for codes in eights)
+        return (pairs for run in runs for pairs in self._in_half2(half2, *run, span.interleaved))
 
     def rounds_once(self, element: str) -> bool:
         return self._is_fp8 or self.scale_element == element
 
-    def _in_half2(self, half2: Half2, eights: list[Lanes], scale: Scale) -> Iterator[Lanes]:
+    def _in_half2(self, half2: Half2, eights: list[Lanes], scale: Scale, interleaved: bool) -> Iterator[Lanes]:
         """Codes less their zero point are exact, so a scale of the activations' own type leaves just one rounding.
 
         They come out smaller than they are, which also keeps a small scale within f16's range.
@@ -93,9 +100,12 @@ class Affine(RowScaled):
         (smallest, largest), high = _EXPONENTS[half2.element], 4 * (self.bits == 4 and half2.element == "f16")
         unit = 2.0 ** (smallest + largest + high)
         factor = half2.twice(2.0**largest)
+        if interleaved and not high:  # every other pair is left a nibble up, which spares it a shift
+            factor = join([factor, half2.twice(2.0 ** (largest - 4))] * 2)
         zero, grown = half2.twice(scale.zero.to(f32) * -unit), half2.twice(scale.scale * (1 / unit))
         for words in eights:
-            yield half2.fma(half2.fma(self._subnormals(self._unsigned(words), high), factor, zero), grown)
+            codes = (_as_they_lie if interleaved else self._subnormals)(self._unsigned(words), high)
+            yield half2.fma(half2.fma(codes, factor, zero), grown)
 
     def _subnormals(self, words: Lanes, shift: int) -> Lanes:
         """Eight codes in 16 bits each. Nibbles are `shift` bits up."""
@@ -118,6 +128,13 @@ class Affine(RowScaled):
 
     def _unsigned(self, words: Lanes) -> Lanes:
         return words ^ self._offset * (2**32 - 1) // (2**self.bits - 1) if self._offset else words
+
+
+def _as_they_lie(word: Lanes, shift: int) -> Lanes:
+    """Like `_subnormals`, but a nibble is paired with the fourth after it."""
+    if shift:
+        return join([word << 4, word, word >> 4, word >> 8]) & 0x00F000F0
+    return join([word, word >> 8])[[0, 0, 1, 1]] & constant([0x000F000F, 0x00F000F0] * 2, u32)
 
 
 AFFINE = tuple(Affine(*kernel) for kernel in product(CODES, SCALES, RUNS))

@@ -31,6 +31,7 @@ class Span(NamedTuple):
     length: int
     scales: Sequence[Any]  # the staged f32 scales or else a `RowScaled` format's, which share the span equally
     table: Lanes  # where this thread's bank has the first entry of the format's table
+    interleaved: bool = False  # in each eight weights, a pair is one of the first four and the fourth after it
 
 
 class WeightFormat(ABC):
@@ -43,6 +44,7 @@ class WeightFormat(ABC):
     table_entries: int = 0  # of a table in shared memory that `pairs` looks up, unless it rounds once
     operands: tuple[str, ...] = ()  # arrays beside the planes, which it reads itself; each may come as `<name>_value`
     reorders: bool = False  # its GEMM takes a `column_order`
+    interleaves: bool = False  # it can decode an `interleaved` span, and does so in fewer instructions
 
     @property
     @abstractmethod

@@ -8,7 +8,7 @@ from operator import or_
 import numpy as np
 
 from quantplan_kernels.dsl import memory
-from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, f32, i64, join, u8, u32, u64
+from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, f32, i64, join, u8, u32
 from quantplan_kernels.dsl.primitives import at_most, branch, low_bytes
 from quantplan_kernels.formats.half2 import Half2
 from quantplan_kernels.formats.minifloat import from_e8m0
@@ -34,16 +34,19 @@ class Microscaled(RowScaled):
         name = f"{self.format}_rows".upper()  # GGUF has blocks of the same names
         vars(self).update(name=name, bits=bits, run=run, block_size=run, table_entries=TABLE_ENTRIES * (bits == 4))
 
-    def load_scales(self, p: Arguments, rows: Lanes, columns: Lanes) -> StoredScales:
-        return memory.gather_ahead(self._address(p, rows, columns), u8), *self._global_scale(p)
+    def scale_arrays(self, p: Arguments) -> list[tuple[Lanes, Lanes | int]]:
+        return [(p.scale, 1)]
 
-    def load_span_scales(self, p: Arguments, rows: Lanes, column: Lanes, span: int) -> StoredScales:
+    def load_scales(self, p: Arguments, starts: Lanes, columns: Lanes) -> StoredScales:
+        return memory.gather_ahead(self._address(p, starts, columns), u8), *self._global_scale(p)
+
+    def load_span_scales(self, p: Arguments, starts: Lanes, column: Lanes, span: int) -> StoredScales:
         """A word for each row. Byte by byte, the loads would take as long in L1 as the look-ups of levels."""
-        runs, rows = span // self.run, at_most(rows.to(u32), p.n.to(u32) - 1)
+        runs = span // self.run
 
         def load(column: Lanes, size: int) -> Lanes:
             last = (p.groups.to(u32) - size) * self.run
-            return memory.gather_ahead(self._address(p, rows, at_most(column, last)), np.dtype(f"u{size}"))
+            return memory.gather_ahead(self._address(p, starts, at_most(column, last)), np.dtype(f"u{size}"))
 
         def singly() -> Lanes:
             return reduce(or_, (load(column.to(u32) + run * self.run, 1) << 8 * run for run in range(runs)))
@@ -78,9 +81,8 @@ class Microscaled(RowScaled):
     def table_entry(self, half2: Half2, index: Lanes) -> Lanes:
         return _E2M1.table_entry(half2, index)
 
-    def _address(self, p: Arguments, rows: Lanes, columns: Lanes) -> Lanes:
-        index = rows.to(u64) * p.groups.to(rows.dtype).to(u64) + (columns >> self.run.bit_length() - 1).to(u64)
-        address: Lanes = p.scale + index.to(i64)
+    def _address(self, p: Arguments, starts: Lanes, columns: Lanes) -> Lanes:
+        address: Lanes = p.scale + (starts + (columns >> self.run.bit_length() - 1)).to(i64)
         return address
 
     def _global_scale(self, p: Arguments) -> StoredScales:

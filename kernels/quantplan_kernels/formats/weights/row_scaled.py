@@ -43,8 +43,12 @@ class RowScaled(WeightFormat):
     k: int
 
     @abstractmethod
-    def load_scales(self, p: Arguments, rows: Lanes, columns: Lanes) -> StoredScales:
-        """Of the weights in these places, which are u32 or u64."""
+    def load_scales(self, p: Arguments, starts: Lanes, columns: Lanes) -> StoredScales:
+        """Of the weights in these columns of the rows with those `row_starts`. Both are u32, or both u64."""
+
+    @abstractmethod
+    def scale_arrays(self, p: Arguments) -> list[tuple[Lanes, Lanes | int]]:
+        """Each one's address, which is 0 for a number, and the bytes that it has for a block."""
 
     @abstractmethod
     def decode_scales(self, stored: StoredScales) -> Scale:
@@ -59,7 +63,12 @@ class RowScaled(WeightFormat):
         return (Plane("weight", "u8", 8 // self.bits),)
 
     def scales(self, p: Arguments, rows: Lanes, columns: Lanes) -> Scale:
-        return self.decode_scales(self.load_scales(p, rows, columns))
+        return self.decode_scales(self.load_scales(p, self.row_starts(p, rows), columns))
+
+    def row_starts(self, p: Arguments, rows: Lanes) -> Lanes:
+        """The number of each row's first block."""
+        starts: Lanes = rows * p.groups.to(rows.dtype)
+        return starts
 
     def arguments(self, first: int = 0) -> dict[str, int]:
         return {"first": first, "groups": -(-self.k // self.block_size)}
@@ -93,13 +102,12 @@ class RowScaled(WeightFormat):
         size = max(1, count * self.bits // 8)
         return Bytes(p.weight + (index * self.bits >> 3), min(size, memory.WIDEST)).read(Offset.of(0), size)
 
-    def load_span_scales(self, p: Arguments, rows: Lanes, column: Lanes, span: int) -> StoredScales:
-        """For a GEMM, those of a span in each of some rows. Past the matrix's last row or column, they are its last."""
+    def load_span_scales(self, p: Arguments, starts: Lanes, column: Lanes, span: int) -> StoredScales:
+        """For a GEMM, those of a span in each of some rows. Past the last column, they are its."""
         runs = span // self.run
         columns = at_most(column.to(u32) + constant(range(0, span, self.run), u32), p.k.to(u32) - 1)
-        rows = at_most(rows.to(u32), p.n.to(u32) - 1)
-        places = [divmod(place, runs) for place in range(len(rows) * runs)]
-        return self.load_scales(p, rows[[row for row, _ in places]], columns[[run for _, run in places]])
+        places = [divmod(place, runs) for place in range(len(starts) * runs)]
+        return self.load_scales(p, starts[[row for row, _ in places]], columns[[run for _, run in places]])
 
     def span_scales(self, stored: StoredScales, rows: int, span: int) -> list[list[Scale]]:
         scales, runs = self.decode_scales(stored), span // self.run

@@ -41,6 +41,7 @@ from quantplan_kernels.schedules.cuda.gemm.streaming import (
     Routes,
     decode_unstaged,
     fill_table,
+    find_unstaged,
     load_unstaged,
     split,
 )
@@ -79,12 +80,13 @@ class Pipeline:
         slot: Lanes,
         vacant: Lanes,
         sums: Sums,
+        starts: Lanes,
         stored: StoredScales,
     ) -> tuple[Sums, StoredScales]:
         """Multiply the stage in `slot`. Meanwhile refill the `vacant` one, and load the next step's scales."""
         config, loader, stage = self.config, StageLoader(self.config, p, coords), slot.to(i32) * self.config.stage_bytes
         unstaged = decode_unstaged(self.job.weights, stored, 2 * config.warp_tiles)
-        stored = self.load_scales(p, coords, step + 1)
+        stored = self.load_scales(p, coords, starts, step + 1)
         shared.wait_for_groups(config.num_stages - 2)
         barrier()  # the stage is full, and everyone has left the last
         copies = loader.copies(routes, step + (config.num_stages - 1), vacant)
@@ -96,9 +98,9 @@ class Pipeline:
         if config.block_m == TILE_TOKENS:  # threads with no token read the first, which costs no turn of their own
             lane = where(lane >> 2 < loader.activations.rows, lane, lane & 3)
         first = stage + config.activations_start + (coords.chunk * (4 * config.block_m) + lane) * SPAN_PITCH
-        starts = [first + token * 4 * SPAN_PITCH for token in range(0, config.block_m, TILE_TOKENS)]
+        spans_at = [first + token * 4 * SPAN_PITCH for token in range(0, config.block_m, TILE_TOKENS)]
         for piece in range(SPAN_PIECES):
-            activations = [shared.load(start + piece * PIECE, u32, 4) for start in starts]
+            activations = [shared.load(start + piece * PIECE, u32, 4) for start in spans_at]
             for half in range(2):
                 at = 8 * piece + 4 * half
                 sums = tuple(
@@ -139,10 +141,13 @@ class Pipeline:
         loop(coords.thread, StageLoader(config, p, coords).activations.rows * share, config.threads, output, None)
         branch(config.split_k > 1, hopper.cluster_barrier)
 
-    def load_scales(self, p: Arguments, coords: ThreadCoords, step: Lanes) -> StoredScales:
+    def find_scales(self, p: Arguments, coords: ThreadCoords) -> Lanes:
         rows = coords.first_row.to(i32) + coords.row + constant(range(0, self.config.warp_tiles * TILE_ROWS, 8), i32)
+        return find_unstaged(self.job.weights, p, rows)
+
+    def load_scales(self, p: Arguments, coords: ThreadCoords, starts: Lanes, step: Lanes) -> StoredScales:
         column = step.to(i32) * self.config.block_k + coords.chunk * CHUNK + (coords.lane & 3) * SPAN
-        return load_unstaged(self.job.weights, p, rows, column)
+        return load_unstaged(self.job.weights, p, starts, column)
 
     def _span(self, loader: StageLoader, step: Lanes, stage: Lanes, turn: int, unstaged: Sequence[Scale]) -> Lanes:
         """The thread's weights in the `turn`th of its rows."""
@@ -167,7 +172,7 @@ def schedule(job: Gemm, threads: int, **sizes: Any) -> Callable[..., None]:
     find_coords, fetch = traced(partial(locate_thread, pipeline.config)), traced(pipeline.fetch)
     find_routes = traced(lambda p, coords: StageLoader(pipeline.config, p, coords).routes())
     begin, advance, finish = traced(pipeline.begin), traced(pipeline.advance), traced(pipeline.finish)
-    load_scales = traced(pipeline.load_scales)
+    find_scales, load_scales = traced(pipeline.find_scales), traced(pipeline.load_scales)
 
     @traced
     def find_expert(p: Arguments, coords: ThreadCoords, routes: tuple[Routes, ...], cta: Lanes, thread: Lanes) -> Any:
@@ -186,9 +191,10 @@ def schedule(job: Gemm, threads: int, **sizes: Any) -> Callable[..., None]:
         for slot in range(stages - 1):
             fetch(p, coords, routes, coords.first_step + slot, slot)
         if coords.first_step < coords.end_step:
-            slot, vacant, scales = 0, stages - 1, load_scales(p, coords, coords.first_step)
+            starts = find_scales(p, coords)
+            slot, vacant, scales = 0, stages - 1, load_scales(p, coords, starts, coords.first_step)
             for step in range(coords.first_step, coords.end_step):
-                sums, scales = advance(p, coords, routes, step, slot, vacant, sums, scales)
+                sums, scales = advance(p, coords, routes, step, slot, vacant, sums, starts, scales)
                 slot, vacant = slot + 1 if slot < stages - 1 else 0, slot
         finish(p, coords, sums)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 from quantplan_kernels.dsl.cuda import shared
 from quantplan_kernels.dsl.cuda.ptx import keep
-from quantplan_kernels.dsl.lanes import Arguments, Lanes, builder, constant, i32, i64, u32
+from quantplan_kernels.dsl.lanes import Arguments, Lanes, builder, constant, i32, i64, u32, unify
 from quantplan_kernels.dsl.primitives import at_most, branch, clamp, loop, where
 from quantplan_kernels.formats.half2 import Half2
 from quantplan_kernels.formats.weights.format import WeightFormat
@@ -20,15 +20,21 @@ _WIDEST_PITCH = 2**23  # below it, a stage's rows are within 2^31 bytes
 NOWHERE = -(2**30)  # a stage or a destination that makes a copy do nothing
 
 
-def split(n: Lanes, divisor: int) -> tuple[Lanes, Lanes]:
+def split(n: Lanes, divisor: Lanes | int) -> tuple[Lanes, Lanes]:
     """The quotient and remainder of an i32 that is not negative."""
-    whole = Lanes(builder().udiv(n.ir, constant(divisor, i32).ir), i32)
+    whole = Lanes(builder().udiv(n.ir, unify(n, divisor)[1].ir), i32)
     return whole, n - whole * divisor
 
 
-def load_unstaged(weights: WeightFormat, p: Arguments, rows: Lanes, column: Lanes) -> StoredScales:
-    """The scales that no stage has, for a span of each row."""
-    return weights.load_span_scales(p, rows, column, SPAN) if isinstance(weights, RowScaled) else ()
+def find_unstaged(weights: WeightFormat, p: Arguments, rows: Lanes) -> Lanes:
+    """Where each row's scales start, for those that no stage has. A row past the last stands for the last."""
+    rows = at_most(rows.to(u32), p.n.to(u32) - 1)
+    return weights.row_starts(p, rows) if isinstance(weights, RowScaled) else rows
+
+
+def load_unstaged(weights: WeightFormat, p: Arguments, starts: Lanes, column: Lanes) -> StoredScales:
+    """Those for a span of each row."""
+    return weights.load_span_scales(p, starts, column, SPAN) if isinstance(weights, RowScaled) else ()
 
 
 def decode_unstaged(weights: WeightFormat, stored: StoredScales, rows: int) -> Sequence[Sequence[Scale]]:

@@ -13,7 +13,8 @@ from numba import cuda
 
 from quantplan_kernels.dsl import memory
 from quantplan_kernels.dsl.cuda import hopper, shared, tma
-from quantplan_kernels.dsl.cuda.ptx import statement
+from quantplan_kernels.dsl.cuda.primitives import permute
+from quantplan_kernels.dsl.cuda.ptx import ptx, statement
 from quantplan_kernels.dsl.cuda.ring import Turn
 from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, f32, i32, i64, join, u16, u32
 from quantplan_kernels.dsl.primitives import at_most, branch, loop
@@ -35,11 +36,18 @@ def _address(p: Arguments, token: Lanes, term: Lanes, size: int = 2) -> Lanes:
     return address
 
 
-def _pair_with_care(p: Arguments, token: Lanes, term: Lanes) -> Lanes:
+def _pair_with_care(p: Arguments, token: Lanes, term: Lanes, apart: int) -> Lanes:
     def one(term: Lanes) -> Lanes:
         return branch(term < p.terms, lambda: memory.load(_address(p, token, term), u16), lambda: constant(0, u16))
 
-    return join([one(term), one(term + 1)]).view(u32)
+    return join([one(term), one(term + apart)]).view(u32)
+
+
+def _interleaved(words: Lanes, lane: Lanes) -> Lanes:
+    """Of the eight terms that four neighbouring threads have in order, the `i`th thread gets `i` and `i + 4`."""
+    first = (lane & 28 | lane >> 1 & 1).to(u32)
+    low, high = (ptx("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", u32, words, first + at, volatile=True) for at in (0, 2))
+    return permute(low, high, (lane & 1).to(u32) * 0x2222 + 0x5410)
 
 
 def load_activations(worker: Worker, lane: Lanes) -> None:
@@ -74,7 +82,14 @@ def load_activations(worker: Worker, lane: Lanes) -> None:
 
 
 def schedule(
-    job: None, threads: int, registers: int, columns: int, transposed: bool, widened: bool, reorders: bool
+    job: None,
+    threads: int,
+    registers: int,
+    columns: int,
+    transposed: bool,
+    widened: bool,
+    interleaved: bool,
+    reorders: bool,
 ) -> Callable[..., None]:
     """A warp takes one chunk of some of the tensor cores' `columns`, and a thread one piece of each.
 
@@ -82,6 +97,7 @@ def schedule(
     """
     across, within = (8, 2) if transposed else (2, SPAN)  # terms between threads, and between the pairs of one
     tokens, size, pairs = columns // (1 + widened), 4 if widened else 2, range(0, 4 * within, within)
+    apart = 4 if interleaved else 1  # the terms of a pair
 
     @traced
     def stage(p: Arguments, cta: Lanes, thread: Lanes) -> None:
@@ -97,6 +113,7 @@ def schedule(
 
     def copy(p: Arguments, warp: Lanes, chunk: Lanes, piece: Lanes, tile: Lanes, row: Lanes) -> None:
         term = chunk * CHUNK + across * piece
+        own = term - (piece & 3) * interleaved  # the first term that the thread stores, where `term` is what it loads
         panel = (tile * p.chunks.value + chunk) * _PANELS + (piece >> 3)
         start = p.workspace + p.staged_start + panel * p.block_m.value * PANEL_PITCH
         first, left = warp * tokens, (p.terms - term).to(i32)
@@ -115,7 +132,7 @@ def schedule(
                 for later, one in enumerate(pieces):
                     memory.store(start + swizzled(row + turn * len(pieces) + later, piece), one)
 
-            order = sources(p, term + constant([at + half for at in pairs for half in range(2)], i64))
+            order = sources(p, own + constant([at + half for at in pairs for half in (0, apart)], i64))
             loop(constant(0, i64), count, 1, one_token, None)
 
         def quickly() -> None:
@@ -126,13 +143,14 @@ def schedule(
                 pieces = [part.pairs(values) for values in loaded for part in BF16_PARTS]
             else:
                 pieces = [words(turn, pairs) for turn in range(tokens)]
+                pieces = [_interleaved(one, piece) for one in pieces] if interleaved else pieces
             for later, one in enumerate(pieces):
                 memory.store(start + swizzled(row + later, piece), one)
 
         def with_care(number: Lanes, _: None) -> None:
             turn, pair = number >> 2, number & 3
             place = start + swizzled(row + turn, piece) + 4 * pair
-            memory.store(place, _pair_with_care(p, first + turn, term + within * pair))
+            memory.store(place, _pair_with_care(p, first + turn, own + within * pair, apart))
 
         def slowly() -> None:
             loop(constant(0, i64), 4 * count, 1, with_care, None)

@@ -50,6 +50,11 @@ class PersistentConfig:
         return WEIGHT_FORMATS[self.format]
 
     @property
+    def interleaved(self) -> bool:
+        """As in `Span`. The activations are staged to match."""
+        return self.weight_format.interleaves and not (self.widened or self.transposed)
+
+    @property
     def tokens(self) -> int:
         return self.block_m // (1 + self.widened)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from operator import add
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from numba import cuda
 
@@ -36,8 +36,10 @@ from quantplan_kernels.schedules.cuda.gemm.persistent.config import (
 )
 from quantplan_kernels.schedules.cuda.gemm.persistent.stream_k import Segment, Worker
 from quantplan_kernels.schedules.cuda.gemm.persistent.weights import LOADERS, Box, has_tensor_maps, load_weights
-from quantplan_kernels.schedules.cuda.gemm.streaming import decode_unstaged, fill_table, load_unstaged
+from quantplan_kernels.schedules.cuda.gemm.streaming import decode_unstaged, fill_table, find_unstaged, load_unstaged
 from quantplan_kernels.schedules.cuda.team import WARP, barrier, exchange, warp_uniform
+
+ScaleLoader: TypeAlias = Callable[[Lanes], StoredScales]  # takes a step
 
 _TABLE, _READ, _TURN = 1, 2, 4  # named barriers; there are two of the last two, one for each warpgroup
 _ANNOUNCER = 3  # of the producers' warps
@@ -93,8 +95,9 @@ class Consumer:
         branch(config.transposed and self.warpgroup == 0, lambda: statement(f"bar.sync {_TURN}, {config.consumers};"))
 
     def _segment(self, segment: Segment, turns: tuple[Turn, Turn]) -> tuple[Turn, Turn]:
-        step = partial(self._transposed_step if self.config.transposed else self._step, segment)
-        start = Progress(*turns, constant(-1, i32), self._zeros(), self._load_scales(segment, segment.first_step))
+        load_scales = self._scale_loader(segment)
+        step = partial(self._transposed_step if self.config.transposed else self._step, segment, load_scales)
+        start = Progress(*turns, constant(-1, i32), self._zeros(), load_scales(segment.first_step))
         _, done = loop(segment.first_step, segment.end_step, 1, step, start)
         sums = self._drain(done).sums
         store = self._store_f32 if self.config.widened else self._store
@@ -105,11 +108,11 @@ class Consumer:
         )
         return done.weights, done.activations
 
-    def _step(self, segment: Segment, step: Lanes, progress: Progress) -> Progress:
+    def _step(self, segment: Segment, load_scales: ScaleLoader, step: Lanes, progress: Progress) -> Progress:
         """The weights go from the thread's registers straight into the instruction."""
         ring, box, turn = self.config.rings.weights, Box.of(self.config, segment, step), progress.weights
         unstaged = decode_unstaged(self.job.weights, progress.scales, 2)
-        progress = progress._replace(scales=self._load_scales(segment, step + 1))
+        progress = progress._replace(scales=load_scales(step + 1))
         ring.wait_until_full(turn)
         parts = [
             [
@@ -124,7 +127,8 @@ class Consumer:
         for panel in range(4):
             pairs = keep(join([interleave(*(join([*islice(row, 2)]) for row in rows)) for rows in parts]))
             progress = self._multiply(progress, panel, [pairs[first : first + 4] for first in range(0, len(pairs), 4)])
-            branch(panel == 0, lambda: ring.release(turn.slot, self.lane, self.voices[1]))
+        # Only now has every load from the stage been used. One that was still queued could be overtaken by TMA.
+        ring.release(turn.slot, self.lane, self.voices[1])
         if self.config.widened:
             progress = self._drain(progress)
             progress = progress._replace(sums=tuple(map(add, totals, progress.sums)))
@@ -133,7 +137,7 @@ class Consumer:
     def _zeros(self) -> Sums:
         return wgmma.settled((constant(0, f32),) * (self.config.block_m // 2))
 
-    def _transposed_step(self, segment: Segment, step: Lanes, progress: Progress) -> Progress:
+    def _transposed_step(self, segment: Segment, load_scales: ScaleLoader, step: Lanes, progress: Progress) -> Progress:
         """A thread decodes a span of one row into shared memory, where the tensor cores read its transpose.
 
         The two warpgroups take turns: left to themselves, both would decode at once and leave the tensor cores idle.
@@ -153,7 +157,7 @@ class Consumer:
             return mma.load_matrices(start + first * PANEL_PITCH + place, transposed=True)
 
         (unstaged,) = decode_unstaged(self.job.weights, progress.scales, 1)
-        progress = progress._replace(scales=self._load_scales(segment, step + 1))
+        progress = progress._replace(scales=load_scales(step + 1))
         ring.wait_until_full(turn)
         span = self._span(self.parts[0], box, turn, row, self._quarter(segment), unstaged)
         progress = self._drain(progress)
@@ -217,11 +221,17 @@ class Consumer:
         """Which span of a chunk the thread decodes."""
         return (segment.first_output >> 6) + self.warpgroup & 3 if self.config.transposed else self.thread & 3
 
-    def _load_scales(self, segment: Segment, step: Lanes) -> StoredScales:
-        box = Box.of(self.config, segment, step)
-        rows = self.thread & WARPGROUP - 1 if self.config.transposed else self.row + constant([0, 8], i32)
-        column = box.chunk * CHUNK + self._quarter(segment) * SPAN
-        return load_unstaged(self.job.weights, box.p, box.first_row + rows, column)
+    def _scale_loader(self, segment: Segment) -> ScaleLoader:
+        """Unless the weight is transposed, a thread has the same rows in every step."""
+        config, find = self.config, partial(find_unstaged, self.job.weights, segment.p)
+        same = None if config.transposed else find(segment.first_output + self.row + constant([0, 8], i32))
+
+        def load(step: Lanes) -> StoredScales:
+            box = Box.of(config, segment, step)
+            starts = find(box.first_row + (self.thread & WARPGROUP - 1)) if same is None else same
+            return load_unstaged(self.job.weights, box.p, starts, box.chunk * CHUNK + self._quarter(segment) * SPAN)
+
+        return load
 
     def _span(
         self, half2: Half2, box: Box, turn: Turn, row: Lanes, span: Lanes, unstaged: Sequence[Scale]
@@ -235,7 +245,8 @@ class Consumer:
             return shared.load(offset ^ (row & 7) * PIECE if config.swizzles_weights else offset, dtype, count)
 
         codes, table = Bytes(start, config.alignment, load, padded=True), config.scratch_start + self.lane * 4
-        return self.job.weights.pairs(half2, Span(codes, Offset(span.to(u32), SPAN), SPAN, unstaged or scales, table))
+        own = Span(codes, Offset(span.to(u32), SPAN), SPAN, unstaged or scales, table, config.interleaved)
+        return self.job.weights.pairs(half2, own)
 
     def _store_f32(self, segment: Segment, sums: Sums) -> None:
         """A thread's two neighbouring columns are the parts of one token."""

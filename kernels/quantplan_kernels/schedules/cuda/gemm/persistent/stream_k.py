@@ -4,7 +4,7 @@ A *worker* is a cluster of CTAs. The steps of the first tiles, `shared_steps` in
 `share`, whatever tiles they fall in. The other tiles go whole, in waves. The worker that has a tile's first step owns
 it, and adds the others' partial sums in the order of their steps, so the result never depends on timing.
 
-With experts, only the device knows how many tiles there are, and all of them go whole.
+With experts, only the device knows how many tiles there are. There, `shared_tiles` only says whether to share any.
 """
 
 from collections.abc import Callable
@@ -55,8 +55,14 @@ class Worker(NamedTuple):
     @classmethod
     def of(cls, config: PersistentConfig, p: Arguments, cta: Lanes) -> "Worker":
         """Numbered backwards, so that an owner waits only for CTAs that started before it, and never for ever."""
-        cluster, rank = split(cta, config.cluster)
-        return cls(config, p, p.workers.value.to(i32) - 1 - cluster, rank)
+        (cluster, rank), workers = split(cta, config.cluster), p.workers.value.to(i32)
+        if experts.is_routed(p):
+            tiles = (experts.tile_count(p) * p.output_tiles.value).to(i32)
+            left = _divmod(tiles, p.workers)[1]
+            shared = where((left > 0) & (p.shared_tiles > 0), at_most(left + workers, tiles), 0)
+            share = _divmod(shared * p.steps.value.to(i32) + workers - 1, p.workers)[0]
+            p = p._replace(tiles=tiles, shared_tiles=shared, share=share)
+        return cls(config, p, workers - 1 - cluster, rank)
 
     def segment(self, turn: Lanes) -> Segment:
         config, p, number, rank = self
@@ -72,10 +78,8 @@ class Worker(NamedTuple):
     @property
     def segments(self) -> Lanes:
         _, p, number, _ = self
-        tiles = experts.tile_count(p) * p.output_tiles.value if experts.is_routed(p) else p.tiles
-        return (
-            self._stretch()[3] + _divmod((tiles - p.shared_tiles + p.workers.value - 1).to(i32) - number, p.workers)[0]
-        )
+        whole = (p.tiles - p.shared_tiles).to(i32)
+        return self._stretch()[3] + _divmod(whole + p.workers.value.to(i32) - 1 - number, p.workers)[0]
 
     def each_segment(self, visit: Callable[[Segment, T], T], state: T) -> T:
         return loop(constant(0, i32), self.segments, 1, lambda turn, state: visit(self.segment(turn), state), state)[1]
@@ -94,12 +98,17 @@ class Worker(NamedTuple):
             text = f"st.release.gpu.global.u64 [$0], {_READY};"
             statement_if(lane < self.config.consumers // 32, text, self._flag(self.number, lane))
 
-        branch(not experts.is_routed(self.p) and self.segment(constant(0, i32)).first_step > 0, once_written)
+        start, end, first_tile, _ = self._stretch()
+        branch((start < end) & (start > first_tile * self.p.steps.value.to(i32)), once_written)
 
     def gather(self, segment: Segment, thread: Lanes, sums: Sums) -> Sums:
         """An owner's sums with those of the workers that follow it in its tile."""
         steps, at_once = self.p.steps.value.to(i32), self.config.gathered
-        last = where(segment.end_step < steps, _divmod((segment.tile + 1) * steps - 1, self.p.share)[0], 0)
+        last = branch(
+            segment.end_step < steps,
+            lambda: split((segment.tile + 1) * steps - 1, self.p.share.to(i32))[0],
+            lambda: constant(0, i32),
+        )
 
         def take_flag(other: Lanes, _: None) -> None:
             poll = f"ld.acquire.gpu.global.u64 flag, [$0]; setp.ne.u64 unset, flag, {_READY}; @unset bra AGAIN;"
@@ -121,14 +130,14 @@ class Worker(NamedTuple):
 
     def _stretch(self) -> tuple[Lanes, Lanes, Lanes, Lanes]:
         """Its first shared step and the end of those, its first tile, and how many it meets."""
-        p, share = self.p, self.p.share.value.to(i32)
+        p, share = self.p, self.p.share.to(i32)
         start = self.number * share
-        end = at_most(start + share, (p.shared_tiles * p.steps.value).to(i32))
+        end = at_most(start + share, p.shared_tiles.to(i32) * p.steps.value.to(i32))
         first = _divmod(start, p.steps)[0]
         return start, end, first, where(start < end, _divmod(end - 1, p.steps)[0] + 1 - first, 0)
 
     def _flag(self, worker: Lanes, warp: Lanes) -> Lanes:
-        address: Lanes = self.p.workspace + (self._cta(worker) * FLAG_BYTES + warp * 8).to(i64)
+        address: Lanes = self.p.workspace + self.p.flags_start + (self._cta(worker) * FLAG_BYTES + warp * 8).to(i64)
         return address
 
     def _places(self, worker: Lanes, thread: Lanes) -> list[tuple[Lanes, int]]:

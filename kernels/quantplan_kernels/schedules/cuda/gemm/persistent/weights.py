@@ -11,14 +11,16 @@ from quantplan_kernels.dsl.cuda import hopper, shared, tma
 from quantplan_kernels.dsl.cuda.ring import Turn
 from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, i32, i64, u32
 from quantplan_kernels.dsl.primitives import at_most, branch, loop, where
+from quantplan_kernels.formats.weights.row_scaled import RowScaled
 from quantplan_kernels.jobs import experts
 from quantplan_kernels.schedules.cuda.gemm.mma_config import CHUNK, PIECE
 from quantplan_kernels.schedules.cuda.gemm.persistent.config import PersistentConfig, swizzled
 from quantplan_kernels.schedules.cuda.gemm.persistent.stream_k import Segment, Worker
-from quantplan_kernels.schedules.cuda.gemm.streaming import NOWHERE, Stream, split
+from quantplan_kernels.schedules.cuda.gemm.streaming import NOWHERE, Stream, find_unstaged, split
 
 LOADERS = 64
 _PREFETCHED = 2  # steps, while the activations are being staged; more would hold those up
+_MOST_SCALE_BYTES = 2**15  # of a tile, to prefetch; a longer tile hardly feels the wait
 
 
 class Box(NamedTuple):
@@ -94,6 +96,10 @@ def _by_tma(worker: Worker) -> None:
                 tma.copy_box(shared.address_of(ring.stage(turn) + place), map, word, box.mapped_row, full, policy)
             return ring.after(turn)
 
+        branch(
+            not config.transposed and segment.first_step == 0,
+            partial(_prefetch_scales, config, segment),
+        )
         return loop(segment.first_step, segment.end_step, 1, one, turn)[1]
 
     if not experts.is_routed(p):  # or else the kernel ahead is our own, and the one before that has ended
@@ -102,6 +108,17 @@ def _by_tma(worker: Worker) -> None:
         loop(first.first_step, end, 1, partial(prefetch, first), None)
         hopper.wait_for_the_kernel_ahead()
     worker.each_segment(load, Turn.first())
+
+
+def _prefetch_scales(config: PersistentConfig, segment: Segment) -> None:
+    """Those that no stage has. A thread needs its first as soon as it starts on a tile."""
+    format, p = config.weight_format, segment.p
+    if not isinstance(format, RowScaled):
+        return
+    first, last = find_unstaged(format, p, segment.first_output + constant([0, config.block_n - 1], i32)).to(i64)
+    for address, size in format.scale_arrays(p):
+        start, end = address + first * size + PIECE - 1 & -PIECE, address + (last + p.groups) * size & -PIECE
+        branch((address != 0) & (start < end) & (end - start <= _MOST_SCALE_BYTES), partial(tma.prefetch, start, end))
 
 
 def _by_threads(worker: Worker, thread: Lanes) -> None:
