@@ -13,7 +13,7 @@ Tensors = dict[str, torch.Tensor]
 
 GPU_SHAPE = 16384, 8192
 CPU_SHAPE = 4096, 4096
-FULL, AWKWARD = 0.9, 0.7  # target shares of the copy's bandwidth
+FULL, AWKWARD = 0.9, 0.8  # target shares of the copy's bandwidth
 
 
 def allocate(operand: qp.Operand, device: str) -> torch.Tensor:

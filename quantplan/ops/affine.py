@@ -41,7 +41,7 @@ from quantplan.planning.quantization import (
 
 GIVEN_SCALES: list[Fields] = [
     {"kind": "per_token", "shape": (37, 96)},
-    {"kind": "per_channel", "shape": (37, 96), "axis": 1},
+    {"kind": "per_channel", "shape": (68, 96), "axis": 1},
     {"kind": "per_tensor", "shape": (37, 98)},
 ]
 

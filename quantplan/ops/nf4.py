@@ -20,6 +20,7 @@ from quantplan.planning import scaling, teams
 from quantplan.planning.granularity import cut
 from quantplan.planning.jobs import Job, KernelOp, words
 from quantplan.planning.weights import define_decoding, weight_operands
+from quantplan_kernels.formats.weights.format import SHORTEST_BLOCK
 from quantplan_kernels.formats.weights.nf4 import Nf4
 
 BLOCK_SIZES = tuple(2**power for power in range(5, 13))
@@ -82,7 +83,8 @@ class Nf4DequantizeArgs:
 @cache
 def _encoder(element: ElementKind, part: str) -> Job:
     options = {"element": element.value, "part": part}
-    return Job("nf4.quantize", options, words("input", "absmax", "output"), TRAITS[element].bits, 4)
+    operands = words("input", "absmax", "output")
+    return Job("nf4.quantize", options, operands, TRAITS[element].bits, 4, longest_run=SHORTEST_BLOCK)
 
 
 @cache

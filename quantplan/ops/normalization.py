@@ -28,8 +28,9 @@ from quantplan.planning.quantization import (
     codes_operand,
     quantization_settings,
     range_arguments,
+    row_width,
 )
-from quantplan.runtime.launch import Constants, divisor
+from quantplan.runtime.launch import Constants
 
 _PROBLEMS: list[Fields] = [
     {"kind": "per_token", "shape": (19, 576)},
@@ -137,8 +138,8 @@ def _make_problem(desc: RmsNormQuantizeDescriptor, context: SelectContext) -> No
     (*outer, width), wide, blocks = desc.shape, arithmetic_of(desc.element), blocks_of(desc)
     constants: Constants = {
         **range_arguments(desc),
+        **row_width(desc.shape),
         "height": prod(outer),
-        "width": divisor(width or 1),
         "terms": scalars.bits(width, wide),
         "eps": scalars.bits(abs(desc.eps), wide),
     }

@@ -46,6 +46,10 @@ def _ragged(blocks: ScaleBlocks, tiling: flat.Tiling) -> str | None:
     return f"a vector of {tiling.lanes} could meet three scales" if blocks.shortest_run < tiling.lanes - 1 else None
 
 
+def _wide_ragged(blocks: ScaleBlocks, tiling: flat.Tiling) -> str | None:
+    return _ragged(blocks, tiling) if tiling.lanes == 16 else "16 results are not one store"
+
+
 def _repeating(blocks: ScaleBlocks, tiling: flat.Tiling) -> str | None:
     if tiling.steps == 1:
         return "a thread takes one row at a time"
@@ -58,8 +62,9 @@ LOOKUPS = (
     Lookup("tensor", "one scale for all", _tensor),
     Lookup("runs", "one scale for each vector", lambda blocks, tiling: blocks.split_vector(tiling.lanes)),
     Lookup("columns", "a vector of scales for each vector", _columns),
-    Lookup("ragged", "two scales for each vector", _ragged),
     Lookup("repeating", "one search for the scales of several rows", _repeating),
+    Lookup("wide_ragged", "two scales for each vector of 16", _wide_ragged),
+    Lookup("ragged", "two scales for each vector", _ragged),
     Lookup("gather", "a search for each element's scale", lambda blocks, tiling: None),
 )
 
@@ -71,8 +76,9 @@ def _tiling(job: Job, backend: BackendKind, lookup: str) -> flat.Tiling:
         return flat.Tiling(min(8 if lookup in ("ragged", "gather") else 32, job.longest_run))
     # Two neighbouring 16-byte loads a thread halve the work on scales and cost nothing. Two such stores cost a quarter.
     lanes = max(2, min(256 // read, 128 // written) if written < read else 128 // written)
-    lanes = min(lanes if lookup in ("tensor", "runs") else min(lanes, 8), job.longest_run)
-    return flat.Tiling(lanes, 128, 1 if lookup == "gather" else 4, banded=lookup in ("columns", "repeating"))
+    lanes = min(lanes if lookup in ("tensor", "runs", "wide_ragged") else min(lanes, 8), job.longest_run)
+    steps = {"gather": 1, "wide_ragged": 2, "repeating": 8 // job.inputs if read <= 16 else 4}.get(lookup, 4)
+    return flat.Tiling(lanes, 128, steps, banded=lookup in ("columns", "repeating"))
 
 
 def best_lookup(job: Job, backend: BackendKind, blocks: ScaleBlocks) -> str:
@@ -103,5 +109,5 @@ CANDIDATES = tuple(
     Candidate(one.name, backend, one.method, partial(_objection, one, backend), partial(_build, one, backend))
     for backend in (BackendKind.CUDA, BackendKind.CPU)
     for one in LOOKUPS
-    if backend is BackendKind.CUDA or one.name != "repeating"
+    if backend is BackendKind.CUDA or one.name not in ("repeating", "wide_ragged")
 )

@@ -20,7 +20,7 @@ class Job:
     read_bits: int
     written_bits: int = 0  # of an element's result, if it has one
     inputs: int = 1
-    longest_run: int = 2**40  # of elements with one scale, where the format fixes that
+    longest_run: int = 2**40  # of elements that are sure to share a scale, where the format fixes that
     in_flight: int = 4  # vectors of each input, for a sweeping thread
 
 

@@ -97,7 +97,7 @@ def _groups_drawback(problem: ScalingProblem) -> str | None:
 
 def _resident_objection(shape: str, problem: ScalingProblem, parts: int = 1) -> str | None:
     blocks, lanes = problem.blocks, teams.resident_lanes(problem.job, shape)
-    if blocks.block_size > (most := parts * teams.LARGEST_TEAM * teams.resident_elements(problem.job)):
+    if blocks.block_size > (most := parts * teams.LARGEST_TEAM * teams.resident_elements(problem.job, shape)):
         return f"a block of {blocks.block_size} elements is more than the {most} that registers hold"
     if shape != "ragged":
         return _not_equal_rows(blocks, lanes) if shape == "rows" else blocks.split_vector(lanes)
@@ -113,7 +113,7 @@ def _cluster_objection(problem: ScalingProblem) -> str | None:
 
 
 def _cluster_drawback(problem: ScalingProblem) -> str | None:
-    most = teams.LARGEST_TEAM // 2 * teams.resident_elements(problem.job)
+    most = teams.LARGEST_TEAM // 2 * min(32, teams.resident_elements(problem.job, "rows"))
     return f"one SM is enough for a block of up to {most}" if problem.blocks.block_size <= most else None
 
 

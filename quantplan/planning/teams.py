@@ -18,12 +18,15 @@ _COLUMN_WARPS, _COLUMN_STEPS = 8, 8  # few enough CTAs then run at once for thei
 
 
 def resident_lanes(job: Job, shape: str) -> int:
+    if (job.read_bits, job.written_bits, job.longest_run) == (16, 4, 32):  # one thread can have a block to itself
+        return 32
     return min(256 // job.read_bits, 8 if shape == "ragged" else 16, 128 // (job.written_bits or 1))
 
 
-def resident_elements(job: Job) -> int:
+def resident_elements(job: Job, shape: str) -> int:
     """What fits a thread's registers, of which the largest team has 64 each."""
-    return min(32, 1024 // (job.read_bits * job.inputs))
+    is_busy = shape == "ragged" or job.options.get("manner")  # with the ends of a row, or with noise
+    return min(32 if is_busy else 64, 1024 // (job.read_bits * job.inputs))
 
 
 def column_lanes(job: Job, backend: BackendKind) -> int:
@@ -39,7 +42,7 @@ def groups(job: Job, backend: BackendKind, blocks: ScaleBlocks, constants: Const
         recipe = kernel(job, "groups", lanes=CPU_LANES, blocks=CPU_GROUPS)
         return Launch(recipe, ceil_div(blocks.scales, CPU_GROUPS), job.operands, {**blocks.arguments(), **constants})
     lanes = resident_lanes(job, "rows")
-    each = resident_elements(job) // lanes
+    each = resident_elements(job, "rows") // lanes
     recipe = kernel(job, "register_resident", threads=_SMALL_TEAMS_CTA, shape="rows", lanes=lanes, steps=1, blocks=each)
     return _for_blocks(recipe, job, blocks, constants, team_size(blocks.block_columns // lanes), each)
 
@@ -59,8 +62,9 @@ def resident_in_cluster(job: Job, backend: BackendKind, blocks: ScaleBlocks, con
 def _holding(job: Job, shape: str, blocks: ScaleBlocks, parts: int) -> tuple[Recipe, int]:
     """The kernel, and the threads that each of a team's `parts` should have."""
     lanes = resident_lanes(job, shape)
-    steps, vectors = resident_elements(job) // lanes, ceil_div(blocks.block_size // lanes, parts)
-    recipe = kernel(job, "register_resident", threads=LARGEST_TEAM, shape=shape, lanes=lanes, steps=steps, parts=parts)
+    steps, vectors = resident_elements(job, shape) // lanes, ceil_div(blocks.block_size // lanes, parts)
+    limits = {"threads": LARGEST_TEAM, "registers": 64}  # left to itself, ptxas may spill to get by with half as many
+    recipe = kernel(job, "register_resident", **limits, shape=shape, lanes=lanes, steps=steps, parts=parts)
     has_threads_to_spare = blocks.scales * parts * vectors < FILLS_A_GPU * _SMALL_TEAMS_CTA
     return recipe, min(vectors, LARGEST_TEAM) if has_threads_to_spare else ceil_div(vectors, steps)
 

@@ -47,12 +47,22 @@ def test_each_formula_format_and_lookup(device, case):
 
 
 @needs_gpu
-@pytest.mark.parametrize("case", pairwise(op=OPS, element=FLOATS, shape=[(33, 4099), (1001, 127), (4001, 3, 3)]))
+@pytest.mark.parametrize("case", pairwise(op=OPS, element=FLOATS, shape=[(67, 4099), (1001, 127), (4001, 3, 3)]))
 def test_rows_of_odd_length_that_share_their_scales(case):
     desc = describe(kind="per_channel", axis=1, quantized="s8", **case)
     inputs = samples.exact_inputs(np.random.default_rng(0), desc)
     for offsets in ({}, {"scale": 1}, {"output": 1, "d_input": 1}):
         assert_follows_reference(desc, "cuda", qp.PlanPreference(variant="repeating"), offsets, **inputs)
+
+
+@needs_gpu
+@pytest.mark.parametrize("case", pairwise(element=["f16", "bf16"], quantized=CODES, division=DIVISIONS))
+def test_vectors_of_sixteen_that_meet_two_scales(case):
+    for width in 16, 18, 126, 4098:
+        desc = describe("Quantize", kind="per_token", shape=(70001 // width, width), **case)
+        inputs = samples.exact_inputs(np.random.default_rng(0), desc)
+        for offsets in ({}, {"output": 1}):
+            assert_follows_reference(desc, "cuda", qp.PlanPreference(variant="wide_ragged"), offsets, **inputs)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from quantplan_kernels.dsl.lanes import DType, Lanes, builder, constant, each, j
 from quantplan_kernels.dsl.target import Primitive, target
 
 WIDEST = 16  # bytes in a GPU thread's widest access
+LINE = 128  # and in a line of its caches
 _GLOBAL = 1  # NVVM's address space for device memory
 
 

@@ -1,10 +1,11 @@
 """Pairs of f16 or bf16 in u32 words, as the tensor cores take them."""
 
+from functools import partial, reduce
 from typing import NamedTuple
 
 from quantplan_kernels.dsl.cuda.ptx import ptx
-from quantplan_kernels.dsl.lanes import Lanes, broadcast, constant, f32, u32
-from quantplan_kernels.formats.numbers import FORMATS
+from quantplan_kernels.dsl.lanes import Lanes, broadcast, constant, f32, join, u32
+from quantplan_kernels.formats.numbers import FORMATS, NumberFormat
 
 _MINUS_ZEROS = 0x80008000
 
@@ -15,6 +16,10 @@ class Half2(NamedTuple):
     element: str
     round_once: bool = False  # weights are worked out in f32, at about twice the instructions
     rest: bool = False  # of a value, what rounding it leaves out
+
+    @classmethod
+    def of(cls, format: NumberFormat) -> "Half2 | None":
+        return next((cls(element) for element in ("f16", "bf16") if FORMATS[element] is format), None)
 
     @property
     def whole(self) -> int:
@@ -31,6 +36,16 @@ class Half2(NamedTuple):
     def fma(self, a: Lanes, b: Lanes, c: Lanes | None = None) -> Lanes:
         c = constant(_MINUS_ZEROS, u32) if c is None else c
         return ptx(f"fma.rn.{self.element}x2 $0, $1, $2, $3;", u32, a, b, c)
+
+    def extremes(self, pairs: Lanes, *, signed: bool) -> Lanes:
+        """Pairs that have the largest magnitude or, if `signed`, the largest and the least value; or any NaN."""
+
+        def best(name: str, x: Lanes) -> Lanes:
+            return reduce(partial(ptx, f"{name}.NaN.{self.element}x2 $0, $1, $2;", u32), x)
+
+        if signed:
+            return join([best("max", pairs), best("min", pairs)])
+        return best("max", ptx(f"abs.{self.element}x2 $0, $1;", u32, pairs))
 
 
 BF16_PARTS = Half2("bf16", True), Half2("bf16", True, rest=True)  # their sum is within 2^-17 of an f32

@@ -35,14 +35,14 @@ def _as_is(x: Lanes) -> Lanes:
     return x
 
 
-def _twos_complement(whole: Lanes) -> Lanes:
+def _twos_complement(whole: Lanes, excess: int = 0) -> Lanes:
     """Small whole floats as integers, right in the low 22 bits. An addition is cheaper than a conversion."""
-    return (whole + 1.5 * 2.0 ** np.finfo(whole.dtype).nmant).bits.to(u32)
+    return (whole + (1.5 * 2.0 ** np.finfo(whole.dtype).nmant + excess)).bits.to(u32)
 
 
 def pack_nibbles(codes: Lanes) -> Lanes:
-    """Two codes a byte, the first in the low nibble."""
-    return low_bytes(codes[0::2] & 15 | codes[1::2] << 4)
+    """Two codes a byte, the first in the low nibble. Each is a low byte under 16."""
+    return low_bytes(codes[0::2] + codes[1::2] * 16)
 
 
 def unpack_nibbles(raw: Lanes, dtype: DType) -> Lanes:
@@ -66,9 +66,13 @@ def _byte(storage: DType, wide: DType) -> NumberFormat:
 
 
 def _nibble(storage: DType, wide: DType) -> NumberFormat:
-    return NumberFormat(
-        4, storage, lambda raw: unpack_nibbles(raw, wide).to(f32), lambda x: pack_nibbles(_twos_complement(x))
-    )
+    def encode(x: Lanes) -> Lanes:
+        if storage == u8:
+            return pack_nibbles(_twos_complement(x))
+        packed = pack_nibbles(_twos_complement(x, 8))
+        return packed ^ 0x88 if len(packed) % 4 else (packed.view(u32) ^ 0x88888888).view(u8)
+
+    return NumberFormat(4, storage, lambda raw: unpack_nibbles(raw, wide).to(f32), encode)
 
 
 def _fp8(small: Minifloat) -> NumberFormat:

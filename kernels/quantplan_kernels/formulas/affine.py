@@ -93,7 +93,7 @@ class FloatAffine(Affine):
     codes: NumberFormat
 
     def in_range(self, grid: Grid, x: Lanes) -> Lanes:
-        return absolute(self.steps(grid, x)) <= grid.high
+        return self.nearest(grid, self.steps(grid, x))[1]
 
     def quantize(self, grid: Grid, x: Lanes, noise: Lanes | None = None) -> Lanes:
         assert self.codes.small

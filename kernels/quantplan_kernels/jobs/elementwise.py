@@ -60,7 +60,11 @@ class Elementwise:
 
     def apply(self, p: Arguments, indices: Sequence[Lanes], lanes: int, *, one_context: bool = False) -> None:
         """Do a vector at each index. All the loads come first, so that they overlap."""
-        loaded = [[tensor.load(p, index, lanes) for tensor in self.inputs] for index in indices]
+
+        def load(tensor: Tensor) -> tuple[Lanes, ...]:
+            return tuple(tensor.load(p, index, lanes) for index in indices)
+
+        loaded = zip(*(tensor.for_many(p, load) for tensor in self.inputs), strict=True)
         if one_context:
             contexts: Sequence[Callable[[], Any]] = [cache(self.context.fetch(p, indices[0], lanes))] * len(indices)
         else:

@@ -77,4 +77,12 @@ class Ragged(Gather):
         return finish
 
 
-LOOKUPS = {"tensor": Single, "runs": Runs, "columns": Columns, "ragged": Ragged, "repeating": Gather, "gather": Gather}
+LOOKUPS = {
+    "tensor": Single,
+    "runs": Runs,
+    "columns": Columns,
+    "repeating": Gather,
+    "wide_ragged": Ragged,
+    "ragged": Ragged,
+    "gather": Gather,
+}

@@ -49,6 +49,22 @@ class Source(NamedTuple):
     arithmetic: DType
     combine: Callable[..., Any] = lambda x: x
 
+    def load(self, p: Arguments, pieces: Sequence[Piece]) -> list[tuple[Lanes, ...]]:
+        """For each piece, the stored bits of each input."""
+
+        def one(tensor: Tensor, piece: Piece) -> Lanes:
+            zeros = constant([0] * piece.lanes, tensor.format.storage)
+            return branch(piece.present, lambda: tensor.load(p, *piece.place()), lambda: zeros)
+
+        def every(tensor: Tensor) -> tuple[Lanes, ...]:
+            return tuple(one(tensor, piece) for piece in pieces)
+
+        return [*zip(*(tensor.for_many(p, every) for tensor in self.inputs), strict=True)]
+
+    def decode(self, raw: Sequence[Lanes]) -> Any:
+        pairs = zip(self.inputs, raw, strict=True)
+        return self.combine(*(tensor.format.decode(bits).to(self.arithmetic) for tensor, bits in pairs))
+
 
 class Measure(NamedTuple):
     amaxes: int
@@ -110,14 +126,8 @@ class Scaling:
 
     def read(self, p: Arguments, pieces: Sequence[Piece]) -> list[Any]:
         """The values of each piece. All the loads come first, so that they overlap."""
-        inputs, arithmetic, combine = self.source
-
-        def load(tensor: Tensor, piece: Piece) -> Lanes:
-            zeros = constant([0] * piece.lanes, tensor.format.storage)
-            return branch(piece.present, lambda: tensor.load(p, *piece.place()), lambda: zeros)
-
-        loaded = [[(tensor.format, load(tensor, piece)) for tensor in inputs] for piece in pieces]
-        return [combine(*(format.decode(bits).to(arithmetic) for format, bits in raw)) for raw in loaded]
+        loaded = [self.source.load(p, [piece])[0] for piece in pieces]  # in one call, they take more registers
+        return [*map(self.source.decode, loaded)]
 
     def settle(self, p: Arguments, block: Lanes, amaxes: Amaxes, stores: Lanes | bool) -> Any:
         """Decide the scales of neighbouring blocks, one for each lane, and return them ready for `write`."""

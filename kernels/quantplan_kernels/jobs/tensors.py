@@ -1,14 +1,18 @@
 """A kernel's operands: a launch argument that holds an address, and the format of what lies there."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 from quantplan_kernels.dsl import memory
-from quantplan_kernels.dsl.lanes import Arguments, Lanes, broadcast, constant, i64, join, u64
+from quantplan_kernels.dsl.lanes import Arguments, Lanes, broadcast, constant, i64, join, u32, u64
 from quantplan_kernels.dsl.primitives import branch, lane_numbers, where
 from quantplan_kernels.dsl.target import target
 from quantplan_kernels.formats.numbers import NumberFormat
 from quantplan_kernels.math.division import divide
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,10 @@ class Tensor:
         if len(index) > 1:
             return join([memory.load(self.address(p, one), storage) for one in index[::per_byte]])
         return memory.load(self.address(p, index), storage, lanes // per_byte)
+
+    def for_many(self, p: Arguments, use: Callable[["Tensor"], T]) -> T:
+        """`use` the tensor for several accesses, which may then share a test."""
+        return use(self)
 
     def store(self, p: Arguments, index: Lanes, raw: Lanes) -> None:
         """The inverse of `load`."""
@@ -78,12 +86,23 @@ class GappedTensor(Tensor):
         return gap
 
 
+class SmallGappedTensor(GappedTensor):
+    """The same for one that ends within 2^31 elements."""
+
+    def address(self, p: Arguments, index: Lanes) -> Lanes:
+        row = divide(index.to(u32), p.width)[0] + self.after_gap
+        return Tensor.address(self, p, (index.to(u32) + row * self._gap(p).to(u32)).to(i64))
+
+
 class SeldomGappedTensor(GappedTensor):
     """The same for one that is mostly dense, and then spares each address a division."""
 
-    def address(self, p: Arguments, index: Lanes) -> Lanes:
-        dense, gapped = partial(Tensor.address, self, p, index), partial(super().address, p, index)
+    def for_many(self, p: Arguments, use: Callable[[Tensor], T]) -> T:
+        dense, gapped = (partial(use, kind(self.name, self.format)) for kind in (Tensor, GappedTensor))
         return branch(self._gap(p) == 0, dense, gapped)
+
+    def address(self, p: Arguments, index: Lanes) -> Lanes:
+        return self.for_many(p, lambda tensor: tensor.address(p, index))
 
 
 class OptionalTensor(Tensor):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from math import inf
 from typing import Any
 
@@ -10,7 +11,7 @@ from quantplan_kernels.dsl.primitives import absolute, branch, lane_numbers, whe
 from quantplan_kernels.formats.numbers import FORMATS
 from quantplan_kernels.formulas.unary import GATES, KINDS, UPS, Formula, Up, at_precision
 from quantplan_kernels.jobs.elementwise import Elementwise, Parameters
-from quantplan_kernels.jobs.tensors import GappedTensor, Tensor
+from quantplan_kernels.jobs.tensors import GappedTensor, SmallGappedTensor, Tensor
 from quantplan_kernels.math.division import divide
 
 SIGNIFICAND_BITS = {"bf16": 8, "f16": 11, "f32": 24, "f64": 53}
@@ -37,6 +38,17 @@ class RaggedTensor(GappedTensor):
 
     def _fits(self, p: Arguments, index: Lanes, lanes: int) -> Lanes:
         return divide(index.to(u64), p.width)[1].to(i64) + lanes <= p.width.value  # type: ignore[no-any-return]
+
+
+class _Singly(Elementwise):
+    """For a GPU and rows of any width. Each element finds its own row, so it pays to do that in 32 bits."""
+
+    def apply(self, p: Arguments, indices: Sequence[Lanes], lanes: int, *, one_context: bool = False) -> None:
+        def small(tensors: Sequence[Tensor]) -> list[Tensor]:
+            return [SmallGappedTensor(**vars(one)) if isinstance(one, GappedTensor) else one for one in tensors]
+
+        in_32_bits = replace(self, inputs=small(self.inputs), outputs=small(self.outputs))
+        branch(p.count <= 2**30, *(partial(Elementwise.apply, job, p, indices, lanes) for job in (in_32_bits, self)))
 
 
 class PairedTensor(Tensor):
@@ -91,12 +103,17 @@ def _gated_formula(kind: str, backward: bool) -> Formula:
     return gradients if backward else lambda a, b, *given: up.forward(a, *given) * gate.forward(b, *given)
 
 
-def gating(kind: str, element: str, backward: bool, ragged: bool, gate: str = "second") -> Elementwise:
-    """`a` and `b` are the halves of `x`: rows of `width` elements, which take turns. So are `da` and `db` of `dx`."""
-    data, half, later = FORMATS[element], RaggedTensor if ragged else GappedTensor, "b" if gate == "second" else "a"
+def gating(kind: str, element: str, backward: bool, ragged: str | None, gate: str = "second") -> Elementwise:
+    """`a` and `b` are the halves of `x`: rows of `width` elements, which take turns. So are `da` and `db` of `dx`.
+
+    Where rows are not whole vectors, `ragged` names the back end.
+    """
+    data, later = FORMATS[element], "b" if gate == "second" else "a"
+    half = RaggedTensor if ragged == "cpu" else GappedTensor
     a, b, da, db = (half(name, data, after_gap=name.endswith(later)) for name in ("a", "b", "da", "db"))
     inputs, outputs = ([Tensor("dy", data), a, b], [da, db]) if backward else ([a, b], [Tensor("y", data)])
-    return _job(_gated_formula(kind, backward), element, len(GATES[kind].parameters), inputs, outputs)
+    job = _job(_gated_formula(kind, backward), element, len(GATES[kind].parameters), inputs, outputs)
+    return _Singly(**vars(job)) if ragged == "cuda" else job
 
 
 def paired_gating(kind: str, element: str, backward: bool) -> Elementwise:

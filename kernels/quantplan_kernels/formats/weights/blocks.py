@@ -152,9 +152,16 @@ class BlockFormat(WeightFormat):
     def misalignment(self, p: Arguments, lanes: int) -> Lanes:
         return memory.misalignment(p.weight, self.alignment())
 
+    def address(self, p: Arguments, index: Lanes) -> Lanes:
+        """Of a weight's block."""
+        address: Lanes = p.weight + self._bytes_before(p.first) + self._bytes_before(index)
+        return address
+
+    def _bytes_before(self, index: Lanes) -> Lanes:
+        return (index >> self.block_size.bit_length() - 1) * self.block_bytes
+
     def fetch(self, p: Arguments, index: Lanes, lanes: int, further: Lanes = ZERO) -> Iterator[Lanes]:
-        shift = self.block_size.bit_length() - 1
-        address = sum(((n >> shift) * self.block_bytes for n in (p.first, index, further)), p.weight)
+        address = self.address(p, index) + self._bytes_before(further)
         at = Offset(index.to(u32) >> lanes.bit_length() - 1, lanes) % self.block_size
         runs = self.runs(Bytes(address, self.alignment() if lanes > 1 else 1), at, lanes)
         return (run.values()[:lanes] for run in runs)

@@ -7,9 +7,11 @@ from itertools import chain
 from numba import cuda
 
 from quantplan_kernels.dsl.cuda import hopper
-from quantplan_kernels.dsl.lanes import Arguments, Lanes, i32, i64, u32
+from quantplan_kernels.dsl.cuda.ptx import keep
+from quantplan_kernels.dsl.lanes import Arguments, Lanes, i32, i64, join, u16, u32
 from quantplan_kernels.dsl.primitives import branch, clamp, lane_numbers, loop, where
 from quantplan_kernels.dsl.tracing import traced
+from quantplan_kernels.formats.half2 import Half2
 from quantplan_kernels.jobs.granularity import extent_of, whole_vectors
 from quantplan_kernels.jobs.scaling import Amaxes, Piece, Scaling, across_lanes, merge
 from quantplan_kernels.math.division import divide
@@ -45,29 +47,41 @@ _SHAPES = {"rows": _rows, "tiles": _tiles, "ragged": _ragged}
 
 
 def schedule(
-    job: Scaling, threads: int, shape: str, lanes: int, steps: int, blocks: int = 1, parts: int = 1
+    job: Scaling, threads: int, shape: str, lanes: int, steps: int, blocks: int = 1, parts: int = 1, registers: int = 0
 ) -> Callable[..., None]:
     """A thread holds up to `steps` vectors of each of `blocks` blocks. Misaligned ones are swept element by element.
 
     With several `blocks`, teams are within a warp. With several `parts`, a team is a cluster of that many.
     """
 
-    def amaxes_of(p: Arguments, pieces: list[Piece], values: list[Lanes]) -> Amaxes:
+    source = job.source
+    half2 = Half2.of(source.inputs[0].format) if len(source.inputs) == 1 else None  # such elements stay in pairs
+
+    def amaxes_of(p: Arguments, pieces: list[Piece], held: list[Lanes]) -> Amaxes:
         if job.counted:
             count = job.counted(p)
-            values = [_leading(x, count - piece.start) for piece, x in zip(pieces, values, strict=True)]
-        return reduce(merge, [across_lanes(job.measure.of(x)) for x in values], job.no_amaxes(1))
+            held = [_leading(x, count - piece.start) for piece, x in zip(pieces, held, strict=True)]
+        if half2:
+            pairs = join([(x if len(x) > 1 else x[[0, 0]]).view(u32) for x in held])
+            held = [source.decode([half2.extremes(pairs, signed=job.measure.amaxes > 1).view(u16)])]
+        return reduce(merge, [across_lanes(job.measure.of(x)) for x in held], job.no_amaxes(1))
 
     def hold(p: Arguments, mine: list[Lanes], team: Team) -> None:
-        offsets = [(team.column + step * team.across).to(u32) * lanes for step in range(steps)]
-        pieces = [_SHAPES[shape](p, block, offsets, team.column, lanes, job.unit) for block in mine]
-        values = _split(job.read(p, [*chain(*pieces)]), blocks)
-        own = [amaxes_of(p, *held) for held in zip(pieces, values, strict=True)]
+        def pieces_of(column: Lanes) -> list[list[Piece]]:
+            offsets = [(column + step * team.across.to(u32)) * lanes for step in range(steps)]
+            return [_SHAPES[shape](p, block, offsets, team.column, lanes, job.unit) for block in mine]
+
+        pieces = pieces_of(team.column.to(u32))
+        loaded = source.load(p, [*chain(*pieces)])
+        held = _split([raw[0] if half2 else source.decode(raw) for raw in loaded], blocks)
+        own = [amaxes_of(p, *of_block) for of_block in zip(pieces, held, strict=True)]
         amaxes = _split([*team.merge((*chain(*own),))], blocks)
+        if half2 and shape == "rows" and steps > 1:  # there are no registers to keep their places in
+            pieces = pieces_of(keep(team.column.to(u32)))
         for turn, block in enumerate(mine):
             scales = job.settle(p, block, tuple(amaxes[turn]), (team.column == 0) & (block < p.scales.value))
-            for piece, x in zip(pieces[turn], values[turn], strict=True):
-                job.write(p, piece, scales, x)
+            for piece, x in zip(pieces[turn], held[turn], strict=True):
+                job.write(p, piece, scales, source.decode([x]) if half2 else x)
 
     @traced
     def work(p: Arguments, cta: Lanes, thread: Lanes) -> None:
