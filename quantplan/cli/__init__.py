@@ -50,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
         one.add_argument("--element", help="f16, bf16, f32 or f64")
         one.add_argument("--category", help="quantization, unary_elementwise, gated_activation or gemm")
         one.add_argument("--match", default="", metavar="TEXT", help="only SKUs whose id holds this")
-    verify.add_argument("--sample", type=_at_least(1), metavar="N", help="only so many, spread evenly over the ops")
+    verify.add_argument("--sample", type=_at_least(1), metavar="N", help="only so many, spread over ops and variants")
     verify.add_argument("--jobs", type=_at_least(1), metavar="N", help="processes; by default one for each core")
     explain.add_argument("file", type=Path, metavar="FILE")
     warm.add_argument("files", type=Path, nargs="+", metavar="FILE")
