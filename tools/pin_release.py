@@ -1,36 +1,36 @@
-"""Write `tests/releases/<version>/` for the quantplan that is imported. Run `python tools/pin_release.py` at a release.
+"""Write `tests/releases/<version>/`. Run `python -m tools.pin_release` at a release.
 
-Only promised names are used. Each saved object is stored with its source: the expression that builds it anew.
+Each saved object is stored with its source: the expression that builds it anew, from promised names.
 """
 
-import argparse
-import inspect
 import io
 import json
 import pickle
-import runpy
 from collections.abc import Iterator
 from contextlib import suppress
 from enum import Enum
 from itertools import product
 from pathlib import Path
-from typing import Any, get_args
-from unittest import mock
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import torch
-from pydantic import BaseModel
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import quantplan as qp
 import quantplan.torch as qt
+from quantplan.reference import gemm, learnable, scaled_gemm
+from quantplan.transformers import QuantplanConfig
+from quantplan.verification.findings import gemm_inputs
+from tools.public_interface import build, commands, describe, interface, parameters, promised, schemas
 
 RELEASES = Path(__file__).parent.parent / "tests/releases"
-MODULES = {"qp": qp, "qp.functional": qp.functional, "qt": qt, "qt.compat": qt.compat}
 GPUS = "sm_80", "sm_89", "sm_90"
-REQUIRED, OPTIONAL = "required", "optional"  # in place of a default's `repr`
 
 FLOATS = "element='f32', shape=(4, 64)"
-OPS = {
+SIZES = "element='f32', m=4, n=8, k=64"
+OPS = {  # a key's first word names the op
     "Quantize": f"kind='per_group', group_size=32, quantized='u4', {FLOATS}",
     "Dequantize": f"kind='per_block', block_shape=(2, 32), {FLOATS}",
     "FakeQuantize": f"kind='per_channel', axis=0, {FLOATS}",
@@ -49,16 +49,44 @@ OPS = {
     "Nf4Quantize": "block_size=32, element='f16', shape=(4, 64)",
     "Nf4Dequantize": FLOATS,
     "GgufDequantize": "format='Q4_K', element='f32', shape=(2, 256)",
-    "Nf4Gemm": "element='f32', m=4, n=8, k=64",
-    "GgufGemm": "format='Q8_0', element='f32', m=4, n=8, k=64",
+    "Nf4Gemm": SIZES,
+    "GgufGemm": f"format='Q8_0', {SIZES}",
+    "AffineGemm": f"kind='per_group', group_size=32, quantized='u4', {SIZES}",
+    "MxGemm": f"format='mxfp4', {SIZES}",
+    "ScaledGemm": SIZES,
+    "Nf4Gemm with experts": f"experts=3, top_k=2, levels='fp4', variable_m=True, {SIZES}",
+    "GgufGemm transposed": f"format='Q4_0', transposed=True, {SIZES}",
+    "GgufQuantize": f"format='Q8_0', {FLOATS}",
+    "MxFakeQuantize": f"format='nvfp4', {FLOATS}",
+    "RmsNormQuantize": f"kind='per_token', {FLOATS}",
+    "LearnableFakeQuantizeBackward": f"kind='per_token', {FLOATS}",
+    "Quantize stochastic": f"kind='per_token', rounding='stochastic', {FLOATS}",
+    "GatedActivation clamped": f"kind='swiglu_clamped', gate='even', {FLOATS}",
 }
-DESCRIPTORS = {op: f"qp.{op}Descriptor({fields})" for op, fields in OPS.items()}
+DESCRIPTORS = {op: f"qp.{op.split()[0]}Descriptor({fields})" for op, fields in OPS.items()}
+NF4 = "qt.Nf4Linear.from_linear(Linear(64, 64))"
+MIXTURE = f"qt.PackedExperts.from_layers(*[[{NF4} for _ in range(3)] for _ in range(3)])"
+EMBEDDING = f"qt.PackedEmbedding({NF4})"
 LAYERS = [
     "qt.FakeQuantize(axis=0)",
     "qt.FakeQuantize(axis=0, momentum=0.25, channels=4)",
-    "qt.Nf4Linear(64, 8)",
-    "qt.GgufLinear(64, 8, format='Q8_0')",
+    "qt.FakeQuantize(axis=0, channels=4, learnable=True)",
+    "qt.FakeQuantizedLinear(64, 8, weight={'axis': 0}, activation={'kind': 'per_token'})",
+    "qt.GgufLinear.from_linear(Linear(64, 8), format='Q4_0')",
+    "qt.AffineLinear.from_linear(Linear(64, 8), quantized='u4', group_size=32)",
+    "qt.MxLinear.from_linear(Linear(64, 8), format='nvfp4')",
+    "qt.ScaledLinear.from_linear(Linear(64, 8))",
+    "qt.ScaledLinear.from_linear(Linear(64, 8), quantized='fp8e4m3', activation_scale=0.01)",
+    NF4,
+    MIXTURE,
+    EMBEDDING,
 ]
+SAVED_MODELS = {
+    "llama in w4a16": {},
+    "llama in w8a8": {},
+    "qwen3_moe in mxfp4": {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 32},
+}
+MODEL_SIZES = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
 VALUES = [
     "qp.PlanPreference()",
     "qp.PlanPreference(max_workspace_bytes=64, allow_sm90a=False, prefer_backend='cuda', variant='dot')",
@@ -68,98 +96,8 @@ VALUES = [
     "qp.BufferTooSmallError('input', 8, 4)",
     "qp.WorkspaceTooSmallError('workspace', 8, 0)",
     "qt.Nf4Linear.from_linear",
+    "qtf.QuantplanConfig('w4a16', '*.down_proj', group_size=64)",
 ]
-
-
-def build(source: str) -> Any:
-    return eval(source, {"qp": qp, "qt": qt})
-
-
-def promised() -> dict[str, Any]:
-    return {f"{prefix}.{name}": getattr(one, name) for prefix, one in MODULES.items() for name in one.__all__}
-
-
-def is_ours(kind: type) -> bool:
-    return kind.__module__.startswith("quantplan")
-
-
-def shown(default: Any) -> str:
-    if default is inspect.Parameter.empty:
-        return REQUIRED
-    return default.__name__ if callable(default) else repr(default.value if isinstance(default, Enum) else default)
-
-
-def parameters(function: Any) -> dict[str, list[str]]:
-    """Each parameter's kind and default, in order. A model's fields and the keys of `**fields` count as keywords."""
-    if isinstance(function, type) and issubclass(function, BaseModel):
-        return {
-            name: ["KEYWORD_ONLY", REQUIRED if one.is_required() else shown(one.get_default(call_default_factory=True))]
-            for name, one in function.model_fields.items()
-        }
-    found = {}
-    for name, one in inspect.signature(function).parameters.items():
-        if one.kind is one.VAR_KEYWORD and get_args(one.annotation):
-            (keys,) = get_args(one.annotation)
-            for key in keys.__annotations__:
-                found[key] = ["KEYWORD_ONLY", REQUIRED if key in keys.__required_keys__ else OPTIONAL]
-        elif name != "self" and not name.startswith("_"):
-            variadic = one.kind in (one.VAR_POSITIONAL, one.VAR_KEYWORD)
-            found[name] = [one.kind.name, OPTIONAL if variadic else shown(one.default)]
-    return found
-
-
-def attributes(kind: type) -> list[str]:
-    """The public names that quantplan's own classes define or declare."""
-    names = {name for base in filter(is_ours, kind.__mro__) for name in vars(base) | inspect.get_annotations(base)}
-    return sorted(name for name in names if not name.startswith("_"))
-
-
-def describe(thing: Any) -> dict[str, Any]:
-    about: dict[str, Any] = {}
-    if isinstance(thing, type):
-        public = [base for base in thing.__mro__[1:-1] if not is_ours(base) or base in promised().values()]
-        about["bases"] = [base.__name__ for base in public if base.__name__ not in ("Generic", "ReprEnum")]
-        about["attributes"] = attributes(thing)
-        if issubclass(thing, Enum):
-            about["attributes"] = [name for name in about["attributes"] if name not in thing.__members__]
-            return about | {"members": {name: member.value for name, member in thing.__members__.items()}}
-        if issubclass(thing, tuple):
-            about["length"] = len(parameters(thing))
-    if callable(thing):
-        with suppress(ValueError):  # a plain exception has no signature
-            about["parameters"] = parameters(thing)
-    return about
-
-
-def interface() -> Iterator[tuple[str, dict[str, Any]]]:
-    for name, thing in promised().items():
-        yield name, (about := describe(thing))
-        for attribute in about.get("attributes", ()):
-            if callable(method := getattr(thing, attribute, None)):
-                yield f"{name}.{attribute}", describe(method)
-
-
-def commands() -> dict[str, dict[str, list[str]]]:
-    """The arguments of the command and of each subcommand, in the form that `parameters` has."""
-    catch = mock.patch.object(argparse.ArgumentParser, "parse_known_args", autospec=True, side_effect=SystemExit)
-    with catch as parse, suppress(SystemExit):
-        runpy.run_module("quantplan", run_name="__main__")
-    parsers, found = [parse.call_args.args[0]], {}
-    for parser in parsers:
-        arguments = found[parser.prog] = {}
-        for action in parser._actions:
-            if isinstance(action, argparse._SubParsersAction):
-                parsers += action.choices.values()
-                continue
-            for name in action.option_strings or [f"#{sum(name.startswith('#') for name in arguments)}"]:
-                takes = 1 if action.nargs is None else action.nargs
-                arguments[name] = [f"takes {takes}", REQUIRED if action.required else OPTIONAL]
-    return found
-
-
-def schemas() -> dict[str, str]:
-    ours = (one for one in torch._C._jit_get_all_schemas() if one.name.startswith("quantplan::"))
-    return dict(sorted((one.name.removeprefix("quantplan::"), str(one)) for one in ours))
 
 
 def problems() -> Iterator[tuple[str, tuple[str, ...]]]:
@@ -171,6 +109,9 @@ def problems() -> Iterator[tuple[str, tuple[str, ...]]]:
     rows = 1, *(edge + step for edge in (4, 8, 28, 48, 64, 128) for step in (-1, 0, 1)), 512, 4096
     weights = [("Nf4", f"block_size={size}, k={k}") for size in (32, 64) for k in (63, 64, 4096, 4097, 4098)]
     weights += [("Gguf", f"format={one!r}, k={k}") for one in ("Q4_0", "Q4_K", "Q6_K", "IQ2_XS") for k in (256, 4096)]
+    weights += [("Affine", "kind='per_group', group_size=128, quantized='u4', k=4096")]
+    weights += [("Mx", "format='nvfp4', k=4096"), ("Nf4", "experts=8, top_k=2, k=4096")]
+    weights += [("Scaled", f"quantized={one!r}, k=4096") for one in ("s8", "fp8e4m3")]
     for (stem, fields), element, n in product(weights, ("f16", "bf16", "f32"), (7, 256, 4096, 32768)):
         yield f"[qp.{stem}GemmDescriptor({fields}, element={element!r}, n={n}, m=m) for m in {rows}]", GPUS
 
@@ -228,20 +169,13 @@ def sample(name: str, operand: qp.Operand, rng: np.random.Generator) -> Any:
     return np.array(rng.uniform(low, high, operand.shape)).astype(dtype)
 
 
-def product_tolerance(desc: Any, activation: Any, weight: Any, bias: Any, absmax: Any = None) -> Any:
-    if absmax is None:
-        decoded = qp.functional.gguf_dequantize(weight, format=desc.format, shape=(desc.n, desc.k))
-    else:
-        decoded = qp.functional.nf4_dequantize(weight, absmax, block_size=desc.block_size, shape=(desc.n, desc.k))
-    bound = qp.select(desc, device="cpu").precision_guarantee.max_relative_error
-    return 2 * bound * (abs(activation) @ abs(decoded).T + abs(bias))
-
-
-def tolerance(plan: Any, inputs: dict[str, Any], output: Any) -> Any:
+def tolerance(plan: Any, inputs: dict[str, Any], name: str, output: Any) -> Any:
     """How far apart two results may lie if both keep the guarantee, or `None` if they have the same bits."""
-    guarantee = plan.precision_guarantee
-    if guarantee.max_relative_error:
-        return product_tolerance(plan.descriptor, **inputs)
+    desc, guarantee = plan.descriptor, plan.precision_guarantee
+    if guarantee.max_relative_error and name != "d_input":
+        truth: Any = scaled_gemm.truth if isinstance(desc, qp.ScaledGemmDescriptor) else gemm.truth
+        terms = truth(desc, **inputs) if name == "output" else learnable.sums(desc, **inputs)[name]
+        return 2 * guarantee.max_relative_error * terms.magnitude
     if not guarantee.max_ulp:
         return None
     if output.dtype.kind != "f":
@@ -252,11 +186,12 @@ def tolerance(plan: Any, inputs: dict[str, Any], output: Any) -> Any:
 
 def plan_case(op: str) -> dict[str, Any]:
     plan, rng = qp.select(build(DESCRIPTORS[op]), device="cpu"), np.random.default_rng(0)
-    limits = "scale_ub", "valid_rows"  # they would hide the data
-    arrays = {name: sample(name, one, rng) for name, one in plan.operands.items() if name not in limits}
-    plan.run(build(f"qp.{op}Args")(**arrays), workspace=np.empty(plan.workspace_size, np.uint8))
+    left_out = "scale_ub", "valid_rows", "column_order", "importance"  # they hide the data, or start a search
+    arrays = {name: sample(name, one, rng) for name, one in plan.operands.items() if name not in left_out}
+    arrays |= gemm_inputs(rng, plan.descriptor) if "Gemm" in op and op != "ScaledGemm" else {}
+    plan.run(build(f"qp.{op.split()[0]}Args")(**arrays), workspace=np.empty(plan.workspace_size, np.uint8))
     inputs = {name: one for name, one in arrays.items() if plan.operands[name].role == "input"}
-    outputs = {name: (one, tolerance(plan, inputs, one)) for name, one in arrays.items() if name not in inputs}
+    outputs = {name: (one, tolerance(plan, inputs, name, one)) for name, one in arrays.items() if name not in inputs}
     return {"source": DESCRIPTORS[op], "plan": pickle.dumps(plan, 4), "inputs": inputs, "outputs": outputs}
 
 
@@ -268,22 +203,41 @@ def saved_by_torch(thing: Any) -> bytes:
 @torch.no_grad()
 def model_case(source: str) -> dict[str, Any]:
     torch.manual_seed(0)
-    layer, x, allowed = build(source), torch.randn(4, 64), None
-    if hasattr(layer, "from_linear"):
-        layer = layer.from_linear(torch.nn.Linear(64, 8))
-        tensors = {name: one.numpy() for name, one in layer.state_dict().items() if name != "layout"}
-        desc = build(DESCRIPTORS[type(layer).__name__.replace("Linear", "Gemm")])
-        allowed = product_tolerance(desc, x.numpy(), **tensors)
-    model = torch.nn.Sequential(layer)
-    model(torch.randn(4, 64))  # for a running range to see
-    model.eval()
+    layer, x, others = build(source), torch.randn(4, 64), []
+    if source == MIXTURE:
+        others = [torch.randint(3, (4, 2)), torch.rand(4, 2)]
+    x = torch.arange(4) if source == EMBEDDING else x
+    layer(x.flip(0) * 2, *others)  # for a running range to see
+    model = torch.nn.Sequential(layer).eval()
+    output = layer(x, *others).numpy()
     return {
         "model": saved_by_torch(model),
         "state": saved_by_torch(model.state_dict()),
         "attributes": {name: one for name, one in vars(layer).items() if not name.startswith("_")},
         "input": x.numpy(),
-        "output": (model(x).numpy(), allowed),
+        "others": [one.numpy() for one in others],
+        "output": (output, None if isinstance(layer, qt.FakeQuantize | qt.PackedEmbedding) else after_sums(output)),
     }
+
+
+def after_sums(output: Any) -> Any:
+    """A tolerance far above what the order of f32 sums changes, and far below what a misread weight does."""
+    return 1e-3 * abs(output).max()
+
+
+@torch.no_grad()
+def folder_case(name: str) -> dict[str, Any]:
+    """What `save_pretrained` writes for a model that was quantized while loading."""
+    torch.manual_seed(0)
+    (model_type, format), tokens = name.split(" in "), torch.tensor([[3, 14, 15, 9]])
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "initializer_range": 0.2}
+    config = AutoConfig.for_model(model_type, **MODEL_SIZES, **heads, **SAVED_MODELS[name])
+    with TemporaryDirectory() as dense, TemporaryDirectory() as packed:
+        AutoModelForCausalLM.from_config(config).save_pretrained(dense)  # type: ignore[no-untyped-call]
+        model = AutoModelForCausalLM.from_pretrained(dense, quantization_config=QuantplanConfig(format))
+        model.save_pretrained(packed)
+        files, logits = {one.name: one.read_bytes() for one in Path(packed).iterdir()}, model(tokens).logits.numpy()
+    return {"files": files, "input": tokens.numpy(), "output": (logits, after_sums(logits))}
 
 
 def as_json(entries: dict[str, Any]) -> bytes:
@@ -308,6 +262,7 @@ def main() -> None:
         "values.pickle": pickle.dumps({source: pickle.dumps(build(source), 4) for source in values()}, 4),
         "plans.pickle": pickle.dumps({op: plan_case(op) for op in OPS}, 4),
         "models.pickle": pickle.dumps({source: model_case(source) for source in LAYERS}, 4),
+        "folders.pickle": pickle.dumps({name: folder_case(name) for name in SAVED_MODELS}, 4),
     }
     folder.mkdir()
     for name, content in files.items():

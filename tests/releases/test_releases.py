@@ -12,7 +12,8 @@ import pytest
 import torch
 
 import quantplan as qp
-from tools.pin_release import OPTIONAL, REQUIRED, build, commands, describe, promised, schemas
+from quantplan.transformers import load
+from tools.public_interface import OPTIONAL, REQUIRED, build, commands, describe, promised, schemas
 
 FOLDER = Path(__file__).parent
 VERSIONS = sorted(path.parent.name for path in FOLDER.glob("*/interface.json"))
@@ -30,6 +31,7 @@ def each_entry(file):
     cases = [
         pytest.param(name, entry, id=f"{version}-{name}")
         for version in VERSIONS
+        if (FOLDER / version / file).exists()
         for name, entry in pinned(version, file).items()
     ]
     return pytest.mark.parametrize(("name", "old"), cases)
@@ -119,7 +121,7 @@ def test_pickles_open(name, old):
 
 @each_entry("plans.pickle")
 def test_pickled_plans_give_their_results(name, old):
-    plan = pickle.loads(old["plan"])
+    plan, name = pickle.loads(old["plan"]), name.split()[0]
     assert type(plan) is build(f"qp.{name}Plan")
     assert_same(plan.descriptor, build(old["source"]))
     assert_same(plan.preference, qp.PlanPreference())
@@ -140,13 +142,21 @@ def test_saved_models_give_their_results(name, old, saved):
     else:
         model = torch.nn.Sequential(build(name)).eval()
         model.load_state_dict(state)
-    x = torch.tensor(old["input"], requires_grad=True)
-    assert_result(model(x).detach().numpy(), *old["output"])
+    x, *others = map(torch.tensor, [old["input"], *old.get("others", ())])
+    x.requires_grad_(x.is_floating_point())
+    assert_result(model[0](x, *others).detach().numpy(), *old["output"])
     assert {attribute: getattr(model[0], attribute) for attribute in old["attributes"]} == old["attributes"]
     assert repr(model[0]) == repr(build(name))
     assert state.keys() <= model.state_dict().keys()
     model.load_state_dict(state)
-    assert model.train()(x).requires_grad
+    assert model[0].train()(x, *others).requires_grad == x.requires_grad
+
+
+@each_entry("folders.pickle")
+def test_saved_folders_give_their_logits(name, old, tmp_path):
+    for file, content in old["files"].items():
+        (tmp_path / file).write_bytes(content)
+    assert_result(load(tmp_path)(torch.tensor(old["input"])).logits.detach().numpy(), *old["output"])
 
 
 @each_version
