@@ -49,17 +49,18 @@ class Workload(NamedTuple):
     what: str
     run: Callable[[Any, torch.Tensor], object]
     tokens: int
-    over_dense: float  # the target on an H100
+    over_dense: float | None  # the target on an H100
 
     @property
     def name(self) -> str:
         return f"{self.what}, {self.tokens} token{'s' * (self.tokens > 1)}"
 
 
+_UNDER_A_GRAPH = {1: 1.8, 16: None, 64: None, 128: 1.2, 256: 0.95}
 WORKLOADS = (
     Workload("eager generate", _generate, 24, 0.95),
     *(Workload("forward and backward", _forward_and_backward, *each) for each in ((512, 0.8), (2048, 0.9))),
-    *(Workload("forward under a CUDA graph", _forward, *each) for each in ((1, 1.8), (128, 1.2), (256, 0.95))),
+    *(Workload("forward under a CUDA graph", _forward, *each) for each in _UNDER_A_GRAPH.items()),
 )
 
 
@@ -75,7 +76,7 @@ def measure(section: str, options: Options) -> Iterator[Row]:
         notes.attempt("ours", partial(_check, models["ours"], dense, workload.tokens), ours=True)
         times = _times(workload, models, device, notes)
         over = {name: speed_over(times.get(name), times.get("ours")) for name in ("dense", "bitsandbytes")}
-        wanted = [at_least(over["dense"], workload.over_dense, "dense")]
+        wanted = [at_least(over["dense"], workload.over_dense, "dense")] if workload.over_dense else []
         if workload.run is _forward_and_backward:
             wanted.append(at_least(over["bitsandbytes"], 1, "bitsandbytes"))
         row = {f"{name} ms".removeprefix("ours "): time and time / 1e3 for name, time in times.items()}
