@@ -64,12 +64,12 @@ class Elementwise:
         def load(tensor: Tensor) -> tuple[Lanes, ...]:
             return tuple(tensor.load(p, index, lanes) for index in indices)
 
-        loaded = zip(*(tensor.for_many(p, load) for tensor in self.inputs), strict=True)
+        loaded = [tensor.for_many(p, load) for tensor in self.inputs]
         if one_context:
             contexts: Sequence[Callable[[], Any]] = [cache(self.context.fetch(p, indices[0], lanes))] * len(indices)
         else:
             contexts = [self.context.fetch(p, index, lanes) for index in indices]
-        for index, context, raw in zip(indices, contexts, loaded, strict=True):
+        for index, context, *raw in zip(indices, contexts, *loaded, strict=True):
             self._finish(p, index, context(), raw)
 
     def apply_to_unit(self, p: Arguments, index: Lanes) -> None:
