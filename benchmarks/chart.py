@@ -21,17 +21,15 @@ GREY = "#999999"
 
 def draw_model(axes: Axes, rows: Rows) -> None:
     rows = sorted(rows, key=lambda row: "graph" not in row["case"])
-    for shift, label, column, colour in (
-        (-0.2, "quantplan", "ms", COLOURS["NF4"]),
-        (0.2, "bitsandbytes", "bitsandbytes ms", GREY),
-    ):
-        speeds = [float(row["dense ms"]) / float(row[column]) for row in rows]
+    ours = [float(row["speed over dense"]) for row in rows]
+    theirs = [float(row["dense ms"]) / float(row["bitsandbytes ms"]) for row in rows]
+    for shift, label, speeds, colour in (-0.2, "quantplan", ours, COLOURS["NF4"]), (0.2, "bitsandbytes", theirs, GREY):
         bars = axes.barh([place + shift for place in range(len(rows))], speeds, 0.4, label=label, color=colour)
         axes.bar_label(bars, fmt="%.2f", padding=2, fontsize="small")
     axes.set_yticks(range(len(rows)), [row["case"].replace(" under a CUDA graph", ", CUDA graph") for row in rows])
     axes.invert_yaxis()
     axes.axvline(1, color="black", linewidth=0.6)
-    axes.set(title="A Llama of 8B's sizes in NF4", xlabel="speed over the dense bf16 model")
+    axes.set(title="A Llama of 8B's sizes in NF4", xlabel="speed over the dense bf16 model", xlim=(0, 1.2 * max(ours)))
 
 
 def draw_gemms(axes: Axes, means: Rows, peers: Rows, card: str) -> None:
@@ -60,9 +58,9 @@ def draw(model: Rows, means: Rows, peers: Rows, card: str) -> Figure:
     left, right = figure.subplots(1, 2, width_ratios=(3, 4))
     draw_model(left, model)
     draw_gemms(right, means, peers, card)
-    for axes in left, right:
+    for axes, corner in (left, "lower right"), (right, "upper right"):
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False)
+        axes.legend(frameon=False, loc=corner)
     figure.supxlabel(f"{model[0]['machine']}, {model[0]['date']}", fontsize="small")
     return figure
 

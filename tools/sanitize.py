@@ -1,7 +1,8 @@
 """Run compute-sanitizer's memcheck and racecheck over every schedule of this machine's GPU: `python -m tools.sanitize`.
 
 The sample has each schedule with each of its jobs and each value of its options, on the catalogue's problems. They
-run aligned and misaligned, each operand in an allocation of its own, and are held to the reference.
+run aligned and misaligned, each operand in an allocation of its own, and are held to the reference. racecheck is
+spared the variant `cublas`, as it makes some of cuBLAS's own kernels fault.
 """
 
 import argparse
@@ -67,7 +68,8 @@ def run_shard(file: Path) -> bool:
 
 def sanitize(chosen: list[Entry], shards: int) -> bool:
     def one(number: int, tool: str, shard: int) -> bool:
-        (file := Path(folder, str(number))).write_bytes(pickle.dumps(chosen[shard::shards]))
+        own = [one for one in chosen[shard::shards] if (tool, one.sku.variant) != ("racecheck", "cublas")]
+        (file := Path(folder, str(number))).write_bytes(pickle.dumps(own))
         options = f"--tool {tool} --port {FIRST_PORT + PORTS * number} --kernel-name kns=quantplan --error-exitcode 1"
         command = ["compute-sanitizer", *options.split(), sys.executable, "-m", "tools.sanitize", "--shard", file]
         done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)

@@ -102,7 +102,7 @@ def test_empty_transposed_problems(device, m, n, k):
 
 
 def test_a_stage_of_weights_is_released_only_after_its_last_use():
-    """Earlier, TMA could refill it under a load that was still queued, which spoilt a few rows once in a while."""
+    """Earlier, TMA could refill it under a load that was still queued."""
     text = checked_ptx(describe("Q4_0", "bf16", 16, 14336, 4096), PERSISTENT[0], 90)[-1]
     order = re.findall(r"wgmma\.mma_async|mbarrier\.arrive\.shared|wait_group\.sync\.aligned 0", text)
     last = len(order) - 1 - order[::-1].index("wgmma.mma_async")
