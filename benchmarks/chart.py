@@ -29,7 +29,7 @@ def draw_model(axes: Axes, rows: Rows) -> None:
     axes.set_yticks(range(len(rows)), [row["case"].replace(" under a CUDA graph", ", CUDA graph") for row in rows])
     axes.invert_yaxis()
     axes.axvline(1, color="black", linewidth=0.6)
-    axes.set(title="A Llama of 8B's sizes in NF4", xlabel="speed over the dense bf16 model", xlim=(0, 1.2 * max(ours)))
+    axes.set(title="A Llama of 8B's sizes in NF4", xlabel="speed over the dense bf16 model", xlim=(0, 1.25 * max(ours)))
 
 
 def draw_gemms(axes: Axes, means: Rows, peers: Rows, card: str) -> None:
@@ -60,7 +60,7 @@ def draw(model: Rows, means: Rows, peers: Rows, card: str) -> Figure:
     draw_gemms(right, means, peers, card)
     for axes, corner in (left, "lower right"), (right, "upper right"):
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False, loc=corner)
+        axes.legend(frameon=False, loc=corner, markerfirst=False, fontsize="small")
     figure.supxlabel(f"{model[0]['machine']}, {model[0]['date']}", fontsize="small")
     return figure
 
