@@ -35,12 +35,15 @@ def test_an_f64_plan_says_f64():
     assert (guarantee.math_precision, guarantee.accumulator) == ("f64", "f64")
 
 
-@pytest.mark.parametrize("variant", PROBLEMS)
+LOOKUPS = PROBLEMS | {"ragged": {"kind": "per_token", "shape": (700, 9)}, "wide_ragged": PROBLEMS["ragged"]}
+
+
+@pytest.mark.parametrize("variant", LOOKUPS)
 def test_the_cheapest_lookup_wins_and_every_other_has_a_reason(variant):
-    plan = qp.select(describe("Quantize", element="bf16", **PROBLEMS[variant]), device="sm_90")
+    plan = qp.select(describe("Quantize", element="bf16", **LOOKUPS[variant]), device="sm_90")
     verdicts = {line.split()[0]: line.split("): ")[1] for line in plan.explain().splitlines()[1:]}
     assert plan.sku.variant == variant
-    assert verdicts.keys() == PROBLEMS.keys()
+    assert verdicts.keys() == LOOKUPS.keys()
     assert [name for name, verdict in verdicts.items() if verdict == "chosen"] == [variant]
 
 

@@ -163,8 +163,10 @@ def test_no_workspace_gives_the_same_bits(device):
         ({"kind": "per_token"}, "rows", "more than a warp's 512 elements"),
         ({"kind": "per_token", "shape": (4096, 4099)}, "ragged", "a run of 4099 elements"),
         ({"kind": "per_block", "block_shape": (128, 128)}, "tiles", "not equally long stretches"),
-        ({"kind": "per_token", "shape": (64, 2**18)}, "cluster", "more than the 32768 that registers hold"),
-        ({"kind": "per_token", "shape": (64, 2**19)}, "two_pass", "more than the 262144 that registers hold"),
+        ({"kind": "per_token", "shape": (64, 2**19)}, "cluster", "more than the 65536 that registers hold"),
+        ({"kind": "per_token", "shape": (64, 2**20)}, "two_pass", "more than the 524288 that registers hold"),
+        ({"kind": "per_token", "shape": (64, 2**18), "element": "f32"}, "cluster", "more than the 32768 that"),
+        ({"kind": "per_token", "shape": (64, 2**19), "element": "f32"}, "two_pass", "more than the 262144 that"),
         ({"kind": "per_channel", "axis": 1}, "two_pass", "4096 rows are too many for one team"),
     ],
 )
@@ -172,8 +174,8 @@ def test_the_choice_and_its_reasons(fields, variant, reason):
     plan = qp.select(describe("DynamicQuantize", **{"element": "bf16", "shape": (4096, 8192)} | fields), device="sm_90")
     assert plan.sku.variant == variant
     assert reason in plan.explain()
-    reads = 2 if variant == "two_pass" else 1
-    assert plan.cost.bytes_moved == np.prod(plan.descriptor.shape) * (2 * reads + 1) + plan.operands["scale"].nbytes
+    reads, sizes = 2 if variant == "two_pass" else 1, {name: one.nbytes for name, one in plan.operands.items()}
+    assert plan.cost.bytes_moved == reads * sizes["input"] + np.prod(plan.descriptor.shape) + sizes["scale"]
 
 
 @needs_gpu
