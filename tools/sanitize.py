@@ -28,10 +28,6 @@ FIRST_PORT, PORTS = 50000, 200  # each sanitizer listens on a range of its own
 _SIZES = "format", "shared_limit", "threads", "registers", "block_m", "block_n"  # options that change no path
 
 
-def plan_of(entry: Entry, device: str) -> qp.Plan:
-    return qp.select(entry.desc, entry.preference.model_copy(update={"variant": entry.sku.variant}), device=device)
-
-
 def traits(plan: qp.Plan) -> Iterator[Hashable]:
     routed, family = getattr(plan.descriptor, "experts", None) is not None, type(plan).__name__
     yield family, plan.sku.variant, routed
@@ -48,7 +44,7 @@ def unfitness(plan: qp.Plan) -> float:
 
 def sample(architecture: str) -> list[Entry]:
     every = entries(architecture, element="bf16") + entries(architecture, element="f32", category="gemm")
-    plans = [plan_of(entry, architecture) for entry in every]
+    plans = [entry.plan(architecture) for entry in every]
     seen, chosen = set[Hashable](), []
     for entry, plan in sorted(zip(every, plans, strict=True), key=lambda pair: unfitness(pair[1])):
         if new := set(traits(plan)) - seen:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from quantplan.core.op import OPS, Fields, Op
-from quantplan.core.plan import Descriptor, skus_for
+from quantplan.core.plan import Descriptor, Plan, select, skus_for
 from quantplan.core.sku import KernelSku, PlanPreference
 from quantplan.core.vocabulary import ArchSku, CategoryLike, OpCategory
 from quantplan.interop.devices import Device, device_name, open_device
@@ -19,8 +19,11 @@ _ANY_INSTRUCTIONS, _ONLY_SM80 = PlanPreference(), PlanPreference(allow_sm90a=Fal
 
 class Entry(NamedTuple):
     sku: KernelSku
-    desc: Descriptor[Any]
+    desc: Descriptor[Plan[Any, Any]]
     preference: PlanPreference
+
+    def plan(self, device: str) -> Plan[Any, Any]:
+        return select(self.desc, self.preference.model_copy(update={"variant": self.sku.variant}), device=device)
 
 
 def _entries_of(op: Op, setting: Fields, problems: Sequence[Fields], device: Device) -> Iterator[Entry]:

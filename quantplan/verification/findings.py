@@ -38,7 +38,7 @@ class Finding(NamedTuple):
 
 def examine(entry: Entry, device: str) -> Finding:
     """Run a SKU twice on aligned operands, and once on misaligned ones."""
-    plan = select(entry.desc, entry.preference.model_copy(update={"variant": entry.sku.variant}), device=device)
+    plan = entry.plan(device)
     unsteady: list[str] = []
 
     def steadily(inputs: Arrays) -> Arrays:
