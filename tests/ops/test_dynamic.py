@@ -174,8 +174,8 @@ def test_the_choice_and_its_reasons(fields, variant, reason):
     plan = qp.select(describe("DynamicQuantize", **{"element": "bf16", "shape": (4096, 8192)} | fields), device="sm_90")
     assert plan.sku.variant == variant
     assert reason in plan.explain()
-    reads, sizes = 2 if variant == "two_pass" else 1, {name: one.nbytes for name, one in plan.operands.items()}
-    assert plan.cost.bytes_moved == reads * sizes["input"] + np.prod(plan.descriptor.shape) + sizes["scale"]
+    reads, size = 2 if variant == "two_pass" else 1, 4 if fields.get("element") == "f32" else 2
+    assert plan.cost.bytes_moved == np.prod(plan.descriptor.shape) * (size * reads + 1) + plan.operands["scale"].nbytes
 
 
 @needs_gpu

@@ -167,8 +167,8 @@ def test_a_stack_of_over_four_gibibytes(m):
 
 
 def test_the_workspace_grows_as_the_slots_do():
-    partial_sums = 132 * (2**17 + 128)  # at most, on so many SMs
     for m in 2, 16, 128, 4096:
+        partial_sums = 132 * (2**13 + 128) if m <= 16 else 0  # of small tiles, on so many SMs
         plan = qp.select(describe("u4", m, 1536, 2048, experts=128, top_k=8), device="sm_90")
         assert plan.workspace_size <= 16 * m * 8 * (2 * 2048 + 12) + 512 + partial_sums
 

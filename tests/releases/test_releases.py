@@ -31,7 +31,7 @@ def each_entry(file):
     cases = [
         pytest.param(name, entry, id=f"{version}-{name}")
         for version in VERSIONS
-        if (FOLDER / version / file).exists()
+        if (version, file) != ("0.1.0", "folders.pickle")  # it saved no folders
         for name, entry in pinned(version, file).items()
     ]
     return pytest.mark.parametrize(("name", "old"), cases)
