@@ -103,7 +103,7 @@ class RowScaled(WeightFormat):
         return Bytes(p.weight + (index * self.bits >> 3), min(size, memory.WIDEST)).read(Offset.of(0), size)
 
     def load_span_scales(self, p: Arguments, starts: Lanes, column: Lanes, span: int) -> StoredScales:
-        """For a GEMM, those of a span in each of some rows. Past the last column, they are its."""
+        """For a GEMM, those of a span in each of some rows. A column past the last stands for the last."""
         runs = span // self.run
         columns = at_most(column.to(u32) + constant(range(0, span, self.run), u32), p.k.to(u32) - 1)
         places = [divmod(place, runs) for place in range(len(starts) * runs)]
