@@ -46,5 +46,8 @@ def prefetch_box(map: Lanes, word: Lanes, row: Lanes) -> None:
 
 
 def publish_to_async() -> None:
-    """After this, TMA and `wgmma` see what the thread has seen written to shared memory."""
+    """After this, TMA and `wgmma` see what the thread has seen written to shared memory.
+
+    Nor can TMA overtake a load of the thread's, so it comes before the release of a stage that was read by loads.
+    """
     statement("fence.proxy.async.shared::cta;")

@@ -128,6 +128,7 @@ class Consumer:
         for piece in range(GROUP // PIECE):
             for word in shared.load(stage + self.config.weights_start + swizzled(self.thread, piece), u32, 4):
                 total = dot4(constant(EACH_BYTE, u32), word, total)
+        branch(self.config.hopper, tma.publish_to_async)
         return total
 
     def _matrices(self, stage: Lanes, first_row: int) -> tuple[Lanes, Lanes]:

@@ -127,7 +127,7 @@ class Consumer:
         for panel in range(4):
             pairs = keep(join([interleave(*(join([*islice(row, 2)]) for row in rows)) for rows in parts]))
             progress = self._multiply(progress, panel, [pairs[first : first + 4] for first in range(0, len(pairs), 4)])
-        # Only now has every load from the stage been used. One that was still queued could be overtaken by TMA.
+        branch(self.config.hopper, tma.publish_to_async)
         ring.release(turn.slot, self.lane, self.voices[1])
         if self.config.widened:
             progress = self._drain(progress)
@@ -164,8 +164,8 @@ class Consumer:
         statement(f"bar.sync $0, {WARPGROUP};", group + _READ)
         present = box.first_row + row < self.worker.p.n.to(i32)
         branch(present, partial(write, span), partial(write, [constant([0] * 4, u32)] * 8))
-        ring.release(turn.slot, self.lane, self.voices[1])
         branch(config.hopper, tma.publish_to_async)
+        ring.release(turn.slot, self.lane, self.voices[1])
         statement(f"bar.sync $0, {config.consumers};", group + _TURN)
         for panel in range(config.block_k // PANEL):
             progress = self._multiply(progress, panel, [rows(panel * PANEL + first) for first in range(0, PANEL, 16)])
