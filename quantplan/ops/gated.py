@@ -168,8 +168,7 @@ def _build(variant: str, problem: _Problem) -> Program:
         return flat.program(walk(parameters), variant, tiling)
     gaps = {f"{name}_gap": width for name, whole in job.operands.items() if whole in ("x", "dx")}
     constants = {"width": divisor(width or 1), **gaps, **parameters}
-    backend = "cpu" if arch is ArchSku.CPU else "cuda"
-    return flat.program(walk(constants), variant, tiling, ragged=backend if variant == "ragged" else None)
+    return flat.program(walk(constants), variant, tiling, ragged=variant == "ragged")
 
 
 _METHODS = {

@@ -8,6 +8,7 @@ from typing import Any
 
 from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, i64, interleave, u64
 from quantplan_kernels.dsl.primitives import absolute, branch, lane_numbers, where
+from quantplan_kernels.dsl.target import target
 from quantplan_kernels.formats.numbers import FORMATS
 from quantplan_kernels.formulas.unary import GATES, KINDS, UPS, Formula, Up, at_precision
 from quantplan_kernels.jobs.elementwise import Elementwise, Parameters
@@ -103,17 +104,18 @@ def _gated_formula(kind: str, backward: bool) -> Formula:
     return gradients if backward else lambda a, b, *given: up.forward(a, *given) * gate.forward(b, *given)
 
 
-def gating(kind: str, element: str, backward: bool, ragged: str | None, gate: str = "second") -> Elementwise:
+def gating(kind: str, element: str, backward: bool, ragged: bool, gate: str = "second") -> Elementwise:
     """`a` and `b` are the halves of `x`: rows of `width` elements, which take turns. So are `da` and `db` of `dx`.
 
-    Where rows are not whole vectors, `ragged` names the back end.
+    Rows are `ragged` if they are not whole vectors.
     """
     data, later = FORMATS[element], "b" if gate == "second" else "a"
-    half = RaggedTensor if ragged == "cpu" else GappedTensor
+    on_cpu = target().backend == "cpu"
+    half = RaggedTensor if ragged and on_cpu else GappedTensor
     a, b, da, db = (half(name, data, after_gap=name.endswith(later)) for name in ("a", "b", "da", "db"))
     inputs, outputs = ([Tensor("dy", data), a, b], [da, db]) if backward else ([a, b], [Tensor("y", data)])
     job = _job(_gated_formula(kind, backward), element, len(GATES[kind].parameters), inputs, outputs)
-    return _Singly(**vars(job)) if ragged == "cuda" else job
+    return _Singly(**vars(job)) if ragged and not on_cpu else job
 
 
 def paired_gating(kind: str, element: str, backward: bool) -> Elementwise:

@@ -29,9 +29,14 @@ def exchange(x: Lanes, distance: Lanes) -> Lanes:
     return ptx("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", u32, x.view(u32), distance, volatile=True).view(x.dtype)
 
 
+def from_lane(x: Lanes, lane: Lanes) -> Lanes:
+    """`x` as that thread of the warp has it."""
+    return ptx("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", x.dtype, x, lane, volatile=True)
+
+
 def warp_uniform(x: Lanes) -> Lanes:
     """An i32 that is the same throughout a warp, in a form that lets the compiler know it."""
-    return ptx("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", i32, x, volatile=True)
+    return from_lane(x, constant(0, u32))
 
 
 def join_team(p: Arguments, thread: Lanes, across: Divisor, *, within_warp: bool = False) -> tuple[Lanes, Team]:

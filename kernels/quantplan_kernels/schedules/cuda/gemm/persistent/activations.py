@@ -14,7 +14,7 @@ from numba import cuda
 from quantplan_kernels.dsl import memory
 from quantplan_kernels.dsl.cuda import hopper, shared, tma
 from quantplan_kernels.dsl.cuda.primitives import permute
-from quantplan_kernels.dsl.cuda.ptx import ptx, statement
+from quantplan_kernels.dsl.cuda.ptx import statement
 from quantplan_kernels.dsl.cuda.ring import Turn
 from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, f32, i32, i64, join, u16, u32
 from quantplan_kernels.dsl.primitives import at_most, branch, loop
@@ -26,7 +26,7 @@ from quantplan_kernels.math.division import divide
 from quantplan_kernels.schedules.cuda.gemm.mma_config import CHUNK, PIECE, SPAN
 from quantplan_kernels.schedules.cuda.gemm.persistent.config import PANEL, PANEL_PITCH, swizzled
 from quantplan_kernels.schedules.cuda.gemm.persistent.stream_k import Segment, Worker
-from quantplan_kernels.schedules.cuda.team import WARP
+from quantplan_kernels.schedules.cuda.team import WARP, from_lane
 
 _PANELS = CHUNK // PANEL
 
@@ -46,7 +46,7 @@ def _pair_with_care(p: Arguments, token: Lanes, term: Lanes, apart: int) -> Lane
 def _interleaved(words: Lanes, lane: Lanes) -> Lanes:
     """Of the eight terms that four neighbouring threads have in order, the `i`th thread gets `i` and `i + 4`."""
     first = (lane & 28 | lane >> 1 & 1).to(u32)
-    low, high = (ptx("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", u32, words, first + at, volatile=True) for at in (0, 2))
+    low, high = (from_lane(words, first + at) for at in (0, 2))
     return permute(low, high, (lane & 1).to(u32) * 0x2222 + 0x5410)
 
 
