@@ -69,6 +69,12 @@ def test_a_tile_is_chosen_to_fill_one_wave(tile):
     assert qp.select(describe(*WIDE_TILES[tile], 1040), device="sm_90").sku.id.endswith(f".{tile}.wgmma.sm_90a")
 
 
+@pytest.mark.parametrize("quantized", ["s8", "fp8e4m3"])
+def test_a_few_tokens_take_tiles_only_if_those_fill_the_card(quantized):
+    plans = [qp.select(describe(8, n, 1040, quantized), device="sm_90") for n in (2048, 14336)]
+    assert [plan.sku.variant for plan in plans] == ["mma", "wgmma"]
+
+
 @needs_gpu
 @pytest.mark.parametrize(("quantized", "kinds"), [("s8", "rows"), ("fp8e4m3", "rows"), ("fp8e4m3", "groups")])
 @pytest.mark.parametrize("tile", WIDE_TILES)

@@ -157,11 +157,11 @@ def _not_for_tiles(hopper: bool, problem: ScaledProblem) -> str | None:
 
 
 def _most_for_mma(problem: ScaledProblem) -> int:
-    """Tokens. s8 goes to tiles once there is one for nearly every SM. FP8 would lose precision there."""
+    """Tokens. Tiles are faster for any number, once there is one for nearly every SM."""
     if problem.routing or not problem.on_hopper:
         return _WIDEST_FEW
     fills = ceil_div(problem.n, _TILES[True][-1][1]) >= 0.9 * problem.context.device.sm_count
-    return 0 if fills and not problem.is_fp8 else 8
+    return 0 if fills else 8
 
 
 def _too_many(problem: ScaledProblem) -> str | None:
