@@ -132,6 +132,17 @@ def test_quotients_at_and_beside_ties_for_scales_of_any_size_and_sign(device, el
     assert_follows_reference(desc, device, input=x, scale=scale)
 
 
+@pytest.mark.parametrize(
+    ("quantized", "q_min", "q_max"), [("s8", -100, 127), ("u8", 0, 200), ("s4", -8, 5), ("u4", 2, 15)]
+)
+def test_codes_are_exact_beside_zero_points_that_f16_cannot_hold(device, quantized, q_min, q_max):
+    zero_point = np.int32([0, 2049, -2051, 65521, -70001, 2**23 + 1, -(2**24) - 2, 2**31 - 1])
+    x = np.float32(np.arange(-256, 256) - zero_point[:, None].astype(float))
+    fields = {"quantized": quantized, "q_min": q_min, "q_max": q_max}
+    desc = describe("Quantize", kind="per_token", element="f32", shape=x.shape, **fields)
+    assert_follows_reference(desc, device, input=x, scale=np.ones(8, np.float32), zero_point=zero_point)
+
+
 @pytest.mark.parametrize("case", pairwise(op=OPS, quantized=["s8", "fp8e5m2"], division=DIVISIONS))
 def test_any_values_in_tensors_follow_the_rules(device, case):
     rng = np.random.default_rng(3)

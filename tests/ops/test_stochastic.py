@@ -56,6 +56,16 @@ def test_a_fraction_at_its_threshold_goes_down_and_the_next_float_up(device, qua
         np.testing.assert_array_equal(codes.astype(float), expected * place * signs)
 
 
+def test_fp4_at_its_thresholds_past_its_largest_value_and_beside_nan(device):
+    desc = qp.MxQuantizeDescriptor(format="mxfp4", element="f32", shape=(9, 32), rounding="stochastic")
+    levels, noise = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 8]), thresholds(desc.shape, 3)
+    x = (levels[:-1, None] + np.diff(levels)[:, None] * noise[:8]) * np.resize([1, -1, -1], (8, 32))
+    x = np.float32([*x, np.resize([np.nan, -1], 32)])
+    x[:, 0] = 4  # which makes the scale 1
+    for input in x, np.nextafter(x, 2 * x):
+        assert_follows_reference(desc, device, input=input, seed=np.array([3]))
+
+
 def test_the_threshold_of_a_negative_value_is_exact(device):
     desc = qp.QuantizeDescriptor(kind="per_tensor", element="f32", shape=(512,), rounding="stochastic")
     x = (thresholds((512,), 3) - 1).astype(np.float32)

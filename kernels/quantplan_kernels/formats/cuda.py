@@ -1,12 +1,16 @@
-"""The GPU's instructions for the narrow floats."""
+"""The GPU's instructions for the narrow formats."""
 
 from quantplan_kernels.dsl import primitives
-from quantplan_kernels.dsl.cuda.ptx import instruction, ptx
+from quantplan_kernels.dsl.bytewise import EACH_BYTE
+from quantplan_kernels.dsl.cuda.primitives import permute
+from quantplan_kernels.dsl.cuda.ptx import instruction, ptx, shift_in
 from quantplan_kernels.dsl.lanes import Lanes, constant, f32, i32, interleave, join, u8, u16, u32
 from quantplan_kernels.dsl.primitives import fma
 from quantplan_kernels.dsl.target import target
 from quantplan_kernels.formats import minifloat, numbers
+from quantplan_kernels.formats.half2 import Half2
 from quantplan_kernels.formats.minifloat import Minifloat
+from quantplan_kernels.formats.numbers import FORMATS, NumberFormat
 
 
 def _pack_pairs(x: Lanes, name: str) -> Lanes:
@@ -65,6 +69,19 @@ def _from_fp8(raw: Lanes, small: Minifloat) -> Lanes | None:
     return minifloat.from_f16(halves)[: len(raw)]
 
 
+@numbers.encode_clamped.overload("cuda")
+def _encode_clamped(whole: Lanes, low: Lanes, high: Lanes, codes: NumberFormat) -> Lanes | None:
+    """Two at a time in f16, which holds every code. They are added up into the low byte of each half of a word."""
+    if whole.dtype != f32 or len(whole) % (4 * codes.per_byte):
+        return None
+    half2, excess = Half2("f16"), 0x88 * (codes is FORMATS["s4"])  # a negative nibble would borrow from the next
+    total = half2.twice(1.5 * half2.whole + excess)
+    for nibble in range(codes.per_byte):
+        pairs = half2.clamp(half2.pairs(whole[nibble :: codes.per_byte]), half2.twice(low[0]), half2.twice(high[0]))
+        total = half2.fma(pairs, half2.twice(16**nibble), total)
+    return (permute(total[0::2], total[1::2], 0x6420) ^ excess * EACH_BYTE).view(u8)
+
+
 @numbers.to_fp4.overload("cuda")
 def _to_fp4(x: Lanes) -> Lanes | None:
     """The code rises in three straight ramps. The sum starts at 2^23, so the one that is under way is rounded."""
@@ -77,7 +94,7 @@ def _to_fp4(x: Lanes) -> Lanes | None:
     codes = total.bits
     words, excess = constant(0, u32), 0
     for nibble in reversed(range(8)):  # shift in the sign, which is clear in the GPU's own NaN, and then the code
-        words = ptx("shf.l.wrap.b32 $0, $1, $2, 1;", u32, x[nibble::8].bits, words)
+        words = shift_in(words, x[nibble::8].bits, 1)
         words, excess = ptx("mad.lo.u32 $0, $1, 8, $2;", u32, words, codes[nibble::8]), 16 * excess + 0x4B000000
     return (words - excess % 2**32).view(u8)
 

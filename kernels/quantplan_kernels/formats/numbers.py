@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from quantplan_kernels.dsl.lanes import DType, Lanes, f32, f64, i8, i32, i64, interleave, u8, u16, u32
-from quantplan_kernels.dsl.primitives import extend, low_bytes
+from quantplan_kernels.dsl.primitives import clamp, extend, low_bytes
 from quantplan_kernels.dsl.target import Primitive
 from quantplan_kernels.formats import minifloat
 from quantplan_kernels.formats.minifloat import Minifloat
@@ -30,6 +30,11 @@ class NumberFormat(NamedTuple):
         """The type that formulas work in on data of this format."""
         return f64 if self.bits == 64 else f32
 
+    @property
+    def encoded(self) -> "NumberFormat":
+        """For the results of a formula that does its own encoding."""
+        return self._replace(encode=_as_is)
+
 
 def _as_is(x: Lanes) -> Lanes:
     return x
@@ -38,6 +43,12 @@ def _as_is(x: Lanes) -> Lanes:
 def _twos_complement(whole: Lanes, excess: int = 0) -> Lanes:
     """Small whole floats as integers, right in the low 22 bits. An addition is cheaper than a conversion."""
     return (whole + (1.5 * 2.0 ** np.finfo(whole.dtype).nmant + excess)).bits.to(u32)
+
+
+@Primitive
+def encode_clamped(whole: Lanes, low: Lanes, high: Lanes, codes: NumberFormat) -> Lanes:
+    """Whole floats of any size as integer codes, within bounds that are the same in every lane."""
+    return codes.encode(clamp(whole, low, high))
 
 
 def pack_nibbles(codes: Lanes) -> Lanes:

@@ -16,7 +16,7 @@ from quantplan_kernels.dsl.primitives import (
     rint,
     where,
 )
-from quantplan_kernels.formats.numbers import NumberFormat
+from quantplan_kernels.formats.numbers import NumberFormat, encode_clamped
 from quantplan_kernels.formulas import stochastic
 
 
@@ -35,6 +35,7 @@ class Affine:
     """The formulas for integer codes, under one division rule."""
 
     exact: bool
+    codes: NumberFormat
 
     def invert(self, scale: Lanes) -> Lanes:
         return quotient_inverse(scale) if self.exact else 1 / scale
@@ -47,20 +48,14 @@ class Affine:
         return (code >= grid.low) & (code <= grid.high)
 
     def quantize(self, grid: Grid, x: Lanes, noise: Lanes | None = None) -> Lanes:
-        steps = self.steps(grid, x, nan=0)
-        return clamp(
-            (rint(steps) if noise is None else stochastic.to_whole(steps, noise)) + grid.zero, grid.low, grid.high
-        )
-
-    def code(self, grid: Grid, x: Lanes) -> Lanes:
-        """As it would be read back."""
-        return self.quantize(grid, x)
+        """The codes, encoded."""
+        return encode_clamped(self._unclamped(grid, x, noise), grid.low, grid.high, self.codes)
 
     def dequantize(self, grid: Grid, code: Lanes) -> Lanes:
         return (code - grid.zero) * grid.scale
 
     def fake_quantize(self, grid: Grid, x: Lanes) -> Lanes:
-        return where(is_nan(x), x, self.dequantize(grid, self.quantize(grid, x)))
+        return where(is_nan(x), x, self.dequantize(grid, clamp(self._unclamped(grid, x), grid.low, grid.high)))
 
     def quantize_backward(self, grid: Grid, x: Lanes, dy: Lanes) -> Lanes:
         # Unlike a code, a gradient needs every bit of a tiny quotient.
@@ -81,27 +76,25 @@ class Affine:
 
     def nearest(self, grid: Grid, steps: Lanes) -> tuple[Lanes, Lanes]:
         """The steps of a code, or NaN for NaN; and whether that needed no clamping."""
-        wanted = rint(steps) + grid.zero
-        code = minimum(maximum(wanted, grid.low), grid.high)
-        return code - grid.zero, code == wanted
+        wanted = rint(steps)
+        nearest = minimum(maximum(wanted, grid.low - grid.zero), grid.high - grid.zero)
+        return nearest, nearest == wanted
+
+    def _unclamped(self, grid: Grid, x: Lanes, noise: Lanes | None = None) -> Lanes:
+        steps = self.steps(grid, x, nan=0)
+        return (rint(steps) if noise is None else stochastic.to_whole(steps, noise)) + grid.zero
 
 
 @dataclass(frozen=True)
 class FloatAffine(Affine):
     """The formulas for float codes, which have no zero point and whose format does the rounding and the saturating."""
 
-    codes: NumberFormat
-
     def in_range(self, grid: Grid, x: Lanes) -> Lanes:
         return self.nearest(grid, self.steps(grid, x))[1]
 
     def quantize(self, grid: Grid, x: Lanes, noise: Lanes | None = None) -> Lanes:
-        assert self.codes.small
         steps = self.steps(grid, x)
-        return steps if noise is None else stochastic.to_minifloat(steps, noise, self.codes.small)
-
-    def code(self, grid: Grid, x: Lanes) -> Lanes:
-        return self._rounded(self.quantize(grid, x))
+        return self.codes.encode(steps) if noise is None else stochastic.to_codes(steps, noise, self.codes)
 
     def nearest(self, grid: Grid, steps: Lanes) -> tuple[Lanes, Lanes]:
         return self._rounded(steps), absolute(steps) <= grid.high
@@ -110,7 +103,7 @@ class FloatAffine(Affine):
         return code * grid.scale
 
     def fake_quantize(self, grid: Grid, x: Lanes) -> Lanes:
-        return self.dequantize(grid, self.code(grid, x))
+        return self.dequantize(grid, self._rounded(self.steps(grid, x)))
 
     def _rounded(self, steps: Lanes) -> Lanes:
         return self.codes.decode(self.codes.encode(steps)).to(steps.dtype)

@@ -29,6 +29,11 @@ class AffineScales:
     scale: Tensor
     zero_point: Tensor
 
+    @property
+    def output(self) -> Tensor:
+        """For what `formulas.quantize` returns."""
+        return Tensor("output", self.formulas.codes.encoded)
+
     def misalignment(self, p: Arguments, lanes: int) -> Lanes:
         return self.scale.misalignment(p, lanes) | self.zero_point.misalignment(p, lanes)
 
@@ -49,7 +54,7 @@ def affine_scales(
 ) -> AffineScales:
     exact, codes, scale_format = division == "exact", FORMATS[quantized], FORMATS[scale_element]
     return AffineScales(
-        FloatAffine(exact, codes) if codes.small else Affine(exact),
+        (FloatAffine if codes.small else Affine)(exact, codes),
         (OptionalTensor if single else Tensor)("scale", scale_format),
         OptionalTensor("zero_point", scale_format if learnable else FORMATS["i32"]),
     )
@@ -72,7 +77,7 @@ def gated(element: str, activation: str, quantized: str, scale_element: str, div
     def formula(grid: Grid, gate: Lanes, up: Lanes) -> Lanes:
         return scales.formulas.quantize(grid, combine(gate, up))
 
-    return Elementwise(formula, LOOKUPS[lookup](scales), inputs, [Tensor("output", FORMATS[quantized])], arithmetic)
+    return Elementwise(formula, LOOKUPS[lookup](scales), inputs, [scales.output], arithmetic)
 
 
 def mapping(
@@ -81,16 +86,16 @@ def mapping(
     """`manner` may be `stochastic` or `learnable`."""
     data, codes = FORMATS[element], FORMATS[quantized]
     x, y, dy, dx = (Tensor(name, data) for name in ("input", "output", "d_output", "d_input"))
+    scales = affine_scales(
+        quantized, scale_element, division, single=lookup == "tensor", learnable=manner == "learnable"
+    )
     *inputs, output = {
-        "quantize": (SeldomGappedTensor("input", data), Tensor("output", codes)),
+        "quantize": (SeldomGappedTensor("input", data), scales.output),
         "dequantize": (Tensor("input", codes), y),
         "fake_quantize": (x, y),
         "quantize_backward": (x, dy, dx),
         "dequantize_backward": (dy, dx),
         "fake_quantize_backward": (x, dy, dx),
     }[op]
-    scales = affine_scales(
-        quantized, scale_element, division, single=lookup == "tensor", learnable=manner == "learnable"
-    )
     formula, context = getattr(scales.formulas, op), LOOKUPS[lookup](scales)
     return Elementwise(formula, context, inputs, [output], data.arithmetic, manner == "stochastic")

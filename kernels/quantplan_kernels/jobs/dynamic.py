@@ -89,10 +89,9 @@ def whole(
     """Scales from the elements, and codes too if there is a `division`."""
     rule = computed_scales(mode, quantized, scale_element, division or "exact")
     job = Scaling(source(element, activation), _MEASURES[mode], rule, counted=_valid_elements if limited else None)
-    codes = Tensor("output", FORMATS[quantized])
-    return (
-        replace(job, formula=rule.stored.formulas.quantize, output=codes, stochastic=bool(manner)) if division else job
-    )
+    if not division:
+        return job
+    return replace(job, formula=rule.stored.formulas.quantize, output=rule.stored.output, stochastic=bool(manner))
 
 
 def parts(element: str, activation: str | None, mode: str, limited: bool) -> Scaling:

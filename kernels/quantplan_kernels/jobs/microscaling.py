@@ -76,11 +76,11 @@ def quantize(format: str, element: str, scale_rounding: str | None, manner: str 
     source, codes = Source([SeldomGappedTensor("input", FORMATS[element])], f32), _CODES[format]
 
     def noisily(factor: Lanes, x: Lanes, noise: Lanes) -> Lanes:
-        assert codes.small
-        return stochastic.to_minifloat(factor * x, noise, codes.small)
+        return stochastic.to_codes(factor * x, noise, codes)
 
-    rule, formula = _scales(format, True, scale_rounding), noisily if manner else multiply
-    return Scaling(source, MAGNITUDE, rule, formula, Tensor("output", codes), stochastic=bool(manner))
+    formula, stored = (noisily, codes.encoded) if manner else (multiply, codes)
+    rule = _scales(format, True, scale_rounding)
+    return Scaling(source, MAGNITUDE, rule, formula, Tensor("output", stored), stochastic=bool(manner))
 
 
 def fake_quantize(format: str, element: str, scale_rounding: str | None) -> Scaling:

@@ -163,7 +163,7 @@ class Normalizing:
 
     def write(self, p: Arguments, part: Part, scales: Any, y: Lanes) -> None:
         if self.output and self.stored:
-            part.store(p, self.output, self.output.format.encode(self.stored.formulas.quantize(scales, y)))
+            part.store(p, self.output, self.stored.formulas.quantize(scales, y))
 
 
 @dataclass(frozen=True)
@@ -187,7 +187,7 @@ class Normalized(Tensor):
 def fused(element: str, dynamic: bool, quantized: str, scale_element: str, division: str, added: bool) -> Normalizing:
     rule = computed_scales("symmetric", quantized, scale_element, division) if dynamic else None
     stored = affine_scales(quantized, scale_element, division, single=True)
-    return Normalizing(Norm(element, added=added), rule, stored, Tensor("output", FORMATS[quantized]))
+    return Normalizing(Norm(element, added=added), rule, stored, stored.output)
 
 
 def norms(element: str) -> Normalizing:
@@ -202,8 +202,7 @@ def scales(element: str, quantized: str, scale_element: str) -> Scaling:
 def codes(element: str, quantized: str, scale_element: str, division: str, lookup: str) -> Elementwise:
     inputs, arithmetic, _ = _source(element)
     stored = affine_scales(quantized, scale_element, division)
-    output = Tensor("output", FORMATS[quantized])
-    return Elementwise(stored.formulas.quantize, LOOKUPS[lookup](stored), inputs, [output], arithmetic)
+    return Elementwise(stored.formulas.quantize, LOOKUPS[lookup](stored), inputs, [stored.output], arithmetic)
 
 
 def _source(element: str) -> Source:

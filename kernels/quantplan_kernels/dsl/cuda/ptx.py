@@ -47,3 +47,8 @@ def instruction(name: str, *operands: Lanes) -> Lanes:
     kind = "s" if dtype.kind == "i" else dtype.kind
     places = ", ".join(f"${place}" for place in range(len(operands) + 1))
     return ptx(f"{name}.{kind}{8 * dtype.itemsize} {places};", dtype, *operands)
+
+
+def shift_in(words: Lanes, source: Lanes, count: int) -> Lanes:
+    """`words` moved up by `count` bits, with as many from the top of `source` below them."""
+    return ptx(f"shf.l.wrap.b32 $0, $1, $2, {count};", u32, source, words)
