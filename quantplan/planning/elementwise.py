@@ -77,8 +77,8 @@ def _tiling(job: Job, backend: BackendKind, lookup: str) -> flat.Tiling:
     # Two neighbouring 16-byte loads a thread halve the work on scales and cost nothing. Two such stores cost a quarter.
     lanes = max(2, min(256 // read, 128 // written) if written < read else 128 // written)
     lanes = min(lanes if lookup in ("tensor", "runs", "wide_ragged") else min(lanes, 8), job.longest_run)
-    steps = {"gather": 1, "wide_ragged": 2, "repeating": 8 // job.inputs if read <= 16 else 4}.get(lookup, 4)
-    return flat.Tiling(lanes, 128, steps, banded=lookup in ("columns", "repeating"))
+    steps = {"gather": 1, "tensor": 2 if read == 8 else 4, "repeating": 8 // job.inputs if read <= 16 else 4}
+    return flat.Tiling(lanes, 128, steps.get(lookup, 4), banded=lookup in ("columns", "repeating"))
 
 
 def best_lookup(job: Job, backend: BackendKind, blocks: ScaleBlocks) -> str:

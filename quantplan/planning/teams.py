@@ -25,7 +25,8 @@ def resident_lanes(job: Job, shape: str) -> int:
 
 def resident_elements(job: Job, shape: str) -> int:
     """What fits a thread's registers, of which the largest team has 64 each."""
-    is_busy = shape == "ragged" or job.options.get("manner")  # with the ends of a row, or with noise
+    # With the ends of a row, with noise, with `valid_rows`, or with decoding its own codes.
+    is_busy = shape == "ragged" or job.options.get("manner") or job.options.get("limited") or job.written_bits > 8
     return min(32 if is_busy else 64, 1024 // (job.read_bits * job.inputs))
 
 
@@ -43,7 +44,8 @@ def groups(job: Job, backend: BackendKind, blocks: ScaleBlocks, constants: Const
         return Launch(recipe, ceil_div(blocks.scales, CPU_GROUPS), job.operands, {**blocks.arguments(), **constants})
     lanes = resident_lanes(job, "rows")
     each = resident_elements(job, "rows") // lanes
-    recipe = kernel(job, "register_resident", threads=_SMALL_TEAMS_CTA, shape="rows", lanes=lanes, steps=1, blocks=each)
+    limits = {"threads": 2 * WARP, "registers": 64 if (lanes, each) == (32, 2) else 0}  # ptxas would take 96
+    recipe = kernel(job, "register_resident", **limits, shape="rows", lanes=lanes, steps=1, blocks=each)
     return _for_blocks(recipe, job, blocks, constants, team_size(blocks.block_columns // lanes), each)
 
 
@@ -87,7 +89,9 @@ def columns(job: Job, backend: BackendKind, blocks: ScaleBlocks, constants: Cons
     work = blocks.batch * blocks.down * across
     if backend is BackendKind.CPU:
         return Launch(kernel(job, "columns", lanes=lanes, steps=1), work, job.operands, arguments)
-    recipe = kernel(job, "columns", threads=_COLUMN_WARPS * WARP, lanes=lanes, steps=_COLUMN_STEPS // job.inputs)
+    registers = 0 if job.written_bits or job.inputs > 1 else 80  # with fewer, loads wait for each other
+    limits = {"threads": _COLUMN_WARPS * WARP, "registers": registers}
+    recipe = kernel(job, "columns", **limits, lanes=lanes, steps=_COLUMN_STEPS // job.inputs)
     warps = min(_COLUMN_WARPS, ceil_div(blocks.block_rows, _COLUMN_STEPS))
     return Launch(recipe, work, job.operands, arguments, warps * WARP)
 
@@ -107,7 +111,7 @@ def team_size(threads: int) -> int:
 
 def in_teams(recipe: Recipe, job: Job, items: int, constants: Constants, team: int, each: int = 1) -> Launch:
     """A launch in which a team of `team` threads has `each` of the items."""
-    teams = _SMALL_TEAMS_CTA // team if team <= WARP else 1
+    teams = min(recipe.threads, _SMALL_TEAMS_CTA) // team if team <= WARP else 1
     arguments = {**constants, "team": divisor(team), "teams": teams}
     return Launch(recipe, ceil_div(items, teams * each), job.operands, arguments, team * teams)
 

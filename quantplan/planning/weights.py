@@ -52,7 +52,7 @@ def job_options(format: WeightFormat, element: ElementKind) -> dict[str, Any]:
 
 @cache
 def _decoder(name: str, element: ElementKind, arch: ArchSku, job: str = "dequantize") -> tuple[Recipe, flat.Tiling]:
-    tiling = flat.Tiling(64) if arch is ArchSku.CPU else flat.Tiling(128 // TRAITS[element].bits, 128, 8)
+    tiling = flat.Tiling(64) if arch is ArchSku.CPU else flat.Tiling(128 // TRAITS[element].bits, 128, 4)
     return Recipe.of(f"weights.{job}", job_options(WEIGHT_FORMATS[name], element), "flat", tiling.options()), tiling
 
 

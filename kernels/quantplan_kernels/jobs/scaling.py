@@ -4,9 +4,9 @@ All that a scale depends on is the block's *amaxes*: its largest magnitude, or t
 merge exactly and in any order, so no schedule and no number of threads changes a result.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import reduce
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 from operator import or_
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
@@ -110,6 +110,11 @@ class Scaling:
         misalignment: Lanes = reduce(or_, faults)
         return misalignment == 0
 
+    def for_many(self, p: Arguments, use: Callable[["Scaling"], None]) -> None:
+        """`use` the job for a whole walk, which then tests only once whether its input has gaps."""
+        first, *rest = self.source.inputs
+        first.for_many(p, lambda tensor: use(replace(self, source=self.source._replace(inputs=[tensor, *rest]))))
+
     def no_amaxes(self, lanes: int) -> Amaxes:
         return (constant([0] * lanes, self.source.arithmetic),) * self.measure.amaxes
 
@@ -124,16 +129,23 @@ class Scaling:
         found = self.measure.of(x)
         return merge(amaxes, found if piece.lanes == len(amaxes[0]) else across_lanes(found))
 
-    def read(self, p: Arguments, pieces: Sequence[Piece]) -> list[Any]:
-        """The values of each piece. All the loads come first, so that they overlap."""
-        loaded = [self.source.load(p, [piece])[0] for piece in pieces]  # in one call, they take more registers
-        return [*map(self.source.decode, loaded)]
+    def read(self, p: Arguments, pieces: Sequence[Piece]) -> Iterator[Any]:
+        """The values of each piece. All the loads come first, so that they overlap, and each is widened when wanted."""
+        return map(self.source.decode, self.source.load(p, pieces))
 
     def settle(self, p: Arguments, block: Lanes, amaxes: Amaxes, stores: Lanes | bool) -> Any:
         """Decide the scales of neighbouring blocks, one for each lane, and return them ready for `write`."""
         stored = self.rule.decide(p, amaxes)
         branch(stores, lambda: self.rule.store(p, block, stored))
         return self.output and self.rule.prepare(p, stored)
+
+    def settle_each(self, p: Arguments, blocks: Sequence[Lanes], amaxes: Amaxes, stores: Sequence[Lanes]) -> list[Any]:
+        """The same for blocks that lie apart. Deciding them together does what they share only once."""
+        stored = self.rule.decide(p, amaxes)
+        for lane, block in enumerate(blocks):
+            branch(stores[lane], partial(self.rule.store, p, block, of_lane(stored, lane)))
+        scales = self.output and self.rule.prepare(p, stored)
+        return [of_lane(scales, lane) for lane in range(len(blocks))]
 
     def write(self, p: Arguments, piece: Piece, scales: Any, x: Lanes) -> None:
         output, formula = self.output, self.formula

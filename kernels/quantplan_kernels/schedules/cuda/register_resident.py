@@ -75,11 +75,11 @@ def schedule(
         loaded = source.load(p, [*chain(*pieces)])
         held = _split([raw[0] if half2 else source.decode(raw) for raw in loaded], blocks)
         own = [amaxes_of(p, *of_block) for of_block in zip(pieces, held, strict=True)]
-        amaxes = _split([*team.merge((*chain(*own),))], blocks)
+        amaxes = team.merge((*map(join, zip(*own, strict=True)),))
         if half2 and shape == "rows" and steps > 1:  # there are no registers to keep their places in
             pieces = pieces_of(keep(team.column.to(u32)))
-        for turn, block in enumerate(mine):
-            scales = job.settle(p, block, tuple(amaxes[turn]), (team.column == 0) & (block < p.scales.value))
+        stores = [(team.column == 0) & (block < p.scales.value) for block in mine]
+        for turn, scales in enumerate(job.settle_each(p, mine, amaxes, stores)):
             for piece, x in zip(pieces[turn], held[turn], strict=True):
                 job.write(p, piece, scales, source.decode([x]) if half2 else x)
 

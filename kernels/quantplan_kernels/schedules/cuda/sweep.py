@@ -19,7 +19,7 @@ def schedule(job: Scaling, threads: int, lanes: int, steps: int) -> Callable[...
     def sweep(p: Arguments, cta: Lanes, thread: Lanes) -> None:
         number, team = join_team(p, thread, p.team_across)
         team = team._replace(merge=partial(add_in_team, p, thread)) if job.adds else team
-        sweep_block(job, p, cta.to(i64) * p.teams + number, team, lanes, steps)
+        job.for_many(p, lambda one: sweep_block(one, p, cta.to(i64) * p.teams + number, team, lanes, steps))
 
     def kernel(p: Arguments) -> None:
         sweep(p, cuda.blockIdx.x, cuda.threadIdx.x)
