@@ -24,8 +24,10 @@ def resident_lanes(job: Job, shape: str) -> int:
 
 
 def resident_elements(job: Job, shape: str) -> int:
-    """What fits a thread's registers, of which the largest team has 64 each."""
-    # With the ends of a row, with noise, with `valid_rows`, or with decoding its own codes.
+    """What fits a thread's registers, of which the largest team has 64 each.
+
+    Fewer do if it is busy with the ends of a row, with noise, with `valid_rows`, or with decoding its own codes.
+    """
     is_busy = shape == "ragged" or job.options.get("manner") or job.options.get("limited") or job.written_bits > 8
     return min(32 if is_busy else 64, 1024 // (job.read_bits * job.inputs))
 
@@ -44,7 +46,8 @@ def groups(job: Job, backend: BackendKind, blocks: ScaleBlocks, constants: Const
         return Launch(recipe, ceil_div(blocks.scales, CPU_GROUPS), job.operands, {**blocks.arguments(), **constants})
     lanes = resident_lanes(job, "rows")
     each = resident_elements(job, "rows") // lanes
-    limits = {"threads": 2 * WARP, "registers": 64 if (lanes, each) == (32, 2) else 0}  # ptxas would take 96
+    registers = 64 if (lanes, each) == (32, 2) else 0  # MXFP4 fits in them, but ptxas would take 96
+    limits = {"threads": 2 * WARP, "registers": registers}
     recipe = kernel(job, "register_resident", **limits, shape="rows", lanes=lanes, steps=1, blocks=each)
     return _for_blocks(recipe, job, blocks, constants, team_size(blocks.block_columns // lanes), each)
 

@@ -38,9 +38,8 @@ class Half2(NamedTuple):
         return ptx(f"fma.rn.{self.element}x2 $0, $1, $2, $3;", u32, a, b, c)
 
     def clamp(self, x: Lanes, low: Lanes, high: Lanes) -> Lanes:
-        return ptx(
-            f"min.{self.element}x2 $0, $1, $2;", u32, ptx(f"max.{self.element}x2 $0, $1, $2;", u32, x, low), high
-        )
+        raised = ptx(f"max.{self.element}x2 $0, $1, $2;", u32, x, low)
+        return ptx(f"min.{self.element}x2 $0, $1, $2;", u32, raised, high)
 
     def extremes(self, pairs: Lanes, *, signed: bool) -> Lanes:
         """Pairs that have the largest magnitude or, if `signed`, the largest and the least value; or any NaN."""
