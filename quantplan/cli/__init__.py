@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import re
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -21,6 +22,10 @@ def _at_least(least: int) -> Callable[[str], int]:
         return int(text)
 
     return whole_number
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text))
 
 
 def _override(text: str) -> tuple[re.Pattern[str], str]:
@@ -52,18 +57,18 @@ def _parser() -> argparse.ArgumentParser:
         one.add_argument("--match", default="", metavar="TEXT", help="only SKUs whose id holds this")
     verify.add_argument("--sample", type=_at_least(1), metavar="N", help="only so many, spread over ops and variants")
     verify.add_argument("--jobs", type=_at_least(1), metavar="N", help="processes; by default one for each core")
-    explain.add_argument("file", type=Path, metavar="FILE")
-    warm.add_argument("files", type=Path, nargs="+", metavar="FILE")
+    explain.add_argument("file", type=_path, metavar="FILE")
+    warm.add_argument("files", type=_path, nargs="+", metavar="FILE")
     for one in (explain, warm):
         one.add_argument("--max-workspace-bytes", type=_at_least(0), metavar="N")
         one.add_argument("--variant", help="pin a candidate")
         one.add_argument("--only-sm80", action="store_true", help="as with allow_sm90a=False")
-    quantize.add_argument("source", type=Path, metavar="INPUT", help="in F32, F16 or BF16; any part of a split file")
-    quantize.add_argument("target", type=Path, metavar="OUTPUT")
+    quantize.add_argument("source", type=_path, metavar="INPUT", help="in F32, F16 or BF16; any part of a split file")
+    quantize.add_argument("target", type=_path, metavar="OUTPUT")
     quantize.add_argument(
         "--format", required=True, type=str.upper, choices=CHOICES, metavar="NAME", help=", ".join(CHOICES)
     )
-    quantize.add_argument("--importance", type=Path, metavar="FILE", help="a GGUF file of llama-imatrix")
+    quantize.add_argument("--importance", type=_path, metavar="FILE", help="a file of llama-imatrix, GGUF or .dat")
     quantize.add_argument(
         "--tensor-type",
         type=_override,
@@ -76,14 +81,20 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns 0, or 1 if a guarantee is breached, or 2 for bad input."""
+    """Returns 0, or 1 if a guarantee is breached, or 2 for bad input, or 130 after Ctrl-C."""
     options = _parser().parse_args(arguments)
     try:
         report: commands.Report = options.command(options)
         print(json.dumps(report.data, indent=2) if options.json else report.text(), flush=True)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (QuantPlanError, OSError) as error:
+    except QuantPlanError as error:
         print(f"quantplan: {error}", file=sys.stderr)
         return 2
+    except OSError as error:
+        print("quantplan:", f"{error.filename}: {error.strerror}" if error.filename else error, file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("quantplan:", f"{options.target}: interrupted" if "target" in options else "interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
     return int(report.breached)

@@ -140,9 +140,8 @@ def warm(options: Namespace) -> Report:
 
 def quantize(options: Namespace) -> Report:
     """Quantize a GGUF file of floats to one format, or to one of llama.cpp's mixtures."""
-    source, target, device = options.source.expanduser(), options.target.expanduser(), _device_that_runs(options)
-    importance = options.importance and options.importance.expanduser()
-    written = quantize_file(source, target, options.format, options.tensor_type, importance, device)
+    source, target, device = options.source, options.target, _device_that_runs(options)
+    written = quantize_file(source, target, options.format, options.tensor_type, options.importance, device)
     rows = [[one.name, " × ".join(map(str, one.shape)), one.format, f"{one.error:.2%}"] for one in written]
     size, weights = sum(one.bytes for one in written), sum(prod(one.shape) for one in written)
     summary = f"{target}: {size / 2**20:,.1f} MiB of tensors, {8 * size / weights:.2f} bits for each weight."

@@ -3,7 +3,10 @@
 import json
 import re
 import shutil
+import signal
+import struct
 import subprocess
+import sys
 
 import gguf
 import ml_dtypes
@@ -217,12 +220,122 @@ def test_bad_files_and_options(quantize, tmp_path, capsys):
             quantize(source, *options)
 
 
-def test_ctrl_c_leaves_nothing(quantize, tmp_path, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    source = write(tmp_path / "in.gguf", {"a.weight": normal(2, 32)})
-    monkeypatch.setattr(encoding, "_encode", interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        quantize(source, "--format", "Q4_0")
+def test_ctrl_c_gets_one_line_and_leaves_nothing(tmp_path, monkeypatch, capsys):
+    source, target = write(tmp_path / "in.gguf", {"a.weight": normal(2, 32)}), tmp_path / "out.gguf"
+    monkeypatch.setattr(encoding, "_encode", lambda *_: signal.default_int_handler(signal.SIGINT, None))
+    try:
+        assert main(["quantize", str(source), str(target), "--format", "Q4_0", "--device", "cpu"]) == 130
+    except KeyboardInterrupt:
+        pytest.fail("the user would get a traceback")
+    assert capsys.readouterr().err.rpartition("\r")[2] == f"quantplan: {target}: interrupted\n"
     assert [*tmp_path.iterdir()] == [source]
+
+
+@pytest.mark.parametrize(
+    ("mishap", "status", "message"),
+    [
+        ("encoding._encode = lambda *_: signal.raise_signal(signal.SIGTERM)", -signal.SIGTERM, ""),
+        ("resource.setrlimit(resource.RLIMIT_FSIZE, (2**16,) * 2)", 2, "out.gguf: cannot write it: File too large"),
+    ],
+    ids=["SIGTERM", "no room"],
+)
+def test_a_command_that_is_cut_off_leaves_the_old_output(tmp_path, mishap, status, message):
+    source = write(tmp_path / "in.gguf", {"a.bias": np.arange(2**16), "a.weight": normal(2, 32)})
+    (target := tmp_path / "out.gguf").write_text("old")
+    script = f"import resource, signal, quantplan.cli as cli; from quantplan.cli.quantize import encoding; {mishap}"
+    command = [sys.executable, "-c", f"{script}; exit(cli.main())", "quantize", source, target, "--format", "Q4_0"]
+    done = subprocess.run([*command, "--device", "cpu"], capture_output=True)
+    assert (done.returncode, done.stderr.count(b"\n")) == (status, bool(message))
+    assert message in done.stderr.decode()
+    assert (sorted(tmp_path.iterdir()), target.read_text()) == ([source, target], "old")
+
+
+def test_paths_may_start_with_a_tilde_and_a_missing_one_is_named(quantize, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write(tmp_path / "in.gguf", {"a.weight": normal(2, 32)})
+    assert "a.weight" in quantize("~/in.gguf", "--format", "Q4_0", target="~/out.gguf")
+    assert "a.weight" in tensors_of(tmp_path / "out.gguf")
+    absent = f"{tmp_path}/absent: No such file or directory"
+    assert quantize("~/absent", "--format", "Q4_0") == absent
+    assert quantize("~/in.gguf", "--format", "Q4_0", "--importance", "~/absent") == absent
+    assert quantize("~no such user/in.gguf", "--format", "Q4_0") == "~no such user/in.gguf: No such file or directory"
+    assert (main(["explain", "~/absent"]), capsys.readouterr().err) == (2, f"quantplan: {absent}\n")
+
+
+@pytest.mark.parametrize(
+    ("names", "number", "message"),
+    [
+        ("ab", 0, "expected part 2 of the model, got another"),
+        ("cb", 1, "b.weight: this tensor is in"),
+        ("c", 1, "expected 4 tensors in its 2 parts, got 3"),
+    ],
+)
+def test_parts_that_do_not_make_up_the_model(quantize, tmp_path, names, number, message):
+    for part, (letters, no) in enumerate([("ab", 0), (names, number)], 1):
+        split = {"split.no": no, "split.count": 2, "split.tensors.count": 4}
+        source = write(
+            tmp_path / f"in-0000{part}-of-00002.gguf", {f"{x}.weight": normal(2, 32) for x in letters}, split
+        )
+    assert message in quantize(source, "--format", "Q4_0")
+
+
+@pytest.mark.parametrize(
+    ("kind", "offset", "message"),
+    [
+        (1, 130, "expected an offset that is a multiple of 32, got 130"),
+        (1, 96, "expected bytes of its own, got some of a.weight's"),
+        (31, 128, "expected a type that the gguf package knows, got type Q4_0_4_4 (31)"),
+        (200, 128, "expected a type that the gguf package knows, got type 200"),
+    ],
+)
+def test_a_tensor_that_cannot_be_read(quantize, tmp_path, kind, offset, message):
+    source = write(tmp_path / "in.gguf", {"a.weight": normal(2, 32), "b.weight": normal(2, 32)})
+    content = source.read_bytes().replace(struct.pack("<IQ", 1, 128), struct.pack("<IQ", kind, offset))
+    source.write_bytes(content + bytes(32))
+    assert quantize(source, "--format", "Q4_0") == f"{source}: b.weight: {message}"
+
+
+def test_a_million_blocks(quantize, tmp_path):
+    source = write(tmp_path / "in.gguf", {"a.weight": normal(2, 32)}, {"llama.block_count": 10**6})
+    assert f"{source}: llama.block_count: expected" in quantize(source, "--format", "Q4_0")
+
+
+@pytest.mark.parametrize("format", ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ2_M", "IQ3_XXS"])
+def test_the_smallest_formats_need_an_importance_for_each_matrix(quantize, tmp_path, format):
+    names = "token_embd", "output", "blk.0.attn_q", "blk.0.ffn_up"
+    source = write(tmp_path / "in.gguf", {f"{name}.weight": normal(2, 256) for name in names})
+    importance = imatrix(tmp_path / "imatrix.gguf", attn_q=(np.ones(256), 1))
+    assert re.match("blk.0.attn_q.weight: IQ.* needs an importance", quantize(source, "--format", format))
+    refusal = quantize(source, "--format", format, "--importance", importance)
+    assert re.match(f"blk.0.ffn_up.weight: IQ.* needs an importance, and {importance} has none", refusal)
+
+
+def test_the_older_imatrix_dat(quantize, tmp_path):
+    experts, sums, name = normal(2, 4, 64), np.exp(2 * normal(2, 64, dtype="f4")), b"blk.0.ffn_up_exps.weight"
+    source, importance = write(tmp_path / "in.gguf", {name.decode(): experts}), tmp_path / "imatrix.dat"
+    content = struct.pack(f"<ii{len(name)}sii", 1, len(name), name, 3, sums.size) + sums.tobytes()
+    for ending in b"", struct.pack("<ii4s", 3, 4, b"text"):  # the number of chunks, and the data set's name
+        importance.write_bytes(content + ending)
+        quantize(source, "--format", "Q4_0", "--importance", importance)
+        expected = [F.gguf_quantize(*pair, format="Q4_0") for pair in zip(experts, sums / 3, strict=True)]
+        assert np.array_equal(tensors_of(tmp_path / "out.gguf")[name.decode()].data, expected)
+    for broken in b"", content[:20], content[:-1], b"some text that is no importance":
+        importance.write_bytes(broken)
+        assert "expected a whole file of llama-imatrix" in quantize(
+            source, "--format", "Q4_0", "--importance", importance
+        )
+
+
+@pytest.mark.parametrize(
+    ("architecture", "expected"),
+    [
+        ("llama", {"engram_gate": None, "indexer.k_proj": None, "conv_dw": None, "hc_attn_fn": "Q4_K"}),
+        ("glm5-next", {"hc_attn_fn": None, "indexer.attn_q_b": None, "attn_k_b": None, "attn_q_b": "Q8_0"}),
+        ("limite", {"attn_gate": None, "attn_q_b": "Q4_K"}),
+        ("muse-spark", {"attn_gate": "Q8_0", "attn_qkv_gate": "Q6_K"}),
+    ],
+)
+def test_what_newer_architectures_keep(tmp_path, architecture, expected):
+    source = write(tmp_path / "in.gguf", {f"blk.0.{x}.weight": normal(2, 256) for x in expected}, (), architecture)
+    formats = choose_formats(GgufModel(str(source)), "Q4_K_M", [], False)
+    assert {name: formats.get(f"blk.0.{name}.weight") for name in expected} == expected

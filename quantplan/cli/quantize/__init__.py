@@ -1,12 +1,10 @@
 """Writing a GGUF file of floats again, quantized."""
 
-import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 from math import prod
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import gguf
@@ -15,7 +13,8 @@ from tqdm import tqdm
 
 from quantplan.cli.quantize.encoding import byte_shape, copied, encoded
 from quantplan.cli.quantize.importance import read_importance
-from quantplan.cli.quantize.mixtures import choose_formats, file_type
+from quantplan.cli.quantize.mixtures import choose_formats, file_type, refuse_without_importance
+from quantplan.interop.atomic import replacing_file
 from quantplan.interop.gguf_files import FLOATS, GgufModel
 from quantplan.runtime.errors import InvalidProblemError
 
@@ -37,45 +36,30 @@ def quantize_file(
     device: str,
 ) -> list[Written]:
     model, written = GgufModel(str(source)), []
-    _refuse_target(target, [*model.paths, *filter(None, [importance_file])])
     importance = read_importance(importance_file, model) if importance_file else {}
+    if target.exists() and any(map(target.samefile, [*model.paths, *filter(None, [importance_file])])):
+        raise InvalidProblemError(f"{target}: expected an output that is not one of the inputs")
     formats = choose_formats(model, choice, overrides, bool(importance))
     for name in formats:
         if (kind := model.tensors[name].kind) not in FLOATS:
             raise InvalidProblemError(f"{name}: expected {' or '.join(FLOATS)}, got {kind}: it is quantized already")
+    refuse_without_importance(formats, importance, importance_file)
     formats = {name: format for name, format in formats.items() if format != model.tensors[name].kind}
     weights = sum(prod(model.tensors[name].shape) for name in formats)
     with (
-        _whole_or_not_at_all(target) as draft,
+        replacing_file(target) as draft,
         closing(_Writer(draft, model, formats, file_type(choice))) as writer,
         tqdm(desc="Quantizing", total=weights, unit=" weights", unit_scale=True, leave=False) as progress,
     ):
+        writer.write_header()
         for name, tensor in model.tensors.items():
             if name in formats:
                 data, error = encoded(name, tensor, formats[name], importance.get(name), device, progress.update)
             else:
                 data, error = copied(name, tensor), 0.0
-            writer.write_tensor_data(data)
+            writer.append(data)
             written.append(Written(name, tensor.shape, formats.get(name, tensor.kind), data.nbytes, error))
     return written
-
-
-def _refuse_target(target: Path, sources: Sequence[Path]) -> None:
-    if not target.parent.is_dir():
-        raise InvalidProblemError(f"{target}: expected it in a folder that exists")
-    if target.exists() and not target.is_file():
-        raise InvalidProblemError(f"{target}: expected the name of a plain file")
-    if target.exists() and any(map(target.samefile, sources)):
-        raise InvalidProblemError(f"{target}: expected an output that is not one of the inputs")
-
-
-@contextmanager
-def _whole_or_not_at_all(target: Path) -> Iterator[Path]:
-    with TemporaryDirectory(prefix=".quantplan-", dir=target.parent) as folder:
-        yield (draft := Path(folder, "draft"))
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.replace(target)
 
 
 class _Writer(gguf.GGUFWriter):  # type: ignore[misc]
@@ -93,9 +77,18 @@ class _Writer(gguf.GGUFWriter):  # type: ignore[misc]
             size = prod(byte_shape(tensor.shape, formats[name])) if name in formats else int(tensor.mapped.n_bytes)
             kind = gguf.GGMLQuantizationType[formats.get(name, tensor.kind)]
             self.add_tensor_info(name, tensor.shape, np.dtype(np.float32), size, kind)
+
+    def write_header(self) -> None:
         self.write_header_to_file()
         self.write_kv_data_to_file()
         self.write_ti_data_to_file()
+
+    def append(self, data: np.ndarray[Any, Any]) -> None:
+        """The next tensor. `write_tensor_data` goes through NumPy, whose errors do not say that the disk is full."""
+        (file,) = self.fout
+        self.write_padding(file, file.tell())
+        file.write(data.data)
+        self.write_padding(file, data.nbytes)
 
     def _pack_val(self, value: Any, *others: Any, **keywords: Any) -> Any:
         if isinstance(value, gguf.ReaderField):

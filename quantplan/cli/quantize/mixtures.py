@@ -1,24 +1,22 @@
 """Which format each tensor of a model gets. The mixtures have llama.cpp's names, and make its choices."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
 import gguf
 
+from quantplan.cli.quantize.exclusions import is_left_alone, is_q8_0_in_every_mixture
 from quantplan.core.names import GgufBlockFormat
 from quantplan.interop.gguf_files import FLOATS, GgufModel
 from quantplan.runtime.errors import InvalidProblemError
 
 FORMATS = [*(str(one) for one in GgufBlockFormat if one not in ("Q8_1", "Q8_K")), *FLOATS]  # that a file may have
 
-_LEFT_ALONE = re.compile(  # llama.cpp does not multiply by these, or they are too small to be worth it
-    r"_norm\.|ffn_gate_inp\.|altup|laurel|per_layer_model_proj|position_embd|token_types|ssm_conv1d|shortconv\.conv"
-    r"|time_mix_(first|[wva][012]|g[12]|decay_w[12]|lerp_fused)\.|attn_rel_b\.|\.rel_pos|\.patch_(embd|merger)"
-    r"|sam\.(pos_embd|neck\.|net_)"
-)
-_VALUE = re.compile(r"attn_(v|qkv|kv_b)\.weight")
+_EMBEDDINGS = "token_embd.weight", "per_layer_token_embd.weight"
+_NEED_IMPORTANCE = "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS"
+_VALUE = re.compile(r"attn_(v|qkv|qkv_gate|kv_b)\.weight")
 _FALLBACKS = {
     **{name: "IQ4_NL" for name in FORMATS if name.startswith("IQ")},
     **dict.fromkeys(["Q2_K", "Q3_K", "TQ1_0", "TQ2_0"], "Q4_0"),
@@ -105,7 +103,7 @@ def choose_formats(
     model: GgufModel, choice: str, overrides: Sequence[tuple[re.Pattern[str], str]], has_importance: bool
 ) -> dict[str, str]:
     """For each matrix, in the order of the layers. The first override that matches a name counts."""
-    names = sorted(filter(lambda name: _is_matrix(name, model.tensors[name].shape), model.tensors), key=_by_layer)
+    names = sorted((name for name in model.tensors if _is_matrix(name, model)), key=_by_layer)
     if not names:
         raise InvalidProblemError(f"{model.paths[0]}: expected a model, got a file with no matrix of weights")
     for pattern, _ in overrides:
@@ -116,8 +114,18 @@ def choose_formats(
     return {name: _fitting(format, model.tensors[name].shape[-1]) for name, format in wanted.items()}
 
 
-def _is_matrix(name: str, shape: tuple[int, ...]) -> bool:
-    return name.endswith("weight") and prod(shape[:-1]) > 1 and 0 not in shape and not _LEFT_ALONE.search(name)
+def refuse_without_importance(formats: Mapping[str, str], known: Collection[str], file: object) -> None:
+    """With no importance, the smallest formats give a useless model. None is gathered for the embedding or the head."""
+    for name, format in formats.items():
+        if format in _NEED_IMPORTANCE and name not in known and name not in (*_EMBEDDINGS, "output.weight"):
+            lack = f"and {file} has none for it: see --tensor-type" if file else "which --importance gives"
+            raise InvalidProblemError(f"{name}: {format} needs an importance, {lack}")
+
+
+def _is_matrix(name: str, model: GgufModel) -> bool:
+    shape = model.tensors[name].shape
+    has_rows = prod(shape[:-1]) > 1 and 0 not in shape
+    return name.endswith("weight") and has_rows and not is_left_alone(name, model.architecture)
 
 
 def _by_layer(name: str) -> tuple[int, str]:
@@ -133,7 +141,7 @@ def _fitting(format: str, width: int) -> str:
 
 
 def _mixed(model: GgufModel, names: Sequence[str], choice: str, has_importance: bool) -> dict[str, str]:
-    mixture, architecture = MIXTURES[choice], model.value("general.architecture")
+    mixture, architecture = MIXTURES[choice], model.architecture
 
     def size(key: str, default: int = 0) -> int:
         """Where each layer has its own, the first's."""
@@ -151,8 +159,10 @@ def _mixed(model: GgufModel, names: Sequence[str], choice: str, has_importance: 
     def format_of(name: str) -> str | None:
         if name == head:
             return mixture.head if _divides(mixture.usual, model.tensors[name].shape[-1]) else "Q8_0"
-        if name in ("token_embd.weight", "per_layer_token_embd.weight"):
+        if name in _EMBEDDINGS:
             return mixture.embedding
+        if is_q8_0_in_every_mixture(name, architecture):
+            return "Q8_0"
         if experts == 8 and (name in values or "attn_k.weight" in name):  # they are a small part of such a model
             return "Q4_K" if choice == "IQ2_M" else "Q8_0"
         if name in values:
