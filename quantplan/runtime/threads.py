@@ -2,10 +2,13 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache, partial
+from itertools import chain
 from math import ceil
+from operator import methodcaller
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -60,15 +63,19 @@ def share_out(function: Callable[[int, int], None], work: int, most_tasks: int) 
         return function(0, work)
     tasks = min(most_tasks, 4 * threads)
     unclaimed = iter(range(tasks))
-    at_work = [threading.Lock() for _ in range(threads - 1)]
+    at_work = [threading.RLock() for _ in range(threads - 1)]
+    finish = _finisher(unclaimed, at_work)
 
     def drain() -> None:
         for task in unclaimed:
             function(work * task // tasks, work * (task + 1) // tasks)
 
-    def assist(lock: threading.Lock) -> None:
-        with lock:
-            drain()
+    def assist(lock: "threading.RLock") -> None:
+        if lock.acquire(blocking=False):  # or else the caller has finished
+            try:
+                drain()
+            finally:
+                lock.release()
 
     while len(_helpers) < threads - 1:
         helper = threading.Thread(target=_serve, args=(_requests,), name="quantplan", daemon=True)
@@ -79,21 +86,18 @@ def share_out(function: Callable[[int, int], None], work: int, most_tasks: int) 
             _requests.put(partial(assist, lock))
         drain()
     finally:
-        _finish(unclaimed, at_work)
+        finish()
     return None
 
 
-def _finish(unclaimed: Iterator[int], at_work: list[threading.Lock]) -> None:
-    """Drop the tasks that no one has started and wait for the rest, however often Ctrl-C is pressed."""
-    try:
-        for _ in unclaimed:
-            pass
-        for lock in at_work:
-            with lock:
-                pass
-    except BaseException:
-        _finish(unclaimed, at_work)
-        raise
+def _finisher(unclaimed: Iterator[int], at_work: Iterable[object]) -> Callable[[], object]:
+    """A call that drops the tasks that no one has started and waits for the rest, however often Ctrl-C is pressed.
+
+    Python handles a signal on entering any function of its own, and in a lock's `acquire`. So this is one call into C,
+    and takes the locks for good in the way that `threading.Condition` takes its own back, which no signal can break.
+    """
+    take = methodcaller("_acquire_restore", (1, threading.get_ident()))
+    return partial(deque, chain(unclaimed, map(take, at_work)), 0)
 
 
 def _serve(requests: SimpleQueue[Callable[[], None]]) -> None:

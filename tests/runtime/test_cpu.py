@@ -158,6 +158,33 @@ print(np.count_nonzero(y == 0))
     assert set(written_late) == {left_out} == {"0"}
 
 
+def test_a_second_ctrl_c_that_is_pending_as_the_first_is_raised_does_not_cut_the_wait_short():
+    """The helper goes on pressing it while the caller waits."""
+    script = """
+import _thread, functools, operator, signal, threading, time
+from quantplan.runtime.threads import share_out
+started, done, main = threading.Event(), [], threading.get_ident()
+def interrupt(number, frame):
+    if frame.f_code.co_filename.endswith("threads.py"):
+        raise KeyboardInterrupt
+def task(start, stop):
+    if threading.get_ident() == main:
+        started.wait()
+        [*map(operator.call, [_thread.interrupt_main, functools.partial(signal.default_int_handler, 2, None)])]
+    started.set()
+    for _ in range(10):
+        time.sleep(0.02)
+        signal.pthread_kill(main, signal.SIGINT)
+    done.append(start)
+signal.signal(signal.SIGINT, interrupt)
+try:
+    share_out(task, 2, 2)
+except KeyboardInterrupt:
+    print(len(done))
+"""
+    assert python(script, env=os.environ | {"QUANTPLAN_NUM_THREADS": "2"}).strip() == "1"
+
+
 @pytest.mark.parametrize("busy", ["select", "build_a_descriptor"])
 def test_a_child_forked_while_another_thread_is_halfway_does_not_hang(busy):
     script = """
