@@ -56,7 +56,7 @@ def prepare(steps: Sequence[Step], word_names: tuple[str, ...], index: int, inst
 
     def execute(words: Words, stream: int, owners: object) -> None:
         *_, current, to_current = _room.parts
-        if read_context(to_current) or current.value != context:
+        if (read_context(to_current) or current.value != context) and not driver.has_green_context(index):
             with driver.on_gpu(index):
                 return execute(words, stream, owners)
         for needed, run in parts:
@@ -82,7 +82,7 @@ def _launcher(launches: Sequence[Launch], word_names: tuple[str, ...], index: in
 
     def execute(words: Words, stream: int, owners: object) -> None:
         room, config, table, current, to_current = _room.parts
-        if read_context(to_current) or current.value != context:
+        if (read_context(to_current) or current.value != context) and not driver.has_green_context(index):
             with driver.on_gpu(index):
                 return execute(words, stream, owners)
         for function, pack_into, geometry, attributes, pick, constants, maps in steps:
@@ -98,7 +98,7 @@ def _launcher(launches: Sequence[Launch], word_names: tuple[str, ...], index: in
 def _attributes(cluster: int, pdl: bool) -> tuple[bytes, object]:
     """The end of a launch's config, and the memory that it points to. Older drivers cannot capture an early start."""
     wanted = [_ATTRIBUTE.pack(_CLUSTER, cluster, 1, 1)] * (cluster > 1)
-    if pdl and driver.call("cuDriverGetVersion") >= 12030:
+    if pdl and driver.version() >= 12030:
         wanted.append(_ATTRIBUTE.pack(_PDL, 1, 0, 0))
     memory = ctypes.create_string_buffer(b"".join(wanted))
     return _attribute_lists.setdefault((cluster, pdl), (pack("QQ", ctypes.addressof(memory), len(wanted)), memory))

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from quantplan.runtime.errors import DriverError, UnsupportedError
 
 INSTALL = 'install quantplan with its "cu13" extra, or with "cu12" for a driver older than 580'
 _API_VERSION = 12000
+_FIRST_WITH_GREEN_CONTEXTS = 12040
 _LEGACY_STREAM = 1  # the default stream, by the handle that means it whatever a program was compiled with
 
 
@@ -57,6 +58,12 @@ def failure(name: str, status: int) -> DriverError:
 
 
 @cache
+def version() -> int:
+    """Such as 12040, for CUDA 12.4."""
+    return int(call("cuDriverGetVersion"))
+
+
+@cache
 def gpu(index: int) -> Gpu:
     count = call("cuDeviceGetCount")
     if index >= count:
@@ -71,9 +78,9 @@ def gpu(index: int) -> Gpu:
 
 def describe(index: int) -> str:
     device = call("cuDeviceGet", index)
-    name, version = call("cuDeviceGetName", 256, device).split(b"\0")[0].decode(), call("cuDriverGetVersion")
+    name, (major, rest) = call("cuDeviceGetName", 256, device).split(b"\0")[0].decode(), divmod(version(), 1000)
     memory = call("cuDeviceTotalMem", device) / 2**30
-    return f"{name}, sm_{gpu(index).sm}, {memory:.0f} GiB, driver for CUDA {version // 1000}.{version % 1000 // 10}"
+    return f"{name}, sm_{gpu(index).sm}, {memory:.0f} GiB, driver for CUDA {major}.{rest // 10}"
 
 
 def current_index() -> int:
@@ -86,9 +93,22 @@ def index_of(address: int) -> int:
     return int(call("cuPointerGetAttribute", api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address))
 
 
+def has_green_context(index: int) -> bool:
+    """Whether the current context is a green one of GPU `index`, in which work must then be queued.
+
+    It shares the primary context's memory and modules, but has its own SMs and its own default stream.
+    """
+    return (
+        version() >= _FIRST_WITH_GREEN_CONTEXTS
+        and bool(int(call("cuCtxGetCurrent")))
+        and int(call("cuCtxGetDevice")) == index
+        and bool(int(call("cuStreamGetGreenCtx", api().CUstream(_LEGACY_STREAM))))
+    )
+
+
 @contextmanager
 def on_gpu(index: int) -> Iterator[None]:
-    """Make a GPU current, then put back whatever was."""
+    """Make a GPU's primary context current, then put back whatever was."""
     call("cuCtxPushCurrent", gpu(index).context)
     try:
         yield
@@ -101,7 +121,7 @@ def wait_for(producer: int, stream: int, index: int) -> None:
     producer, stream = producer or _LEGACY_STREAM, stream or _LEGACY_STREAM
     if producer == stream:
         return
-    with on_gpu(index):
+    with nullcontext() if has_green_context(index) else on_gpu(index):
         if _is_capturing(stream) and not _is_capturing(producer):  # a graph cannot depend on work outside it
             return
         event = call("cuEventCreate", int(api().CUevent_flags.CU_EVENT_DISABLE_TIMING))
