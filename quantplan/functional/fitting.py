@@ -8,7 +8,7 @@ from typing import Any
 from quantplan.core.op import Op
 from quantplan.core.operands import Operand, has_dense_rows
 from quantplan.core.plan import Plan
-from quantplan.interop.allocation import Arrays, arrays_of
+from quantplan.interop.allocation import Arrays, arrays_of, saturated
 from quantplan.interop.arrays import framework_of, is_torch_tensor, refusal
 from quantplan.interop.elements import FLOATS, TRAITS, ElementKind, dtype_name
 from quantplan.interop.torch_tensors import is_traced, vet_memory
@@ -63,7 +63,14 @@ def fitted(name: str, value: Any, plan: Plan[Any, Any], leading: Arrays) -> Any:
         return value
     if (narrower := operand._rules.narrower) and dtype_name(value.dtype) == TRAITS[narrower].dtype.name:
         return arrays.dense(value, None)
-    return arrays.dense(value, operand.element if converts(value.dtype, operand) else None)
+    if not converts(value.dtype, operand):
+        return arrays.dense(value, None)
+    return arrays.dense(in_range(name, value, operand), operand.element)
+
+
+def in_range(name: str, array: Any, operand: Operand) -> Any:
+    """An integer that the operand's type cannot hold becomes the nearest that it can. A seed keeps its 64 bits."""
+    return array if name == "seed" else saturated(array, operand.element)
 
 
 def converts(dtype: Any, operand: Operand) -> bool:

@@ -2,14 +2,14 @@
 
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from quantplan.interop import torch_private
 from quantplan.interop.arrays import framework_of, is_torch_tensor
-from quantplan.interop.elements import TRAITS, ElementKind
+from quantplan.interop.elements import TRAITS, ElementKind, dtype_name
 from quantplan.runtime.errors import UnsupportedError
 
 
@@ -65,6 +65,24 @@ _BY_NAME = {
     "torch": Arrays(_torch_allocator, _torch_dense),
     "CuPy": Arrays(_cupy_allocator, _cupy_dense),
 }
+
+
+def saturated(array: Any, element: ElementKind) -> Any:
+    """Clamp any framework's integers to the range of `element`, so that converting them cannot wrap them into it."""
+    if (limits := _limits(array.dtype, element)) is None:
+        return array
+    if is_torch_tensor(array) and not array.dtype.is_signed:  # torch clamps no unsigned type but uint8
+        signed = array.long()
+        return signed.where(signed >= 0, limits[1]).clamp(*limits)
+    return array.clip(*limits)
+
+
+@cache
+def _limits(dtype: Any, element: ElementKind) -> tuple[int, int] | None:
+    name, target = dtype_name(dtype), TRAITS[element].dtype
+    if target.kind != "i" or name not in ("uint32", "int64", "uint64") or np.can_cast(name, target):
+        return None
+    return max(np.iinfo(name).min, np.iinfo(target).min), np.iinfo(target).max
 
 
 def arrays_of(kind: type) -> Arrays | None:

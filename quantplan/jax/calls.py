@@ -12,7 +12,8 @@ from quantplan.core.op import Backward, Fields, Gradient, Like, Op
 from quantplan.core.operands import Operand
 from quantplan.core.sku import PlanPreference
 from quantplan.functional.calls import frugal
-from quantplan.interop.elements import FLOATS
+from quantplan.interop.allocation import saturated
+from quantplan.interop.elements import FLOATS, ElementKind
 from quantplan.jax import primitive
 from quantplan.jax.fitting import Arrays, arrays_among, fitted, number_words, whole
 from quantplan.jax.handler import Problem
@@ -98,14 +99,15 @@ def _scatter_add(x: jax.Array, index: jax.Array) -> Any:
     def row(x: jax.Array, index: jax.Array) -> jax.Array:
         return jnp.zeros_like(x).at[index].add(x, mode="drop", wrap_negative_indices=False)
 
-    return jnp.vectorize(row, signature="(k),(k)->(k)")(x, index)
+    return jnp.vectorize(row, signature="(k),(k)->(k)")(x, saturated(index, ElementKind.I32))
 
 
 def _sum_rows(x: jax.Array, ids: jax.Array | None = None, count: int = 0) -> jax.Array:
     """Given no `dtype`, JAX adds 16-bit floats in f32."""
     if ids is None:
         return x.sum(tuple(range(x.ndim - 1)))
-    return jax.ops.segment_sum(x.reshape(ids.size, -1).astype(jnp.float32), ids.ravel(), count).astype(x.dtype)
+    places = saturated(ids, ElementKind.I32).ravel()
+    return jax.ops.segment_sum(x.reshape(ids.size, -1).astype(jnp.float32), places, count).astype(x.dtype)
 
 
 _HELPERS = jnp.zeros_like, _scatter_add, _sum_rows

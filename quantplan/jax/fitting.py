@@ -12,7 +12,8 @@ from quantplan.core.binding import number_word
 from quantplan.core.op import Function, Op
 from quantplan.core.operands import Operand, check
 from quantplan.core.shortcut import WORKSPACE_ALIGNMENT
-from quantplan.functional.fitting import converts
+from quantplan.functional.fitting import converts, in_range
+from quantplan.interop.allocation import saturated
 from quantplan.interop.arrays import HOST, Form, framework_of
 from quantplan.interop.elements import TRAITS, ElementKind
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
@@ -30,10 +31,19 @@ def arrays_among(function: Function, given: Mapping[str, Any]) -> Arrays:
         if name == "seed" and isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
             arrays[name] = jax.random.bits(value, (), jnp.uint32)
         elif isinstance(value, jax.Array | np.ndarray):
-            arrays[name] = jnp.asarray(value)
+            arrays[name] = jnp.asarray(_as_jax_holds_it(name, value))
         elif name == function.inputs[0] or framework_of(type(value)):
             raise InvalidProblemError(f"{name}: expected a JAX or NumPy array, got {type(value).__name__}")
     return arrays
+
+
+def _as_jax_holds_it(name: str, array: Any) -> Any:
+    """Unless it is asked for 64 bits, JAX would keep just the low half of NumPy's integers."""
+    if array.dtype.kind not in "iu" or (dtype := jax.dtypes.canonicalize_dtype(array.dtype)) == array.dtype:
+        return array
+    if name == "seed" and array.astype(dtype).tolist() != array.tolist():
+        raise UnsupportedError(f"seed: JAX has {array.dtype} only with jax_enable_x64: pass a Python integer")
+    return array if name == "seed" else saturated(array, ElementKind.I32)
 
 
 def whole(arrays: Arrays) -> Arrays:
@@ -68,7 +78,7 @@ def fitted(name: str, array: jax.Array, operand: Operand) -> jax.Array:
     narrower = rules.narrower and array.dtype == TRAITS[rules.narrower].dtype
     converted = narrower or converts(array.dtype, operand)
     _check(name, operand, array.shape, dtype if converted else array.dtype)
-    array = array.reshape(operand.shape)
+    array = in_range(name, array, operand).reshape(operand.shape)
     if operand.element is ElementKind.I64:
         low, high = array, array >> 32 if array.dtype.itemsize == 8 else -(array < 0).astype(jnp.int32)
         return jnp.stack([low.astype(jnp.uint32), high.astype(jnp.uint32)], -1)
