@@ -3,7 +3,7 @@ import tempfile
 
 import pytest
 
-from tests.support.harness import HAS_GPU
+from tests.support.harness import DEVICES
 
 
 def pytest_configure(config):
@@ -14,7 +14,7 @@ def pytest_configure(config):
         os.environ["QUANTPLAN_CACHE_DIR"] = folder.name
 
 
-@pytest.fixture(params=["cpu", "cuda"] if HAS_GPU else ["cpu"])
+@pytest.fixture(params=DEVICES)
 def device(request):
-    """Each back end that this machine has."""
+    """Each back end. One that this machine lacks is reported as skipped."""
     return request.param

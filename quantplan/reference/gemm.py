@@ -10,7 +10,7 @@ from quantplan.interop.elements import FP8, TRAITS, ElementKind
 from quantplan.ops.affine import DequantizeDescriptor
 from quantplan.ops.gemm import Gemm, GgufGemmDescriptor, Nf4GemmDescriptor
 from quantplan.ops.microscaling import MxDequantizeDescriptor
-from quantplan.ops.quantized_gemm import AFFINE_GEMM, MX_GEMM, AffineGemmDescriptor, MxGemmDescriptor, decoding_fields
+from quantplan.ops.quantized_gemm import AFFINE_GEMM, MX_GEMM, AffineGemmDescriptor, MxGemmDescriptor
 from quantplan.reference import codes, gguf, nf4
 from quantplan.reference.dispatch import Array, rule
 
@@ -60,7 +60,15 @@ def _(desc: GgufGemmDescriptor, rng: np.random.Generator) -> dict[str, Array]:
 
 @decoded_weight.register
 def _(desc: AffineGemmDescriptor, weight: Array, scale: Any, zero_point: Any = None) -> Array:
-    decoding = DequantizeDescriptor.model_validate(decoding_fields(desc) | {"element": "f32", "scale_element": "f32"})
+    decoding = DequantizeDescriptor(
+        kind=desc.kind,
+        element="f32",
+        shape=(desc.n, desc.k),
+        axis={"per_channel": 0, "per_group": 1}.get(desc.kind),
+        group_size=desc.group_size,
+        block_shape=desc.block_shape,
+        quantized=desc.quantized,
+    )
     scale = np.asarray(scale, TRAITS[desc.scale_element].dtype)
     return rule(decoding, input=weight, scale=scale, zero_point=zero_point)["output"]
 
@@ -86,7 +94,8 @@ def _(desc: AffineGemmDescriptor, rng: np.random.Generator) -> dict[str, Array]:
 
 @decoded_weight.register
 def _(desc: MxGemmDescriptor, weight: Array, **scales: Any) -> Array:
-    return rule(MxDequantizeDescriptor(**decoding_fields(desc)), input=weight, **scales)["output"]
+    decoding = MxDequantizeDescriptor(format=desc.format, element="f32", shape=(desc.n, desc.k))
+    return rule(decoding, input=weight, **scales)["output"]
 
 
 @plausible_weight.register

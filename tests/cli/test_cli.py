@@ -15,7 +15,7 @@ from quantplan.core.catalogue import entries
 from quantplan.reference import evaluate
 from quantplan.runtime import cache, cuda
 from quantplan.verification import findings
-from tests.support.harness import HAS_GPU, python
+from tests.support.harness import DEVICES, HAS_GPU, python
 
 DESC = qp.DynamicQuantizeDescriptor(kind="per_tensor", element="bf16", shape=(4096, 4096), quantized="fp8e4m3")
 
@@ -75,7 +75,7 @@ def test_bad_input_gets_one_line(command, saved, tmp_path):
     assert command("warm", saved, status=2).startswith(f"quantplan: {saved}: kind: ")
 
 
-@pytest.mark.parametrize("target", ["cpu", "cuda"] if HAS_GPU else ["cpu"])
+@pytest.mark.parametrize("target", DEVICES)
 def test_after_warm_a_server_compiles_nothing(saved, tmp_path, target):
     env = os.environ | {"QUANTPLAN_CACHE_DIR": str(tmp_path / "cache")}
     for_device = f"sm_{qp.runtime.driver.gpu(0).sm}" if target == "cuda" else target

@@ -67,15 +67,31 @@ def assert_result(actual, expected, tolerance):
 
 def loosened(new, old):
     """The claims of `old` that `new` does not make."""
-    claims = ("deterministic", "bit_stable_on_same_hardware", "bit_exact_across_backends")
-    kept = {name: getattr(new, name) >= old[name] for name in claims}
+    kept = {name: getattr(new, name) is True for name, claimed in old.items() if claimed is True}
     for name in ("math_precision", "accumulator"):
         kept[name] = getattr(new, name) in AT_LEAST.get(old[name], {old[name]})
     for name in ("max_ulp", "max_relative_error"):
         kept[name] = old[name] is None or (getattr(new, name) is not None and getattr(new, name) <= old[name])
     # This one is an alternative to `max_ulp`, so to have none is tightest.
     kept["max_abs_error"] = old["max_ulp"] is None or (new.max_abs_error or 0) <= (old["max_abs_error"] or 0)
+    assert all(name in kept or claimed in (False, None) for name, claimed in old.items()), "a claim is not compared"
     return [name for name, holds in kept.items() if not holds]
+
+
+@pytest.mark.parametrize(
+    ("claim", "weaker"),
+    [
+        *((name, False) for name in ("deterministic", "bit_stable_on_same_hardware", "bit_exact_across_backends")),
+        *(("bit_stable_at_any_address", one) for one in (False, None)),
+        *((name, "f16") for name in ("math_precision", "accumulator")),
+        *((name, one) for name in ("max_ulp", "max_relative_error") for one in (1, None)),
+        ("max_abs_error", 1),
+    ],
+)
+def test_each_weaker_claim_is_noticed(claim, weaker):
+    exact = qp.select(qp.QuantizeDescriptor(kind="per_tensor", element="f32", shape=(1,)), device="sm_90")
+    old = exact.precision_guarantee.model_copy(update={"bit_stable_at_any_address": True, "max_relative_error": 0.5})
+    assert loosened(old.model_copy(update={claim: weaker}), old.model_dump(mode="json")) == [claim]
 
 
 def test_a_release_is_pinned():

@@ -34,7 +34,13 @@ class OnlyDlpack:
         return self.array.__dlpack_device__()
 
 
-FRAMEWORKS = {"numpy": lambda: np.asarray, "torch-cpu": lambda: to_torch}
-if HAS_GPU:
-    FRAMEWORKS["torch-cuda"] = lambda: partial(to_torch, device="cuda")
-    FRAMEWORKS["cupy-cuda"] = lambda: pytest.importorskip("cupy").asarray
+def _on_gpu(convert):
+    return convert if HAS_GPU else pytest.skip("needs a GPU")
+
+
+FRAMEWORKS = {
+    "numpy": lambda: np.asarray,
+    "torch-cpu": lambda: to_torch,
+    "torch-cuda": lambda: _on_gpu(partial(to_torch, device="cuda")),
+    "cupy-cuda": lambda: _on_gpu(pytest.importorskip("cupy").asarray),
+}

@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 import quantplan as qp
+from quantplan.core.plan import skus_for
+from quantplan.interop.devices import device_name, open_device
 from quantplan.reference import evaluate
 from quantplan.runtime import driver
 from quantplan.verification.findings import differences
@@ -29,6 +31,7 @@ def _has_gpu():
 
 HAS_GPU = _has_gpu()
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 
 
 def args_for(desc, **operands):
@@ -59,8 +62,9 @@ def assert_follows_reference(desc, device, preference=None, offsets=None, **inpu
 
 def variants(desc, device):
     """A preference for each candidate that can serve `desc`."""
-    lines = qp.select(desc, device=device).explain().splitlines()[1:]
-    return [qp.PlanPreference(variant=line.split()[0]) for line in lines if ": chosen" in line or "would serve" in line]
+    skus = skus_for(desc, qp.PlanPreference(), open_device(device_name(device)))
+    assert skus, f"no candidate serves {desc!r} on {device}"
+    return [qp.PlanPreference(variant=sku.variant) for sku in skus]
 
 
 def pairwise(**factors):
