@@ -78,7 +78,7 @@ def fitted(name: str, array: jax.Array, operand: Operand) -> jax.Array:
     narrower = rules.narrower and array.dtype == TRAITS[rules.narrower].dtype
     converted = narrower or converts(array.dtype, operand)
     _check(name, operand, array.shape, dtype if converted else array.dtype)
-    array = in_range(name, array, operand).reshape(operand.shape)
+    array = jnp.reshape(in_range(name, array, operand), operand.shape)
     if operand.element is ElementKind.I64:
         low, high = array, array >> 32 if array.dtype.itemsize == 8 else -(array < 0).astype(jnp.int32)
         return jnp.stack([low.astype(jnp.uint32), high.astype(jnp.uint32)], -1)
