@@ -80,13 +80,15 @@ def _multiplying(device: str, width: int = 1024) -> Iterator[Row]:
     nf4, gguf = qt.Nf4Linear.from_linear(linear), qt.GgufLinear.from_linear(linear, format="Q4_0")
     x = torch.randn(1, 1, width, dtype=torch.bfloat16, device=device)
     plan = qp.select(qp.Nf4GemmDescriptor(element="bf16", m=1, n=width, k=width), device=device)
-    args = qp.Nf4GemmArgs(activation=x, weight=nf4.weight, absmax=nf4.absmax, output=torch.empty_like(x))
+    args = qp.Nf4GemmArgs(
+        activation=x, weight=nf4.packed.planes["weight"], absmax=nf4.absmax, output=torch.empty_like(x)
+    )
     workspace = torch.empty(plan.workspace_size, dtype=torch.uint8, device=device)
     calls = {
         "nn.Linear": partial(linear, x),
         "GEMM: plan.run": partial(plan.run, args, workspace=workspace),
-        "GEMM: functional.nf4_gemm": partial(qp.functional.nf4_gemm, x, nf4.weight, nf4.absmax),
-        "GEMM: quantplan.torch.nf4_gemm": partial(qt.nf4_gemm, x, nf4.weight, nf4.absmax),
+        "GEMM: functional.nf4_gemm": partial(qp.functional.nf4_gemm, x, nf4.packed.planes["weight"], nf4.absmax),
+        "GEMM: quantplan.torch.nf4_gemm": partial(qt.nf4_gemm, x, nf4.packed.planes["weight"], nf4.absmax),
         "Nf4Linear": partial(nf4, x),
         "GgufLinear": partial(gguf, x),
     }

@@ -26,7 +26,7 @@ from quantplan.runtime.errors import (
 )
 
 globals().update(ops.load_families())
-moved.keep_old_names()
+moved.let_pickles_open()
 
 __version__ = "0.2.0"
 __all__ = ["functional", *(name for name, value in globals().items() if callable(value) and name[0] != "_")]

@@ -10,7 +10,7 @@ from benchmarks.families import nf4
 from benchmarks.gemm.operands import Dense, Packed
 from benchmarks.gemm.points import U4_GROUP, Point
 from benchmarks.timing import Calls
-from quantplan.torch.readers.integers import as_words, pack, unpack
+from quantplan.checkpoints.integers import as_words, pack, unpack
 
 Layer = Callable[[torch.Tensor], torch.Tensor]
 

@@ -1,7 +1,7 @@
 """The private helpers of torch that we use. Each saves host time or tells what torch is doing, and none is required."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from operator import attrgetter
 from typing import Any
@@ -132,3 +132,23 @@ def share_hooks(source: Any, target: Any, wanted: Callable[[Any], bool]) -> None
                 vars(target)[name].update(kept)
     if vars(source).get("_backward_hooks"):
         target._is_full_backward_hook = source._is_full_backward_hook
+
+
+def without_memory(kind: Any, like: Any, device: Any) -> Any:
+    """Make a tensor of a subclass that has the form of `like`, and whose ops all go to its `__torch_dispatch__`."""
+    return kind._make_wrapper_subclass(kind, like.shape, like.stride(), dtype=like.dtype, device=device)
+
+
+def no_torch_function() -> Any:
+    return sys.modules["torch"]._C._disabled_torch_function_impl
+
+
+def map_tensors(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
+    return sys.modules["torch"].utils._pytree.tree_map_only(kind, function, tree)
+
+
+def written_by(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """Return the tensors that a call of an aten op writes to."""
+    given = dict(zip((one.name for one in op._schema.arguments), args, strict=False), **kwargs)
+    written = [given.get(one.name) for one in op._schema.arguments if one.alias_info and one.alias_info.is_write]
+    return sys.modules["torch"].utils._pytree.tree_leaves(written)  # type: ignore[no-any-return]

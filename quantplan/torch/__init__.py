@@ -1,10 +1,11 @@
 """quantplan in PyTorch: the functions of `quantplan.functional` with autograd and `torch.compile`, and modules."""
 
-from quantplan.core.moved import keep_old_place
 from quantplan.torch import compat
-from quantplan.torch.distributed import watch_for_ddp
-from quantplan.torch.embedding import PackedEmbedding
-from quantplan.torch.experts import PackedExperts
+from quantplan.torch.formats.affine import AffineLinear
+from quantplan.torch.formats.gguf import GgufLinear
+from quantplan.torch.formats.mx import MxLinear
+from quantplan.torch.formats.nf4 import Nf4Linear
+from quantplan.torch.formats.scaled import ScaledLinear
 from quantplan.torch.functions.activations import gated_activation, unary
 from quantplan.torch.functions.affine import (
     compute_scale,
@@ -20,14 +21,18 @@ from quantplan.torch.functions.microscaling import mx_dequantize, mx_fake_quanti
 from quantplan.torch.functions.nf4 import nf4_dequantize, nf4_quantize
 from quantplan.torch.functions.normalization import rms_norm_quantize
 from quantplan.torch.functions.scaled import scaled_gemm
-from quantplan.torch.linear import GgufLinear, Nf4Linear
-from quantplan.torch.modules import FakeQuantize
-from quantplan.torch.quantized import AffineLinear, MxLinear
-from quantplan.torch.scaled import ScaledLinear
-from quantplan.torch.sharding import shardable
-from quantplan.torch.swapping import swap_linears
-from quantplan.torch.training import FakeQuantizedLinear
-from quantplan.torch.warming import warm
+from quantplan.torch.integrations.ddp import watch_for_ddp
+from quantplan.torch.integrations.peft import watch_for_adapters
+from quantplan.torch.integrations.sharding import shardable
+from quantplan.torch.nn.embedding import PackedEmbedding
+from quantplan.torch.nn.experts import PackedExperts
+from quantplan.torch.nn.linear import PackedLinear
+from quantplan.torch.nn.swapping import swap_linears
+from quantplan.torch.nn.warming import warm
+from quantplan.torch.qat.fake_quantize import FakeQuantize
+from quantplan.torch.qat.linear import FakeQuantizedLinear
+from quantplan.torch.weights.packed_weight import PackedWeight
+from quantplan.torch.weights.product import packed_linear
 
 __all__ = [
     "AffineLinear",
@@ -38,6 +43,8 @@ __all__ = [
     "Nf4Linear",
     "PackedEmbedding",
     "PackedExperts",
+    "PackedLinear",
+    "PackedWeight",
     "ScaledLinear",
     "affine_gemm",
     "compat",
@@ -57,6 +64,7 @@ __all__ = [
     "nf4_dequantize",
     "nf4_gemm",
     "nf4_quantize",
+    "packed_linear",
     "quantize",
     "rms_norm_quantize",
     "scaled_gemm",
@@ -66,6 +74,5 @@ __all__ = [
     "warm",
 ]
 
-keep_old_place("quantplan.torch.functions", *(globals()[name] for name in __all__))
-keep_old_place("quantplan.torch.linear", swap_linears)
 watch_for_ddp()
+watch_for_adapters()

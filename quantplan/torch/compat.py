@@ -11,10 +11,10 @@ from torch import Tensor
 
 from quantplan.ops.affine import FAKE_QUANTIZE, FAKE_QUANTIZE_BACKWARD
 from quantplan.runtime.errors import InvalidProblemError
-from quantplan.torch.autograd import with_gradient_times
-from quantplan.torch.calls import call, warn_if_trained
+from quantplan.torch.dispatch.autograd import with_gradient_times
+from quantplan.torch.dispatch.calls import call, warn_if_trained
+from quantplan.torch.dispatch.library import dispatch
 from quantplan.torch.functions.affine import compute_scale, dynamic_quantize, fake_quantize, gated_quantize, quantize
-from quantplan.torch.library import dispatch
 
 __all__ = [
     "_fake_quantize_learnable_per_channel_affine",

@@ -8,7 +8,6 @@ from quantplan.torch.readers import (
     read_gguf,
     read_gptq,
 )
-from quantplan.transformers.adapters import watch_for_adapters
 from quantplan.transformers.config import QuantplanConfig
 from quantplan.transformers.exporting import export
 from quantplan.transformers.loading import load
@@ -27,4 +26,3 @@ __all__ = [
 ]
 
 register()
-watch_for_adapters()

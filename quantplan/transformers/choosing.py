@@ -7,24 +7,42 @@ from typing import Any
 from torch import nn
 
 from quantplan.runtime.errors import InvalidProblemError
+from quantplan.transformers.architectures import WRITTEN_TO
 from quantplan.transformers.config import QuantplanConfig
 from quantplan.transformers.experts import is_mixture
 from quantplan.transformers.layers import is_matrix
 
-_ROUTERS = ".gate", ".router", ".shared_expert_gate"
+_ROUTERS = "gate", "router", "shared_expert_gate"
 
 
 def chosen_modules(model: Any, config: QuantplanConfig) -> dict[str, Any]:
     found = {name: one for name, one in model.named_modules() if is_matrix(one) or is_mixture(one)}
+    found = {name: one for name, one in found.items() if not is_written_to(model, name)}
     body, head = set(model.base_model.modules()), model.get_output_embeddings()
     usual = {
         name
         for name, one in found.items()
-        if one in body and one is not head and not isinstance(one, nn.Embedding) and not name.endswith(_ROUTERS)
+        if one in body and one is not head and not isinstance(one, nn.Embedding) and not _routes(model, name)
     }
+    usual -= {name for name in usual for part in model._keep_in_fp32_modules or () if f".{part}." in f".{name}."}
     names = usual | _matching("include", config.include, found)
     names -= _matching("skip", config.skip, dict(model.named_modules()))
     return {name: one for name, one in found.items() if name in names}
+
+
+def is_written_to(model: Any, name: str) -> bool:
+    return name.endswith(WRITTEN_TO.get(model.config.model_type, ()))
+
+
+def _routes(model: Any, name: str) -> bool:
+    """A router is known by its name, its owner's name or class, or by having an output for each expert beside it."""
+    path, layer = name.rpartition(".")[0], model.get_submodule(name)
+    owner = model.get_submodule(path)
+    counts = [one.num_experts for one in owner.children() if is_mixture(one)]
+    is_named = name.rpartition(".")[2] in _ROUTERS or path.endswith(".router")
+    return (
+        is_named or type(owner).__name__.endswith(("Router", "Gating")) or getattr(layer, "out_features", 0) in counts
+    )
 
 
 def _matching(option: str, patterns: Iterable[str], names: Collection[str]) -> set[str]:

@@ -1,23 +1,17 @@
 """Between `PackedExperts` and the modules in which transformers holds all of a layer's experts."""
 
-import re
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import quantplan.torch as qt
+from quantplan.checkpoints.experts import WEIGHTS, Stacks
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
-from quantplan.torch.experts import joined
-from quantplan.torch.packed import PackedLinear
-
-Stacks: TypeAlias = dict[str, PackedLinear]  # by the names that `PackedExperts` has for them
-
-WEIGHTS = {"gate_up_proj": "gate_up", "down_proj": "down"}  # the dense module's, and their stacks
-_OF_ONE_EXPERT = re.compile(r"\d+\.(\w+)\.")
-_STACKS = {**WEIGHTS, "gate_proj": "gate", "up_proj": "up", "w1": "gate", "w3": "up", "w2": "down"}
-_KINDS = {"silu": "swiglu", "swish": "swiglu", "gelu": "geglu", "relu": "reglu"}
+from quantplan.torch.nn.experts import joined
+from quantplan.torch.nn.linear import PackedLinear
+from quantplan.transformers.architectures import GATING
 
 
 def is_mixture(module: nn.Module) -> bool:
@@ -26,19 +20,13 @@ def is_mixture(module: nn.Module) -> bool:
 
 def settings_for(dense: Any) -> dict[str, Any]:
     """Those of the `PackedExperts` that computes what it does."""
-    config, own = getattr(dense, "config", None), {name for name, _ in dense.named_parameters()}
-    common = {"top_k": getattr(config, "num_experts_per_tok", None)}
-    if type(dense).__name__ == "GptOssExperts":
-        return {"kind": "swiglu_clamped", "gate": "even", "alpha": dense.alpha, "limit": dense.limit, **common}
-    plain = getattr(getattr(dense, "_apply_gate", None), "__name__", "") == "_default_apply_gate"
-    if (
-        plain
-        and own == {*WEIGHTS}
-        and dense.is_concatenated
-        and (kind := _KINDS.get(getattr(config, "hidden_act", "")))
-    ):
-        return {"kind": kind, "gate": "first", **common}
-    raise UnsupportedError(f"expected experts like those of Mixtral, Qwen or gpt-oss, got a {type(dense).__name__}")
+    kind, weights = (
+        type(dense).__name__,
+        {name.removesuffix("_bias") for name, _ in dense.named_parameters(recurse=False)},
+    )
+    if kind not in GATING or weights != {*WEIGHTS}:
+        raise UnsupportedError(f"expected experts like those of Mixtral, Qwen or gpt-oss, got a {kind}")
+    return GATING[kind](dense) | {"top_k": getattr(dense.config, "num_experts_per_tok", None)}
 
 
 def as_rows(dense: Any, weight: Tensor) -> Tensor:
@@ -68,54 +56,6 @@ def from_checkpoint(stacks: Stacks, dense: Any) -> qt.PackedExperts:
         settings["gate"], both = "first", joined(stacks["gate"], stacks["up"])
         stacks = stacks if isinstance(both, tuple) else {"gate_up": both, "down": stacks["down"]}
     return assembled(stacks, settings, dense)
-
-
-def read_stacks(
-    tensors: Mapping[str, Tensor],
-    keys: Mapping[str, str],
-    count: int,
-    read: Callable[[Mapping[str, Tensor], str], PackedLinear],
-) -> Stacks:
-    """`keys` go by the ends of their names, after the module's. `read` takes one layer's tensors and their prefix."""
-    end, key = next(iter(keys.items()))
-    prefix = key.removesuffix(end)
-
-    def one(part: str, expert: int) -> PackedLinear:
-        layer = read(tensors, f"{prefix}{expert}.{part}.")
-        if layer.bias is not None and not layer.bias.any():
-            layer.bias = None  # AutoGPTQ gave every layer one
-        return layer
-
-    def stacked(part: str) -> PackedLinear:
-        """A module's tensors are named as a linear layer's are, but after `part` and with a leading axis."""
-        own = {end[len(part) + 1 :] or "weight": tensors[key] for end, key in keys.items() if end.startswith(part)}
-        if any(one.shape[:1] != (count,) for one in own.values()):
-            raise InvalidProblemError(f"{prefix}{part}: expected tensors with a leading axis of {count} experts")
-        if own.keys() >= {"blocks", "scales"}:
-            return _of_gpt_oss(own["blocks"], own["scales"], own.get("bias"))
-        own = {f"{prefix}{part}.{'weight_' * end.startswith('scale')}{end}": one for end, one in own.items()}
-        each = ({key: one[expert] for key, one in own.items()} for expert in range(count))
-        return PackedLinear.stack([read(one, f"{prefix}{part}.") for one in each])
-
-    if parts := {found[1] for end in keys if (found := _OF_ONE_EXPERT.match(end))}:
-        if stray := [
-            key
-            for end, key in keys.items()
-            if not (end.partition(".")[0].isdigit() and int(end.partition(".")[0]) < count)
-        ]:
-            raise InvalidProblemError(f"{stray[0]}: expected no such tensor, as the config has {count} experts")
-        return {
-            _STACKS.get(part, part): PackedLinear.stack([one(part, e) for e in range(count)]) for part in sorted(parts)
-        }
-    return {name: stacked(part) for part, name in WEIGHTS.items() if any(end.startswith(part) for end in keys)}
-
-
-def _of_gpt_oss(blocks: Tensor, scales: Tensor, bias: Tensor | None) -> PackedLinear:
-    if blocks.dim() != 4 or blocks.shape[-1] != 16:
-        raise InvalidProblemError(f"expected blocks of 16 bytes for each row of each expert, got {tuple(blocks.shape)}")
-    experts, rows, groups, _ = blocks.shape
-    layer = qt.MxLinear(32 * groups, rows, False, format="mxfp4", experts=experts, device="meta")
-    return layer._holding(bias, weight=blocks.flatten(2), scale=scales)
 
 
 def dense_state(dense: Any, parts: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -1,73 +1,20 @@
-"""The packed layers as a model of transformers holds them, and as its config describes them."""
+"""The packed layers as a model of transformers holds them."""
 
-# To mypy, the bias of an `nn.Linear` is never None.
-# mypy: disable-error-code="misc"
-
-import json
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Literal
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 import torch
-from pydantic import BaseModel
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 import quantplan.torch as qt
+from quantplan.core.moved import former_name
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
-from quantplan.torch.packed import PackedLinear
+from quantplan.torch.nn.linear import PackedLinear, linear_with
 
-
-class SeenAsLinear(nn.Linear):
-    """PEFT adapts only subclasses of `nn.Linear`. Each packed class has one such, which behaves as it does."""
-
-    def __init__(self) -> None:
-        nn.Module.__init__(self)
-
-    @property
-    def compute_dtype(self) -> torch.dtype:
-        """The type that PEFT gives an adapter, in place of the weight's."""
-        dtype: torch.dtype = self._float_type  # type: ignore[assignment]
-        return dtype
-
-    @property
-    def W_q(self) -> Tensor:
-        """On finding this, PEFT asks `dequantize()` for the values that DoRA needs."""
-        return self.weight
-
-
-class AffineLinear(qt.AffineLinear, SeenAsLinear): ...
-
-
-class GgufLinear(qt.GgufLinear, SeenAsLinear): ...
-
-
-class MxLinear(qt.MxLinear, SeenAsLinear): ...
-
-
-class Nf4Linear(qt.Nf4Linear, SeenAsLinear): ...
-
-
-class ScaledLinear(qt.ScaledLinear, SeenAsLinear): ...
-
-
+__getattr__ = partial(former_name, __name__)
 _FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
-_LINEARS: dict[str, Any] = {one.__name__: one for one in (AffineLinear, GgufLinear, MxLinear, Nf4Linear, ScaledLinear)}
-
-
-class Entry(BaseModel):
-    """The modules that are packed alike."""
-
-    type: Literal["AffineLinear", "GgufLinear", "MxLinear", "Nf4Linear", "ScaledLinear", "PackedExperts"]
-    settings: dict[str, Any]
-    names: list[str]
-
-
-def describe(layers: Iterable[tuple[str, Any]]) -> list[dict[str, Any]]:
-    names: dict[str, list[str]] = {}
-    for name, layer in layers:
-        kind = next(kind for kind in (*_LINEARS, "PackedExperts") if isinstance(layer, getattr(qt, kind)))
-        names.setdefault(json.dumps({"type": kind, "settings": layer.settings()}), []).append(name)
-    return [json.loads(text) | {"names": alike} for text, alike in names.items()]
 
 
 def packed_modules(model: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -121,39 +68,22 @@ def refuse_misfit(layer: PackedLinear, dense: Any) -> None:
         raise InvalidProblemError(f"expected {expected}")
 
 
-def empty_layer(kind: Any, settings: Mapping[str, Any], dtype: torch.dtype) -> PackedLinear:
-    try:
-        layer: PackedLinear = kind(**settings, device="meta", dtype=dtype)
-    except TypeError as error:
-        raise InvalidProblemError(f"settings: {error}") from None
-    return layer
-
-
-def empty_twin(kind: str, settings: Mapping[str, Any], dense: Any) -> nn.Module:
-    """On the meta device, to stand for `dense`."""
-    is_embedding = isinstance(dense, nn.Embedding)
+def standing_for(dense: Any, layer: PackedLinear) -> nn.Module:
+    """Return the module that takes the place of `dense`, whose sizes `layer` must have."""
     refuse_other(dense)
-    layer = empty_layer(getattr(qt, kind) if is_embedding else _LINEARS.get(kind), settings, dense.weight.dtype)
     refuse_misfit(layer, dense)
-    module: nn.Module = qt.PackedEmbedding(layer, dense.padding_idx) if is_embedding else layer
-    return module
+    vars(layer)["_is_hf_initialized"] = True
+    return qt.PackedEmbedding(layer, dense.padding_idx) if isinstance(dense, nn.Embedding) else layer
 
 
-def state_of(layer: PackedLinear, name: str, dense: nn.Module) -> dict[str, Tensor]:
-    """The tensors under the keys that they have in the model, where `layer` stands for `dense`."""
-    module = qt.PackedEmbedding(layer) if isinstance(dense, nn.Embedding) else layer
-    return module.state_dict(prefix=f"{name}.")
+def emptied(layer: PackedLinear) -> PackedLinear:
+    """Return its twin on the meta device, for transformers to fill."""
+    return layer.from_packed(layer.packed.to("meta"))
 
 
 def as_linear(dense: nn.Module, weight: Tensor) -> nn.Linear:
     """With no bias. `weight` is laid out as that of `dense`."""
-    return of_rows(weight.T if isinstance(dense, Conv1D) else weight)
-
-
-def of_rows(weight: Tensor) -> nn.Linear:
-    linear = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
-    linear.weight = nn.Parameter(weight.contiguous(), requires_grad=False)
-    return linear
+    return linear_with(weight.T if isinstance(dense, Conv1D) else weight)
 
 
 def as_conv1d(linear: Any) -> nn.Module:

@@ -7,20 +7,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.utils.logging import tqdm
 
+from quantplan.checkpoints import native
+from quantplan.checkpoints.checkpoint import Checkpoint
+from quantplan.checkpoints.folder import Folder
+from quantplan.checkpoints.gguf.files import GgufFiles
+from quantplan.checkpoints.repository import HUB_OPTIONS, Repository
+from quantplan.checkpoints.stored import FLOATS, blaming
 from quantplan.interop.devices import device_name, open_device
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
-from quantplan.torch.packed import PackedLinear
-from quantplan.torch.readers.stored import FLOATS, blaming
+from quantplan.torch.nn.linear import PackedLinear
 from quantplan.transformers import experts, layers
-from quantplan.transformers.checkpoint import HUB_OPTIONS, Checkpoint, Repository
+from quantplan.transformers.choosing import is_written_to
 from quantplan.transformers.config import METHOD
-from quantplan.transformers.gguf_files import GgufFiles
-from quantplan.transformers.naming import ends_of, owner_of, some
-from quantplan.transformers.safetensors_files import SafetensorsFiles
+from quantplan.transformers.naming import ends_of, owner_of, renamer, some
 
 _MODELS: Any = AutoModelForCausalLM
 
@@ -49,11 +53,8 @@ def load(
         repository, gguf_file = Repository(str(Path(name).parent), hub), Path(name).name
     else:
         repository = Repository(name, hub)
-    checkpoint: Checkpoint
-    if gguf_file is None:
-        checkpoint = SafetensorsFiles(repository, place)
-    else:
-        checkpoint = GgufFiles(repository, os.fspath(gguf_file), place)
+    checkpoint = Folder(repository, place) if gguf_file is None else GgufFiles(repository, os.fspath(gguf_file), place)
+    config = _config(checkpoint, repository)
     if options.get("quantization_config") is None:  # `from_pretrained` would put that in place of the checkpoint's
         options.pop("quantization_config", None)
     if checkpoint.method and "quantization_config" in options:
@@ -63,7 +64,7 @@ def load(
     if checkpoint.method == METHOD or "quantization_config" in options:
         model, report = _MODELS.from_pretrained(name, trust_remote_code=False, **hub, **options)
     else:
-        model, report = _convert(checkpoint, options)
+        model, report = _convert(checkpoint, config, options)
         model.name_or_path = model.config.name_or_path = name
     if missing := report["missing_keys"]:
         raise InvalidProblemError(f"{some(missing)}: expected this tensor in {name}, got none")
@@ -86,9 +87,21 @@ def _dtype(dtype: Any, checkpoint: Checkpoint) -> torch.dtype:
     return found
 
 
-def _convert(checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
+def _config(checkpoint: Checkpoint, repository: Repository) -> Any:
+    """Return that of a class that transformers itself has, with no `quantization_config`."""
+    if not isinstance(checkpoint, Folder):
+        return AutoConfig.for_model(**checkpoint.config)
+    try:
+        config = AutoConfig.from_pretrained(repository.name, trust_remote_code=False, **repository.options)
+    except (StrictDataclassError, AttributeError, OSError, TypeError, ValueError) as error:
+        raise InvalidProblemError(f"{repository.file('config.json')}: {error}") from error
+    for one in config, config.get_text_config(decoder=True):
+        vars(one).pop("quantization_config", None)
+    return config
+
+
+def _convert(checkpoint: Checkpoint, config: Any, options: dict[str, Any]) -> Any:
     """Turn its tensors into those that `save_pretrained` would have written, and have transformers take them."""
-    config = checkpoint.config
     for option in [one for one in options if one != "dtype" and hasattr(config, one)]:
         setattr(config, option, options.pop(option))
     try:
@@ -100,9 +113,10 @@ def _convert(checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
     state, packed = _read(checkpoint, skeleton)
     if packed:
         tied_head = _settle_tie(skeleton, state, packed)
-        described = {"format": checkpoint.method, "layers": layers.describe(packed.items()), "tied_head": tied_head}
+        described = {"format": checkpoint.method, "layers": native.describe(packed.items()), "tied_head": tied_head}
         skeleton.config.quantization_config = {"quant_method": METHOD, **described}
-    options = {"generation_config": checkpoint.generation_config, **options}
+    generation = GenerationConfig.from_dict(checkpoint.generation_config) if checkpoint.generation_config else None
+    options = {"generation_config": generation, **options}
     return type(skeleton).from_pretrained(None, config=skeleton.config, state_dict=state, **options)
 
 
@@ -110,7 +124,7 @@ def _read(checkpoint: Checkpoint, skeleton: Any) -> tuple[dict[str, Any], dict[s
     """A module at a time. `skeleton` is the dense model, on the meta device."""
     modules, expected = dict(skeleton.named_modules(remove_duplicate=False)), skeleton.state_dict()
     owned: dict[str, dict[str, str]] = defaultdict(dict)
-    for key, name in checkpoint.keys(skeleton).items():
+    for key, name in zip(checkpoint.names, map(renamer(skeleton), checkpoint.names.values()), strict=True):
         owner = owner_of(name, modules)
         owned[owner][name.removeprefix(f"{owner}.")] = key
     state, packed = dict[str, Any](), dict[str, nn.Module]()
@@ -123,8 +137,14 @@ def _read(checkpoint: Checkpoint, skeleton: Any) -> tuple[dict[str, Any], dict[s
             state |= mixture.state_dict(prefix=f"{owner}.")
             continue
         if layers.holds_matrices(dense) and checkpoint.is_packed(keys):
-            packed[owner] = layer = _layer(checkpoint, owner, keys, dense)
-            state |= layers.state_of(layer, owner, dense)
+            layer = _layer(checkpoint, owner, keys)
+            with blaming(owner):
+                module = layers.standing_for(dense, _without_idle_bias(layer, dense))
+            if is_written_to(skeleton, owner):
+                module = layer.to_linear(dense.weight.dtype)
+            else:
+                packed[owner] = layer
+            state |= module.state_dict(prefix=f"{owner}.")
             continue
         if experts.is_mixture(dense) and "down.weight" in keys:  # as GGUF has them
             own = experts.dense_state(dense, {end: checkpoint.tensor(key) for end, key in keys.items()})
@@ -138,15 +158,15 @@ def _read(checkpoint: Checkpoint, skeleton: Any) -> tuple[dict[str, Any], dict[s
     return state, packed
 
 
-def _layer(checkpoint: Checkpoint, name: str, keys: Mapping[str, str], dense: nn.Module) -> PackedLinear:
-    with blaming(name):
-        layers.refuse_other(dense)
+def _layer(checkpoint: Checkpoint, name: str, keys: Mapping[str, str]) -> PackedLinear:
     end, key = next(iter(keys.items()))
-    layer = checkpoint.layer(key.removesuffix(end), name)
+    return checkpoint.layer(key.removesuffix(end), name)
+
+
+def _without_idle_bias(layer: PackedLinear, dense: nn.Module) -> PackedLinear:
+    """AutoGPTQ gave every layer a bias of zeros."""
     if layer.bias is not None and getattr(dense, "bias", None) is None and not layer.bias.any():
-        layer.bias = None  # AutoGPTQ gave every layer one
-    with blaming(name):
-        layers.refuse_misfit(layer, dense)
+        layer.bias = None
     return layer
 
 

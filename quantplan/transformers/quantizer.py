@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
-from pydantic import TypeAdapter
 from torch import Tensor, nn
 from transformers.core_model_loading import ConversionOps
 from transformers.pytorch_utils import Conv1D
@@ -13,16 +12,18 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 
 import quantplan.torch as qt
+from quantplan.checkpoints.experts import WEIGHTS, Stacks
+from quantplan.checkpoints.folder import Shards
+from quantplan.checkpoints.native import Native, describe
+from quantplan.checkpoints.stored import blaming
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
-from quantplan.torch.packed import PackedLinear
-from quantplan.torch.readers.stored import blaming
-from quantplan.torch.swapping import needs_floats
+from quantplan.torch.integrations.methods import OwnMethod
+from quantplan.torch.nn.linear import PackedLinear, linear_with
+from quantplan.torch.nn.swapping import name_layers
 from quantplan.transformers import experts, layers
 from quantplan.transformers.choosing import chosen_modules
 from quantplan.transformers.config import METHOD, QuantplanConfig
-from quantplan.transformers.methods import OwnMethod
 from quantplan.transformers.naming import ends_of, renamer, some
-from quantplan.transformers.safetensors_files import Shards
 
 
 class Quantizer(HfQuantizer):
@@ -33,7 +34,7 @@ class Quantizer(HfQuantizer):
         super().__init__(copy.deepcopy(quantization_config), **keywords)
         self._waiting: dict[str, float] = {}  # by its key, the bytes for each value of a weight, until it is packed
         self._mixtures: dict[str, Any] = {}  # the dense modules that `PackedExperts` stand for, with no values
-        self._stacks: dict[str, experts.Stacks] = {}  # those that have been packed, for each of them
+        self._stacks: dict[str, Stacks] = {}  # those that have been packed, for each of them
         self.conv1ds: list[str] = []
         self._is_resident = False
 
@@ -44,7 +45,7 @@ class Quantizer(HfQuantizer):
         self._ends = ends_of(model)
         self._mixtures = {name: one for name, one in model.named_modules() if experts.is_mixture(one)}
         if self.pre_quantized:
-            self._place_twins(model)
+            self._place_empty_layers(model)
         else:
             self._choose(model)
         if self.quantization_config.tied_head and self._ends.head:  # it gets its layer when that has been loaded
@@ -53,22 +54,22 @@ class Quantizer(HfQuantizer):
         if files and all(file.endswith(".safetensors") for file in files):
             _refuse_misfits(model, Shards(files))
 
-    def _place_twins(self, model: Any) -> None:
-        with blaming("quantization_config.layers"):
-            entries = TypeAdapter(list[layers.Entry]).validate_python(self.quantization_config.layers)
+    def _place_empty_layers(self, model: Any) -> None:
+        with blaming("quantization_config"):
+            entries = Native.model_validate(self.quantization_config.to_dict()).layers
         rename, modules = renamer(model), dict(model.named_modules())
-        stacks: dict[str, experts.Stacks] = {name: {} for name in self._mixtures}
+        stacks: dict[str, Stacks] = {name: {} for name in self._mixtures}
         for entry in sorted(entries, key=lambda entry: entry.type == "PackedExperts"):
             for name in map(rename, entry.names):
                 owner, _, part = name.rpartition(".")
                 with blaming(name):
                     if owner in stacks:
-                        dtype = modules[owner].down_proj.dtype
-                        stacks[owner][part] = layers.empty_layer(getattr(qt, entry.type), entry.settings, dtype)
+                        stacks[owner][part] = entry.empty_layer(modules[owner].down_proj.dtype)
                     elif name in stacks:
                         model.set_submodule(name, experts.assembled(stacks[name], entry.settings, modules[name]))
                     elif name in modules:  # another task's model has no head
-                        model.set_submodule(name, layers.empty_twin(entry.type, entry.settings, modules[name]))
+                        layers.refuse_other(dense := modules[name])
+                        model.set_submodule(name, layers.standing_for(dense, entry.empty_layer(dense.weight.dtype)))
 
     def _choose(self, model: Any) -> None:
         config, (embedding, head) = self.quantization_config, self._ends
@@ -85,14 +86,12 @@ class Quantizer(HfQuantizer):
             with blaming(name):
                 if name in self._mixtures:
                     experts.settings_for(dense)
-                    for end in experts.WEIGHTS:
+                    for end in WEIGHTS:
                         first = experts.as_rows(dense, getattr(dense, end))[0]
-                        self._waiting[f"{name}.{end}"] = _bytes_for_each(config.pack(layers.of_rows(first)))
+                        self._waiting[f"{name}.{end}"] = _bytes_for_each(config.pack(linear_with(first)))
                     continue
                 layers.refuse_other(dense)
-                empty = config.pack(layers.as_linear(dense, dense.weight))
-            if not needs_floats(model, name, empty):
-                self._waiting[f"{name}.weight"] = _bytes_for_each(empty)
+                self._waiting[f"{name}.weight"] = _bytes_for_each(config.pack(layers.as_linear(dense, dense.weight)))
 
     def pack(self, model: Any, key: str, weight: Tensor) -> dict[str, Tensor]:
         """Put an empty layer in its place, and give the tensors for transformers to fill it with.
@@ -104,20 +103,16 @@ class Quantizer(HfQuantizer):
         dense, pack = model.get_submodule(name), self.quantization_config.pack
         weight = weight.to(getattr(dense, end).dtype)
         if name in self._mixtures:
-            stack = PackedLinear.stack([pack(layers.of_rows(one)) for one in experts.as_rows(dense, weight)])
-            part = experts.WEIGHTS[end]
-            self._stacks.setdefault(name, {})[part] = twin = layers.empty_layer(
-                type(stack), stack.settings(), weight.dtype
-            )
+            stack = PackedLinear.stack([pack(linear_with(one)) for one in experts.as_rows(dense, weight)])
+            part = WEIGHTS[end]
+            self._stacks.setdefault(name, {})[part] = twin = layers.emptied(stack)
             dense.register_module(part, twin)
             dense._is_hf_initialized = True
             return stack.state_dict(prefix=f"{name}.{part}.")
         layer = pack(layers.as_linear(dense, weight))
-        bias = getattr(dense, "bias", None)
-        module = layers.empty_twin(type(layer).__name__, layer.settings() | {"bias": bias is not None}, dense)
-        layers.linear_of(module).bias = bias
-        model.set_submodule(name, module)
-        return layers.state_of(layer, name, dense)
+        (twin := layers.emptied(layer)).bias = getattr(dense, "bias", None)
+        model.set_submodule(name, layers.standing_for(dense, twin))
+        return layer.state_dict(prefix=f"{name}.{'layer.' * isinstance(dense, nn.Embedding)}")
 
     def param_needs_quantization(self, model: Any, param_name: str, **keywords: Any) -> bool:
         return param_name in self._waiting
@@ -136,7 +131,7 @@ class Quantizer(HfQuantizer):
             raise InvalidProblemError(f"{some(self._waiting)}: expected this tensor, got none")
         for name, stacks in self._stacks.items():
             dense = self._mixtures[name]
-            for end, part in experts.WEIGHTS.items():
+            for end, part in WEIGHTS.items():
                 delattr(dense, part)
                 stacks[part].bias = getattr(dense, f"{end}_bias", None)
             model.set_submodule(name, experts.assembled(stacks, experts.settings_for(dense), dense))
@@ -145,10 +140,10 @@ class Quantizer(HfQuantizer):
             embedding = model.get_submodule(self._ends.embedding)
             model.set_submodule(self._ends.head, head := layers.linear_of(embedding))
             if len({*getattr(model, "hf_device_map", {}).values()}) > 1:
-                add_hook_to_module(head, AlignDevicesHook(head.weight.device))
+                add_hook_to_module(head, AlignDevicesHook(head.packed.device))
         model.num_parameters = OwnMethod(_num_parameters, model)
         self._describe(model)
-        return model.eval()
+        return name_layers(model).eval()
 
     def _describe(self, model: Any) -> None:
         """As it is now, since merging an adapter makes layers dense."""
@@ -160,7 +155,7 @@ class Quantizer(HfQuantizer):
         if config.tied_head:
             del modules[head]
         described = [(name, layers.linear_of(one)) for name, one in modules.items()]
-        config.layers = layers.describe([*described, *_packed_experts(model)])
+        config.layers = describe([*described, *_packed_experts(model)])
         model.config.quantization_config = config
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:

@@ -23,7 +23,8 @@ import quantplan.torch as qt
 from quantplan.core.binding import Binder
 from quantplan.functional import calls
 from quantplan.interop import torch_private
-from quantplan.torch import packed
+from quantplan.torch.dispatch import calls as torch_calls
+from quantplan.torch.nn import linear
 from tests.support.harness import needs_gpu
 
 assert_equal = partial(torch.testing.assert_close, rtol=0, atol=0)
@@ -34,10 +35,14 @@ def new_layer(device, kind=qt.Nf4Linear, bias=True):
     return kind.from_linear(nn.Linear(64, 32, bias, device))
 
 
+def codes(layer):
+    return layer.get_buffer("weight")
+
+
 def by_op(layer, x):
     if isinstance(layer, qt.Nf4Linear):
-        return torch.ops.quantplan.nf4_gemm(x, layer.weight, layer.absmax, layer.bias)
-    return torch.ops.quantplan.gguf_gemm(x, layer.weight, layer.bias, format=layer.format)
+        return torch.ops.quantplan.nf4_gemm(x, codes(layer), layer.absmax, layer.bias)
+    return torch.ops.quantplan.gguf_gemm(x, codes(layer), layer.bias, format=layer.format)
 
 
 def results(function, x, *others):
@@ -97,7 +102,7 @@ def test_each_call_reads_the_tensors_that_the_layer_has_now(device):
     ):
         change(new_layer(device))
         assert_follows_the_op(layer, x)
-    layer.weight.untyped_storage().resize_(0)
+    codes(layer).untyped_storage().resize_(0)
     with pytest.raises(qp.InvalidProblemError, match=r"weight: .* freed"):
         layer(x)
 
@@ -125,7 +130,7 @@ def test_copies_are_their_own_and_nothing_outlives_its_use(device):
         assert_follows_the_op(other, x)
     gc.disable()
     try:
-        used = [weakref.ref(one) for one in (layer, layer.weight, layer(x))]
+        used = [weakref.ref(one) for one in (layer, codes(layer), layer(x))]
         del layer
         assert [one() for one in used] == [None] * 3
     finally:
@@ -182,7 +187,7 @@ def test_whatever_watches_a_warm_layer_sees_its_op():
 def test_a_torch_without_the_private_helpers_is_only_slower(monkeypatch):
     monkeypatch.setattr(torch_private, "_helper", lambda path: None)
     monkeypatch.setattr(torch_private, "_known_helper", lambda path: None)
-    for module in (packed, qt.calls):
+    for module in (linear, torch_calls):
         monkeypatch.setattr(module, "is_watched", torch_private.watch_test())
     layer, x = new_layer("cpu"), torch.randn(3, 1, 1, 64, requires_grad=True)
     torch.testing.assert_close(results(layer, x, layer.bias), results(dense := layer.to_linear(), x, dense.bias))

@@ -100,11 +100,11 @@ def test_a_layer_made_under_inference_mode_trains(device, kind, how):
 
 
 def test_a_layer_built_from_a_strided_view_saves():
-    blocks = qt.GgufLinear.from_linear(nn.Linear(128, 8)).weight
+    blocks = qt.GgufLinear.from_linear(nn.Linear(128, 8)).packed.planes["weight"]
     assert torch.equal(
         load(save(qt.GgufLinear.from_blocks(blocks[:, :68], format="Q8_0").state_dict()))["weight"], blocks[:, :68]
     )
-    assert qt.GgufLinear.from_blocks(blocks, format="Q8_0").weight.data_ptr() == blocks.data_ptr()
+    assert qt.GgufLinear.from_blocks(blocks, format="Q8_0").packed.planes["weight"].data_ptr() == blocks.data_ptr()
     layer = qt.Nf4Linear.from_linear(nn.Linear(64, 8))
     state = layer.state_dict()
     layer.load_state_dict(

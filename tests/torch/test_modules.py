@@ -80,7 +80,7 @@ def test_a_bitsandbytes_checkpoint_loads(nested):
     model = nn.Sequential(qt.Nf4Linear(128, 300))
     model.load_state_dict(state)
     for layer in (model[0], qt.Nf4Linear.from_bitsandbytes(state, "0.")):
-        decoded = qt.nf4_dequantize(layer.weight, layer.absmax, shape=(300, 128))
+        decoded = qt.nf4_dequantize(layer.packed.planes["weight"], layer.absmax, shape=(300, 128))
         assert torch.equal(decoded, bitsandbytes.functional.dequantize_4bit(codes, about))
         assert torch.equal(layer.bias, state["0.bias"])
     with pytest.raises(qp.InvalidProblemError, match=r"1\.weight\.absmax: expected this tensor"):

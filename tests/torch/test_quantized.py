@@ -19,7 +19,7 @@ U4 = partial(qt.AffineLinear.from_linear, quantized="u4", group_size=64)
 
 def reordered(linear):
     layer, order = U4(linear), torch.randperm(linear.in_features, dtype=torch.int32, device=linear.weight.device)
-    planes = layer.weight, layer.scale.half(), layer.zero_point, layer.bias
+    planes = layer.packed.planes["weight"], layer.scale.half(), layer.zero_point, layer.bias
     return qt.AffineLinear.from_codes(*planes, column_order=order, quantized="u4", group_size=64)
 
 
@@ -84,7 +84,13 @@ def test_the_gradient_of_an_order_with_repeats_and_gaps(device):
     order = torch.tensor([3, 3, -1, 160, 3, *range(5, 160)], dtype=torch.int32, device=device)
     layer, x = U4(dense(device)), torch.randn(6, 160, device=device, requires_grad=True)
     y = qt.affine_gemm(
-        x, layer.weight, layer.scale, layer.zero_point, column_order=order, quantized="u4", group_size=64
+        x,
+        layer.packed.planes["weight"],
+        layer.scale,
+        layer.zero_point,
+        column_order=order,
+        quantized="u4",
+        group_size=64,
     )
     true = torch.cat([x, x[:, :1] * 0], 1)[:, order.long()] @ layer.dequantize().T
     torch.testing.assert_close([y, *torch.autograd.grad(y.sum(), x)], [true, *torch.autograd.grad(true.sum(), x)])
@@ -103,11 +109,11 @@ def test_another_layers_state_is_refused():
 def test_planes_that_do_not_go_together_are_named():
     layer, mx = U4(dense()), MAKERS["mxfp4"](dense())
     with pytest.raises(qp.InvalidProblemError, match=r"scale: expected shape \(37, 5\), got \(37, 3\)"):
-        qt.AffineLinear.from_codes(layer.weight, layer.scale, quantized="u4", group_size=32)
+        qt.AffineLinear.from_codes(layer.packed.planes["weight"], layer.scale, quantized="u4", group_size=32)
     with pytest.raises(qp.InvalidProblemError, match="zero_point: expected none, as fp8e4m3"):
         qt.AffineLinear(8, 8, quantized="fp8e4m3", zero_point=True)
     with pytest.raises(qp.InvalidProblemError, match="global_scale: expected None, as mxfp4"):
-        qt.MxLinear.from_codes(mx.weight, mx.scale, 2.0, format="mxfp4")
+        qt.MxLinear.from_codes(mx.packed.planes["weight"], mx.scale, 2.0, format="mxfp4")
     with pytest.raises(ValidationError, match="channels are rows"):
         qt.AffineLinear.from_linear(dense(), axis=1)
 

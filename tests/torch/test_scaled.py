@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import quantplan as qp
 import quantplan.torch as qt
 from quantplan.torch import scaled_gemm
-from quantplan.torch.scaled import ScaledLinear
+from quantplan.torch.formats.scaled import ScaledLinear
 
 FP8 = torch.float8_e4m3fn
 SCHEMES = {
@@ -106,7 +106,7 @@ def test_a_checkpoints_tensors_are_shared_and_mean_what_compressed_tensors_says(
     about = {"type": "float" if dtype is FP8 else "int", "block_structure": [128, 128] if strategy == "block" else None}
     theirs = dequantize(weight, scale.float(), args=QuantizationArgs(num_bits=8, strategy=strategy, **about))
     assert torch.equal(layer.dequantize(), theirs)
-    assert layer.weight.data_ptr() == weight.data_ptr()
+    assert layer.packed.planes["weight"].data_ptr() == weight.data_ptr()
     assert layer.settings()["weight_kind"] == f"per_{strategy}"
 
 
@@ -131,7 +131,7 @@ def test_casts_and_autocast_leave_the_codes_and_scales():
     with torch.autocast("cpu", torch.bfloat16):
         lowered = layer(x)
     layer.bfloat16()
-    assert (layer.weight.dtype, layer.weight_scale.dtype) == (FP8, torch.float32)
+    assert (layer.packed.planes["weight"].dtype, layer.weight_scale.dtype) == (FP8, torch.float32)
     assert torch.equal(lowered, layer(x.bfloat16()))
 
 

@@ -42,7 +42,10 @@ def test_a_meta_model_gets_empty_layers_to_load_into(kind):
 
 
 def test_a_meta_layer_needs_no_encoder():
-    assert qt.GgufLinear.from_linear(nn.Linear(256, 2, device="meta"), format="Q4_K").weight.shape == (2, 144)
+    assert qt.GgufLinear.from_linear(nn.Linear(256, 2, device="meta"), format="Q4_K").packed.planes["weight"].shape == (
+        2,
+        144,
+    )
 
 
 def test_gpt2():
@@ -56,14 +59,14 @@ def test_gpt2():
 
 
 @pytest.mark.parametrize("activation", ["relu", "gated-gelu"])
-def test_t5(activation):
+def test_t5_casts_its_input_to_the_type_of_the_values(activation):
     from transformers import T5Config, T5Model
 
     sizes = {"vocab_size": 32, "d_model": 64, "d_kv": 32, "d_ff": 64, "num_layers": 1, "num_heads": 2}
     model = T5Model(T5Config(feed_forward_proj=activation, **sizes)).eval()
     expected = model(TOKENS, decoder_input_ids=TOKENS).last_hidden_state
     quietly(model, qt.GgufLinear.from_linear)
-    assert {name.rpartition(".")[2] for name, one in model.named_modules() if type(one) is nn.Linear} == {"wo"}
+    assert not any(type(one) is nn.Linear for one in model.modules())
     assert_near(model(TOKENS, decoder_input_ids=TOKENS).last_hidden_state, expected)
 
 

@@ -23,7 +23,7 @@ def pair(name, device):
     if name == "layer":
         torch.manual_seed(0)
         layer = qt.Nf4Linear.from_linear(nn.Linear(64, 10, device=device))
-        weight = qt.nf4_dequantize(layer.weight, layer.absmax, shape=(10, 64))
+        weight = qt.nf4_dequantize(layer.packed.planes["weight"], layer.absmax, shape=(10, 64))
         return layer, lambda x: nn_functional.linear(x, weight, layer.bias)
 
     def straight_through(x):

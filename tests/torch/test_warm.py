@@ -12,7 +12,7 @@ from torch import nn
 import quantplan as qp
 import quantplan.torch as qt
 from quantplan.runtime import processes
-from quantplan.torch import warming
+from quantplan.torch.nn import warming
 from tests.support.harness import python
 
 SCRIPT = """

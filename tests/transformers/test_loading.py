@@ -80,7 +80,7 @@ def test_deleting_the_model_frees_its_weights():
     gc.disable()
     try:
         model = load(GPTQ)
-        weight = weakref.ref(model.get_submodule(UP).weight)
+        weight = weakref.ref(model.get_submodule(UP).packed.planes["weight"])
         del model
         assert weight() is None
     finally:
@@ -90,7 +90,7 @@ def test_deleting_the_model_frees_its_weights():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"quantization": {"quant_method": "aqlm"}}, "quantization_config: quant_method: expected gptq or .* 'aqlm'"),
+        ({"quantization": {"quant_method": "aqlm"}}, "quantization_config: quant_method: expected awq or .* 'aqlm'"),
         ({"quantization": {"bits": 3}}, "quantization_config: bits: expected 4 or 8, got 3"),
         ({"quantization": {"bits": "four"}}, "quantization_config: bits: Input should be a valid integer"),
         ({"quantization": {"checkpoint_format": "marlin"}}, "checkpoint_format: expected gptq or gptq_v2"),

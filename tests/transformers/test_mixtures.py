@@ -129,7 +129,7 @@ def test_gpt_oss_in_mxfp4(device, tmp_path):
     [
         ({"down_proj_blocks": None, "down_proj_scales": None, "down_proj_bias": None}, "got gate_up$"),
         ({"down_proj_bias": None}, "down: expected a bias"),
-        ({"down_proj_scales": torch.ones(4, 64, 3, dtype=torch.uint8)}, r"scale: expected shape \(4, 64, 4\)"),
+        ({"down_proj_scales": torch.ones(4, 64, 3, dtype=torch.uint8)}, r"scales: expected shape \(64, 4\)"),
         ({"down_proj_scales": torch.ones(3, 64, 4, dtype=torch.uint8)}, "a leading axis of 4 experts"),
     ],
 )

@@ -111,8 +111,8 @@ def test_copies_count_their_own_parameters(dense):
 @pytest.mark.parametrize(
     ("arguments", "fields", "message"),
     [
-        (["int3"], {}, "format: expected one of nf4"),
-        (["Q4_K_M"], {}, "format: expected one of nf4"),
+        (["int3"], {}, "format: expected one of fp8, .* nf4"),
+        (["Q4_K_M"], {}, "format: expected one of fp8, .* nf4"),
         (["nf4"], {"group_size": 32}, "group_size"),
         (["w4a16"], {"group_size": 0}, "group_size"),
         (["nf4", "lm-head"], {}, "skip: .* none matches 'lm-head'"),
@@ -135,7 +135,10 @@ UP = "model.layers.0.mlp.up_proj"
         ({"intermediate_size": 64}, "_proj: expected weights of the config's shape"),
         ({"vocab_size": 64}, "embed_tokens.weight: expected the config's shape"),
         ({"quantization": {"version": 2}}, "expected version 1, got 2"),
-        ({"quantization": {"layers": [{"type": "os.system", "settings": {}, "names": [UP]}]}}, "layers: 0.type"),
+        (
+            {"quantization": {"layers": [{"type": "os.system", "settings": {}, "names": [UP]}]}},
+            "type: expected one of Aff",
+        ),
         ({"quantization": {"layers": []}}, "_proj.weight: expected the config's shape"),
     ],
 )

@@ -7,7 +7,7 @@ from torch import Tensor
 from quantplan.functional.activations import GatedFields, UnaryFields
 from quantplan.ops import gated
 from quantplan.ops.unary import UNARY
-from quantplan.torch.calls import call
+from quantplan.torch.dispatch.calls import call
 
 
 def unary(x: Tensor, **fields: Unpack[UnaryFields]) -> Any:

@@ -15,7 +15,7 @@ from quantplan.functional.affine import (
     Scales,
 )
 from quantplan.ops import affine, dynamic
-from quantplan.torch.calls import call, warn_if_trained
+from quantplan.torch.dispatch.calls import call, warn_if_trained
 
 
 def quantize(

@@ -7,7 +7,7 @@ from torch import Tensor
 from quantplan.functional.gemm import AffineGemmFields, GgufGemmFields, MxGemmFields, Nf4GemmFields
 from quantplan.ops import gemm
 from quantplan.ops.quantized_gemm import AFFINE_GEMM, MX_GEMM
-from quantplan.torch.calls import call, warn_if_trained
+from quantplan.torch.dispatch.calls import call, warn_if_trained
 
 
 def nf4_gemm(

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from quantplan.functional.gguf import GgufFields
 from quantplan.ops import gguf
-from quantplan.torch.calls import call
+from quantplan.torch.dispatch.calls import call
 
 
 def gguf_quantize(input: Tensor, importance: Tensor | None = None, **fields: Unpack[GgufFields]) -> Any:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from quantplan.functional.microscaling import MxCodes, MxFields, MxQuantizeFields
 from quantplan.ops import microscaling
-from quantplan.torch.calls import call, warn_if_trained
+from quantplan.torch.dispatch.calls import call, warn_if_trained
 
 
 def mx_quantize(

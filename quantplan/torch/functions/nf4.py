@@ -6,7 +6,7 @@ from torch import Tensor
 
 from quantplan.functional.nf4 import Nf4Codes, Nf4DecodingFields, Nf4Fields
 from quantplan.ops import nf4
-from quantplan.torch.calls import call, warn_if_trained
+from quantplan.torch.dispatch.calls import call, warn_if_trained
 
 
 def nf4_quantize(input: Tensor, **fields: Unpack[Nf4Fields]) -> Nf4Codes:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from quantplan.functional.normalization import Normalized, RmsNormFields
 from quantplan.ops.normalization import RMS_NORM_QUANTIZE
-from quantplan.torch.calls import call
+from quantplan.torch.dispatch.calls import call
 
 
 def rms_norm_quantize(

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from quantplan.functional.scaled import ScaledGemmFields
 from quantplan.ops.scaled_gemm import SCALED_GEMM
-from quantplan.torch.calls import call, warn_if_trained
+from quantplan.torch.dispatch.calls import call, warn_if_trained
 
 
 def scaled_gemm(

@@ -1,0 +1,43 @@
+"""compressed-tensors, which llm-compressor writes and vLLM reads."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel
+from torch import Tensor
+
+from quantplan.checkpoints.compressed_tensors.reader import read_compressed_tensors as read_compressed_tensors
+from quantplan.checkpoints.scheme import Scheme, expect, matches
+from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
+from quantplan.torch import PackedLinear
+
+
+class _Group(BaseModel, extra="allow"):
+    targets: list[str]
+    format: str | None = None
+
+
+class CompressedTensors(Scheme):
+    method = "compressed-tensors"
+    config_groups: dict[str, _Group]
+    format: str | None = None
+    sparsity_config: dict[str, Any] | None = None
+    transform_config: dict[str, Any] | None = None
+
+    def model_post_init(self, context: Any) -> None:
+        expect("sparsity_config.format", (self.sparsity_config or {}).get("format", "dense"), "dense")
+        if self.transform_config:
+            raise UnsupportedError("transform_config: expected none, as layers do not rotate their inputs")
+
+    def read(self, tensors: Mapping[str, Tensor], prefix: str, name: str) -> PackedLinear:
+        return read_compressed_tensors(tensors, prefix, scheme=self._scheme(prefix, name))
+
+    def _scheme(self, prefix: str, name: str) -> dict[str, Any]:
+        """A layer's own name counts before a pattern, and that before a class."""
+        groups = {target: group for group in self.config_groups.values() for target in group.targets}
+        names, patterns = (prefix[:-1], name), sorted(one for one in groups if one.startswith("re:"))
+        matched = [one for one in patterns if any(matches(one[3:], each) for each in names)]
+        classes = ["Embedding"] if "embed" in name.rpartition(".")[2] else ["Linear"]
+        if not (group := next(filter(None, map(groups.get, (*names, *matched, *classes))), None)):
+            raise InvalidProblemError(f"{name}: expected floats, as it is no target of config_groups")
+        return group.model_dump() | {"format": group.format or self.format}

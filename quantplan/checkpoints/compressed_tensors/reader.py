@@ -1,0 +1,153 @@
+"""Reading one layer of compressed-tensors."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from pydantic import BaseModel, PositiveInt
+from torch import Tensor
+
+from quantplan.checkpoints.integers import affine_layer, as_bytes, codes_per_word, count_groups, unpack
+from quantplan.checkpoints.stored import FLOATS, Stored, blaming
+from quantplan.planning.granularity import ceil_div
+from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
+from quantplan.torch import AffineLinear, MxLinear, ScaledLinear
+
+_FORMATS = {f"{one}-quantized" for one in ("pack", "int", "float", "naive", "mxfp4-pack", "nvfp4-pack", "mxfp8")}
+_CODES = {"int": torch.int8, "float": torch.float8_e4m3fn}
+_MICROSCALED = {("float", 4, 16): "nvfp4", ("float", 4, 32): "mxfp4", ("float", 8, 32): "mxfp8"}
+ACTIVATION_KINDS = {"tensor": "per_tensor", "token": "per_token", "group": "per_group"}
+WEIGHT_KINDS = {"tensor": "per_tensor", "channel": "per_channel", "block": "per_block"}
+
+
+class _Numbers(BaseModel):
+    """How weights or activations are quantized."""
+
+    num_bits: int = 8
+    type: str = "int"
+    symmetric: bool = True
+    strategy: str | None = None
+    group_size: int | None = None
+    block_structure: tuple[PositiveInt, PositiveInt] | None = None
+    dynamic: bool | str = False
+
+    @property
+    def granularity(self) -> str:
+        return self.strategy or {None: "tensor", -1: "channel"}.get(self.group_size, "group")
+
+    def __str__(self) -> str:
+        size = self.block_structure or self.group_size
+        return f"{self.type}{self.num_bits} per {self.granularity}" + f" of {size}" * bool(size)
+
+
+class _Scheme(BaseModel):
+    weights: _Numbers
+    input_activations: _Numbers | None = None
+    output_activations: _Numbers | None = None
+    format: str | None = None
+
+
+def read_compressed_tensors(
+    tensors: Mapping[str, Tensor], prefix: str = "", *, scheme: Mapping[str, Any]
+) -> AffineLinear | MxLinear | ScaledLinear:
+    """`scheme` is the layer's entry in `config_groups`. Under MXFP4, MXFP8 and NVFP4, activations are not quantized."""
+    with blaming(prefix):
+        stored, parsed = Stored(tensors, prefix), _Scheme.model_validate(scheme)
+        weights, inputs = parsed.weights, parsed.input_activations
+        if parsed.format not in (None, "mixed-precision", *_FORMATS):
+            raise UnsupportedError(f"format: expected one of {', '.join(sorted(_FORMATS))}, got {parsed.format!r}")
+        if parsed.output_activations:
+            raise UnsupportedError(f"output_activations: expected none, got {parsed.output_activations}")
+        kind, group_size = (weights.type, weights.num_bits), weights.group_size or 0
+        format = _MICROSCALED.get((*kind, group_size))
+        if format and (format != "mxfp8" or parsed.format == "mxfp8-quantized"):
+            return _microscaled(stored, format, group_size)
+        if kind not in (("int", 4), ("int", 8), ("float", 8)):
+            raise UnsupportedError(f"weights: expected int4, int8, FP8, MXFP4, MXFP8 or NVFP4, got {weights}")
+        if inputs:
+            return _scaled(stored, weights, inputs)
+        is_packed = parsed.format == "pack-quantized" or weights.num_bits == 4 or stored.has("weight_packed")
+        return _packed(stored, weights) if is_packed else _bytes(stored, weights)
+
+
+def _microscaled(stored: Stored, format: Any, group_size: int) -> MxLinear:
+    if format == "mxfp8":
+        weight = stored.take("weight", (None, None), torch.float8_e4m3fn)
+    else:
+        weight = stored.take("weight_packed", (None, None), torch.uint8)
+    n, k = len(weight), weight.shape[1] * (1 if format == "mxfp8" else 2)
+    shape = n, ceil_div(k, group_size)
+    if format != "nvfp4":
+        scale = stored.take("weight_scale", shape, torch.uint8, torch.float8_e8m0fnu).view(torch.uint8)
+        return MxLinear.from_codes(weight, scale, None, stored.bias(n), format=format)
+    scale, divisor = (
+        stored.take("weight_scale", shape, torch.float8_e4m3fn),
+        stored.take("weight_global_scale", (), *FLOATS),
+    )
+    return MxLinear.from_codes(weight, scale, 1 / divisor.float(), stored.bias(n), format=format)
+
+
+def _packed(stored: Stored, weights: _Numbers) -> AffineLinear:
+    bits, per_word = weights.num_bits, codes_per_word(weights.num_bits)
+    if weights.granularity not in ("group", "channel"):
+        raise UnsupportedError(f"weights: expected packed integers per group or per channel, got {weights}")
+    n, k = stored.take("weight_shape", (2,), torch.int64, torch.int32).tolist()
+    if k * bits % 8:
+        raise UnsupportedError(f"weight_shape: expected whole bytes in a row, got {k} codes of {bits} bits")
+    packed = as_bytes(stored.take("weight_packed", (n, ceil_div(k, per_word)), torch.int32))[:, : k * bits // 8]
+    group_size = weights.group_size or 0 if weights.granularity == "group" else -1
+    count, zero_point = count_groups(k, group_size), None
+    scale = stored.take("weight_scale", (n, count), *FLOATS)
+    if not weights.symmetric:
+        words = stored.take("weight_zero_point", (ceil_div(n, per_word), count), torch.int32)
+        zero_point = unpack(words.T, bits).T[:n]
+    groups = stored.take("weight_g_idx", (k,), torch.int32, torch.int64) if stored.has("weight_g_idx") else None
+    return affine_layer(packed, scale, zero_point, stored.bias(n), bits=bits, group_size=group_size, groups=groups)
+
+
+def _codes_and_scales(stored: Stored, weights: _Numbers) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    """Of a weight with a byte for each code, and the fields that name its granularity."""
+    weight = stored.take("weight", (None, None), _CODES[weights.type])
+    (n, k), size, block = weight.shape, weights.group_size or 0, weights.block_structure
+    shape: tuple[int, ...]
+    fields: dict[str, Any]
+    match weights.granularity:
+        case "tensor":
+            shape, fields = (), {"kind": "per_tensor"}
+        case "channel":
+            shape, fields = (n,), {"axis": 0}
+        case "group" if size > 0:
+            shape, fields = (n, ceil_div(k, size)), {"group_size": size}
+        case "block" if block:
+            shape, fields = (ceil_div(n, block[0]), ceil_div(k, block[1])), {"block_shape": block}
+        case _:
+            raise InvalidProblemError(f"weights: expected scales per tensor, channel, group or block, got {weights}")
+    if stored.has("weight_g_idx"):
+        raise UnsupportedError("weight_g_idx: expected it only with packed integers")
+    return weight, stored.take("weight_scale", shape, *FLOATS), fields
+
+
+def _bytes(stored: Stored, weights: _Numbers) -> AffineLinear:
+    weight, scale, fields = _codes_and_scales(stored, weights)
+    zero_point = None if weights.symmetric else stored.take("weight_zero_point", scale.shape, torch.int8).int()
+    return AffineLinear.from_codes(
+        weight, scale, zero_point, stored.bias(len(weight)), quantized=weight.dtype, **fields
+    )
+
+
+def _scaled(stored: Stored, weights: _Numbers, inputs: _Numbers) -> ScaledLinear:
+    weight_kind, activation_kind = WEIGHT_KINDS.get(weights.granularity), ACTIVATION_KINDS.get(inputs.granularity)
+    alike = weights.num_bits == inputs.num_bits == 8 and weights.type == inputs.type
+    blocks = weights.block_structure if weight_kind == "per_block" else None
+    groups = inputs.group_size if activation_kind == "per_group" else None
+    sized = (blocks, groups) in ((None, None), ((128, 128), 128))
+    if not (alike and sized and weights.symmetric and weight_kind and activation_kind):
+        raise UnsupportedError(f"expected W8A8 or FP8 with symmetric weights, got {weights} on inputs of {inputs}")
+    weight, scale, _ = _codes_and_scales(stored, weights)
+    fields: dict[str, Any] = {"weight_kind": weight_kind, "activation_kind": activation_kind}
+    fields["mode"] = "symmetric" if inputs.symmetric else "asymmetric"
+    if not inputs.dynamic:
+        fields["activation_scale"] = stored.take("input_scale", (), *FLOATS)
+        if not inputs.symmetric:
+            fields["activation_zero_point"] = stored.take("input_zero_point", (), torch.int8, torch.int32)
+    return ScaledLinear.from_codes(weight, scale, stored.bias(len(weight)), **fields)

@@ -1,0 +1,1 @@
+"""GGUF files as checkpoints: their tensors, their metadata, and a record for each architecture."""

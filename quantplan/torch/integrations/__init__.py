@@ -1,0 +1,1 @@
+"""What DDP, FSDP2, accelerate and PEFT need to work with packed layers."""

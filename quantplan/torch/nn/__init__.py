@@ -1,0 +1,1 @@
+"""The modules that hold packed weights, and putting them into a model."""

@@ -1,0 +1,111 @@
+"""An MoE's whole feed-forward layer, on stacks of packed experts."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, Self
+
+import torch
+from torch import Tensor, nn
+
+from quantplan.core.plan import Descriptor
+from quantplan.ops.gated import GatedActivationBackwardDescriptor, GatedActivationDescriptor, GatedKindLike
+from quantplan.ops.gemm.problem import token_buckets
+from quantplan.runtime.errors import InvalidProblemError
+from quantplan.torch.functions.activations import gated_activation
+from quantplan.torch.nn.base import making_state
+from quantplan.torch.nn.linear import PackedLinear
+from quantplan.torch.weights.packed_weight import PackedWeight
+from quantplan.torch.weights.product import descriptors
+
+
+class PackedExperts(nn.Module):
+    """`down(up * g(gate))` for each token's experts, summed under its routing weights.
+
+    `gate_up` is a stack whose rows are both, in the order that `gate` tells; or else a stack for each, gate first.
+    `kind`, `alpha` and `limit` are those of `gated_activation`. `top_k` is only for `warm`.
+    """
+
+    def __init__(
+        self,
+        gate_up: PackedLinear | tuple[PackedLinear, PackedLinear],
+        down: PackedLinear,
+        *,
+        kind: GatedKindLike = "swiglu",
+        gate: Literal["first", "second", "even"] = "first",
+        alpha: float | None = None,
+        limit: float | None = None,
+        top_k: int | None = None,
+    ) -> None:
+        super().__init__()
+        apart = isinstance(gate_up, tuple)
+        stacks = dict(zip(("gate", "up"), gate_up, strict=True)) if isinstance(gate_up, tuple) else {"gate_up": gate_up}
+        for name, stack in (stacks := {"down": down, **stacks}).items():
+            if not isinstance(stack, PackedLinear) or not stack.experts:
+                raise InvalidProblemError(f"{name}: expected a stack of packed layers, got {stack!r}")
+            inner = down.in_features * (1 if apart else 2)
+            if stack is not down and stack._shape != (expected := (down.experts, inner, down.out_features)):
+                raise InvalidProblemError(f"{name}: expected weights of shape {expected}, got {stack._shape}")
+        if apart and gate != "first":
+            raise InvalidProblemError(f"gate: expected first, as gate and up are two stacks, got {gate!r}")
+        desc = GatedActivationDescriptor(kind=kind, element="f32", shape=(2,), gate=gate, alpha=alpha, limit=limit)
+        fields = {"kind": str(desc.kind), "gate": desc.gate, "alpha": desc.alpha, "limit": desc.limit}
+        self._gating: dict[str, Any] = {name: value for name, value in fields.items() if value is not None}
+        self.num_experts, self.top_k = down.experts, top_k
+        for name in "gate_up", "gate", "up", "down":
+            self.register_module(name, stacks.get(name))
+
+    gate_up: PackedLinear | None
+    gate: PackedLinear | None
+    up: PackedLinear | None
+    down: PackedLinear
+
+    @classmethod
+    def from_layers(
+        cls, gate: Sequence[PackedLinear], up: Sequence[PackedLinear], down: Sequence[PackedLinear], **options: Any
+    ) -> Self:
+        """From three layers for each expert. Gate and up become one GEMM, unless a scale or order forbids it."""
+        gates, ups, downs = (PackedLinear.stack(layers) for layers in (gate, up, down))
+        return cls(joined(gates, ups), downs, **options)
+
+    def settings(self) -> dict[str, Any]:
+        """Its keywords, in plain values."""
+        return {**self._gating, "top_k": self.top_k}
+
+    def forward(self, hidden: Tensor, expert_ids: Tensor, routing_weights: Tensor) -> Any:
+        """Ids and weights have the leading axes of `hidden`, and then `top_k`. An id out of range adds nothing."""
+        if expert_ids.shape != routing_weights.shape or expert_ids.shape[:-1] != hidden.shape[:-1]:
+            shapes = f"{tuple(expert_ids.shape)} and {tuple(routing_weights.shape)}"
+            raise InvalidProblemError(
+                f"expert_ids and routing_weights: expected the leading axes of hidden, {tuple(hidden.shape[:-1])}, and "
+                f"then top_k, got {shapes}"
+            )
+        ids = expert_ids.clamp(-1, self.num_experts).int() if expert_ids.dtype == torch.int64 else expert_ids
+        parts = [stack(hidden, ids) for stack in (self.gate_up, self.gate, self.up) if stack is not None]
+        each = self.down(gated_activation(torch.cat(parts, -1) if len(parts) > 1 else parts[0], **self._gating), ids)
+        return (routing_weights.to(each.dtype).unsqueeze(-2) @ each).squeeze(-2)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in self.settings().items())
+
+    def _descriptors(self, tokens: int, dtype: torch.dtype) -> Iterator[Descriptor[Any]]:
+        if self.top_k is None:
+            raise InvalidProblemError("top_k: expected one, as the kernels depend on it")
+        for stack in filter(None, (self.gate_up, self.gate, self.up, self.down)):
+            yield from descriptors(
+                stack.packed, tokens, dtype, top_k=self.top_k, shared_activation=stack is not self.down
+            )
+        for m in token_buckets(tokens):
+            fields: Any = {"element": dtype, "shape": (m, self.top_k, 2 * self.down.in_features), **self._gating}
+            yield from (GatedActivationDescriptor(**fields), GatedActivationBackwardDescriptor(**fields))
+
+
+def joined(gate: PackedLinear, up: PackedLinear) -> PackedLinear | tuple[PackedLinear, PackedLinear]:
+    """One stack with the rows of both, if that can have just their values."""
+    if (gate.bias is None) != (up.bias is None):
+        return gate, up
+    with making_state():
+        try:
+            weight = PackedWeight.cat([gate.packed, up.packed])
+        except InvalidProblemError:
+            return gate, up
+        bias = None if gate.bias is None else torch.cat([gate.bias, up.get_parameter("bias")], 1)
+    return gate.from_packed(weight, bias).train(gate.training)

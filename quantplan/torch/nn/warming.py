@@ -1,0 +1,48 @@
+"""Loading ahead of time the kernels that a model's packed layers can need."""
+
+from collections import Counter
+from functools import partial
+from numbers import Integral
+
+import torch
+from torch import Tensor, nn
+
+from quantplan.core.warming import load_kernels
+from quantplan.functional.calls import frugal
+from quantplan.interop.devices import device_name
+from quantplan.runtime.errors import InvalidProblemError, QuantPlanError
+from quantplan.torch.nn.experts import PackedExperts
+from quantplan.torch.nn.linear import PackedLinear
+from quantplan.torch.weights.product import descriptors
+
+
+def warm(model: nn.Module, max_tokens: int) -> None:
+    """Load every kernel that the packed layers of `model` can need for up to `max_tokens` rows, forward or backward.
+
+    Kernels that are not in the disk cache compile in several processes, under a progress bar. They are for the devices
+    and float types that the model has now, and for autocast's type if that is on.
+    """
+    if not isinstance(max_tokens, Integral) or isinstance(max_tokens, bool) or max_tokens < 1:
+        raise InvalidProblemError(f"max_tokens: expected a positive integer, got {max_tokens!r}")
+    problems, usual = [], _usual_type(model)
+    for name, module in model.named_modules():
+        if not (isinstance(module, PackedExperts) or (isinstance(module, PackedLinear) and not module.experts)):
+            continue
+        layer = module.down if isinstance(module, PackedExperts) else module
+        try:
+            device, kind = device_name((weight := layer.packed).device), weight.device.type
+            lowered = [torch.get_autocast_dtype(kind)] if torch.is_autocast_enabled(kind) else []
+            for dtype in dict.fromkeys([weight.dtype, *usual, *lowered]):
+                calls = partial(descriptors, weight) if module is layer else module._descriptors
+                problems += [(desc, device) for desc in calls(int(max_tokens), dtype)]
+        except QuantPlanError as error:
+            raise type(error)(f"{name or 'model'}: {error}") from None
+    load_kernels(problems, frugal(None))
+
+
+def _usual_type(model: nn.Module) -> list[torch.dtype]:
+    """That of most of its parameters, if it has any. A layer that was made from packed bytes cannot know it."""
+    counts: Counter[torch.dtype] = Counter()
+    for parameter in filter(Tensor.is_floating_point, model.parameters()):
+        counts[parameter.dtype] += parameter.numel()
+    return [dtype for dtype, _ in counts.most_common(1)]

@@ -1,0 +1,1 @@
+"""A packed weight as one object: its format, its planes, its shards and its product."""

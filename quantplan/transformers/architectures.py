@@ -1,0 +1,37 @@
+"""What we know about the architectures of transformers. Each fact is a row of a table."""
+
+from collections.abc import Callable
+from typing import Any
+
+from quantplan.runtime.errors import UnsupportedError
+
+# By `model_type`, the ends of the names of layers that stay dense, as the model's own code writes to their weights.
+WRITTEN_TO = {"rwkv": (".attention.output", ".feed_forward.value")}
+
+_KINDS = {"silu": "swiglu", "swish": "swiglu", "gelu": "geglu", "relu": "reglu"}
+_PLAINLY_GATED = """
+    Afmoe Aria AXK1 AXK2 Cohere2Moe DeepseekOcr2Text DeepseekV2 DeepseekV3 DeepseekV32 Dots1 Dots3Note Ernie4_5_Moe
+    Ernie4_5_VLMoeMoe ExaoneMoe FlexOlmo Flint Glm4Moe Glm4MoeLite Glm4vMoeText GlmMoeDsa GraniteMoe GraniteMoeHybrid
+    GraniteMoeShared GraniteMoeSWA HunYuanMoEV1 HYV3 Inkling Jamba KimiLinear Kolibri1 Kolibri1_1 Laguna LaraMini
+    LongcatFlash Mellum MiMoV2Flash MiniCPM5Moe MiniMax MiniMaxM2 Mistral4 MistralLarge4Text Mixtral Olmoe Phimoe
+    Qwen2Moe Qwen3_5Moe Qwen3Moe Qwen3Next Qwen3OmniMoeTalkerText Qwen3OmniMoeThinkerText Qwen3VLMoeText Qwen4ExpText
+    Qwen4MoeText SolarOpen UnlimitedOcrText Zaya
+"""
+
+
+def _plainly_gated(experts: Any) -> dict[str, Any]:
+    if (name := experts.config.hidden_act) not in _KINDS:
+        raise UnsupportedError(f"hidden_act: expected one of {', '.join(_KINDS)} for packed experts, got {name!r}")
+    return {"kind": _KINDS[name], "gate": "first"}
+
+
+# By the class that holds a layer's experts, the keywords of the `PackedExperts` that computes what it does.
+GATING: dict[str, Callable[[Any], dict[str, Any]]] = {
+    **{f"{stem}Experts": _plainly_gated for stem in _PLAINLY_GATED.split()},
+    "GptOssExperts": lambda dense: {
+        "kind": "swiglu_clamped",
+        "gate": "even",
+        "alpha": dense.alpha,
+        "limit": dense.limit,
+    },
+}
