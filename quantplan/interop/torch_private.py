@@ -1,4 +1,11 @@
-"""The private helpers of torch that we use. Each saves host time or tells what torch is doing, and none is required."""
+"""The private parts of torch that we use.
+
+The helpers that the constants name are optional. Each saves host time or tells what torch is doing, and without it
+calls take a slower way to the same results. Without `DUAL_LEVEL` or `TANGENTS_ENABLED` one check is lost: the refusal
+of a forward-mode derivative through a bare `torch.ops.quantplan` call.
+
+Whatever else is reached here, such as a module's tables of tensors and hooks, has no public substitute and is required.
+"""
 
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,6 +17,13 @@ GUARDS = "_C._dynamo.guards.TensorGuards"
 MODES = "_C._len_torch_dispatch_stack"
 EMPTY = "_C._dynamo.guards._empty_strided_cuda"
 STREAM = "_C._cuda_getCurrentRawStream"
+TRANSFORMS = "_C._functorch.get_interpreter_stack"
+TRANSFORMING = "_C._are_functorch_transforms_active"
+TRACING = "_C._is_tracing"
+AUTOCASTING = "_C._is_any_autocast_enabled"
+DUAL_LEVEL = "autograd.forward_ad._current_level"
+TANGENTS_ENABLED = "_C._is_fwd_grad_enabled"
+SUBCLASS_LIKE = "_C._dispatch_isTensorSubclassLike"
 
 
 def _helper(path: str) -> Any:
@@ -53,7 +67,7 @@ def allocator(shape: tuple[int, ...], dtype: Any, device: str) -> Callable[[], A
 
 
 def _dual_level() -> int | None:
-    return getattr(sys.modules["torch"].autograd.forward_ad, "_current_level", None)
+    return _helper(DUAL_LEVEL)  # type: ignore[no-any-return]
 
 
 def run_while_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -65,7 +79,7 @@ def run_while_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
 @run_while_compiling
 def is_transforming() -> bool:
     """Whether `torch.func` may be taking a derivative, or forward-mode autograd may."""
-    stack = _known_helper("_C._functorch.get_interpreter_stack")
+    stack = _known_helper(TRANSFORMS)
     return not stack or _dual_level() != -1 or any(level.key().name == "Grad" for level in stack() or ())
 
 
@@ -73,9 +87,7 @@ def watch_test() -> Callable[..., bool]:
     """A test that a mode, a tracer, a transform or the type of some tensors may need to see each op as it is called."""
     torch = sys.modules["torch"]
     overridden, forward_ad = torch.overrides.has_torch_function, torch.autograd.forward_ad
-    modes, tracing, transforms = helpers = [
-        *map(_helper, (MODES, "_C._is_tracing", "_C._are_functorch_transforms_active"))
-    ]
+    modes, tracing, transforms = helpers = [*map(_helper, (MODES, TRACING, TRANSFORMING))]
     if not all(helpers) or _dual_level() is None:
         return lambda *tensors: True
     return lambda *tensors: (
@@ -85,7 +97,7 @@ def watch_test() -> Callable[..., bool]:
 
 def autocast_test() -> Callable[[], bool]:
     """A test that autocast may be on, for any device."""
-    return _helper("_C._is_any_autocast_enabled") or (lambda: True)
+    return _helper(AUTOCASTING) or (lambda: True)
 
 
 def bare_apply(function: Any) -> Callable[..., Any]:
@@ -100,13 +112,13 @@ def own_tensors(module: Any) -> dict[str, Any]:
 
 def follows_tangents() -> bool:
     """Whether forward-mode autograd is known to expect a tangent of each op."""
-    enabled = _known_helper("_C._is_fwd_grad_enabled")
+    enabled = _known_helper(TANGENTS_ENABLED)
     return bool(_dual_level() not in (-1, None) and enabled and enabled())
 
 
 def has_values(tensor: Any) -> bool:
     """Whether a tensor can be read, with nothing that traces or transforms to take that amiss."""
-    torch, unusual = sys.modules["torch"], _known_helper("_C._dispatch_isTensorSubclassLike")
+    torch, unusual = sys.modules["torch"], _known_helper(SUBCLASS_LIKE)
     return not (
         tensor.is_meta or torch.jit.is_tracing() or (unusual(tensor) if unusual else type(tensor) is not torch.Tensor)
     )
@@ -114,11 +126,11 @@ def has_values(tensor: Any) -> bool:
 
 def stop_broadcasting(ddp: Any, names: Iterable[str]) -> None:
     """Have a `DistributedDataParallel` leave those buffers alone from now on."""
-    ddp.parameters_to_ignore = {*getattr(ddp, "parameters_to_ignore", ()), *names}
+    ddp.parameters_to_ignore = {*ddp.parameters_to_ignore, *names}
 
 
 def forward_pre_hooks(module: Any) -> list[Any]:
-    return [*vars(module).get("_forward_pre_hooks", {}).values()]
+    return [*module._forward_pre_hooks.values()]
 
 
 def share_hooks(source: Any, target: Any, wanted: Callable[[Any], bool]) -> None:

@@ -1,11 +1,16 @@
-"""A torch that lacks its private helpers gives the same results, and the same errors."""
+"""A torch that lacks any of its optional private helpers gives the same results, and the same errors."""
 
+import inspect
+import re
+import sys
+from functools import cache
 from itertools import count
 from operator import attrgetter
 
 import numpy as np
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import quantplan as qp
 import quantplan.torch as qt
@@ -20,10 +25,14 @@ _ROWS = count(1009)
 
 @pytest.fixture(params=[*([name] for name in HELPERS), list(HELPERS)], ids="+".join)
 def desc(request, monkeypatch):
-    """Takes helpers out of torch. Plans and functions keep those that they have found, so the shape is a new one."""
-    for name in request.param:
-        owner, _, helper = HELPERS[name].rpartition(".")
-        monkeypatch.delattr(attrgetter(owner)(torch), helper, raising=False)
+    """Hides helpers from us, though not from torch, which needs them. Plans keep theirs, so the shape is a new one."""
+    hidden, find = {HELPERS[name] for name in request.param}, torch_private._helper
+    monkeypatch.setattr(torch_private, "_helper", lambda path: None if path in hidden else find(path))
+    monkeypatch.setattr(torch_private, "_known_helper", cache(torch_private._helper))
+    remade = {"is_watched": torch_private.watch_test(), "may_autocast": torch_private.autocast_test()}
+    for module in [one for name, one in sys.modules.items() if name.startswith("quantplan.torch.")]:
+        for name in remade.keys() & vars(module).keys():
+            monkeypatch.setattr(module, name, remade[name])
     return qp.DynamicQuantizeDescriptor(kind="per_token", element="f32", shape=(next(_ROWS), 96))
 
 
@@ -42,7 +51,12 @@ def assert_results(codes, scale, expected):
 def test_the_pinned_torch_has_each_helper(name):
     if name == "STREAM" and not torch.version.cuda:
         pytest.skip("needs a torch that is built for CUDA")
-    assert callable(attrgetter(HELPERS[name])(torch))
+    assert attrgetter(HELPERS[name])(torch) is not None
+
+
+def test_every_optional_helper_has_a_constant_and_so_is_hidden_in_turn():
+    asked = re.findall(r"_helper[(,] ?\(?([^)]*)\)", inspect.getsource(torch_private))
+    assert {name for names in asked for name in names.split(", ")} - {"path: str"} == HELPERS.keys()
 
 
 @pytest.mark.parametrize("functions", [qp.functional, qt], ids=["functional", "torch"])
@@ -61,6 +75,25 @@ def test_plans(desc, device):
         assert_results(codes, scale, expected)
     with pytest.raises(qp.InvalidProblemError, match="input: expected shape"):
         plan.run(qp.DynamicQuantizeArgs(input=x[1:], scale=scale, output=codes))
+
+
+def test_layers_under_autograd_autocast_transforms_and_tracers(desc):
+    """The weights are whole numbers that each type holds, so every route is exact."""
+    weight = torch.arange(-64.0, 64).reshape(4, 32)
+    layer = qt.AffineLinear.from_codes(weight.to(torch.int8), torch.ones(4), kind="per_channel")
+    x, slope = torch.eye(32)[:2], weight.sum(0).expand(2, 32)
+    for _ in range(3):  # later calls may take a shortcut
+        assert torch.equal(layer(x), x @ weight.T)
+    assert torch.equal(torch.autograd.grad(layer(leaf := x.clone().requires_grad_()).sum(), leaf)[0], slope)
+    assert torch.equal(torch.func.grad(lambda x: layer(x).sum())(x), slope)
+    assert torch.equal(torch.func.vmap(layer)(x), x @ weight.T)
+    with torch.autograd.forward_ad.dual_level():
+        dual = layer(torch.autograd.forward_ad.make_dual(x, 2 * x))
+        assert torch.equal(torch.autograd.forward_ad.unpack_dual(dual).tangent, 2 * x @ weight.T)
+    with torch.autocast("cpu"):
+        assert layer(x).dtype == torch.bfloat16
+    for traced in make_fx(layer)(x), torch.jit.trace(layer, x, check_trace=False):
+        assert torch.equal(traced(-x), -x @ weight.T)
 
 
 @needs_gpu
