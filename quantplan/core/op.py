@@ -66,6 +66,7 @@ class Gradient(NamedTuple):
     of: Callable[[Backward], Mapping[str, Any]]
     saves: Callable[[Fields], Collection[str]] = lambda fields: ()  # the inputs and results that `of` reads
     diagonal: bool = False  # an element of the result depends on just the same one of the first input
+    result: str | None = None  # of several results, the only one that has a gradient. A call may lack it
 
 
 def _refuse(backward: Backward) -> NoReturn:

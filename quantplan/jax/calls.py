@@ -39,11 +39,13 @@ def call(op: Op, given: Mapping[str, Any], fields: Fields, preference: PlanPrefe
         done = primitive.run(problem, {name: fitted(name, arrays[name], operands[name]) for name in problem.arrays})
         return {name: done[name].reshape(result.shape) for name, result in results.items()}
 
+    gradient, first = op.function.gradient or _ALL_CONSTANTS, op.function.inputs[0]
+    if (result := gradient.result or op.function.results[0]) not in results:
+        return forward(jax.lax.stop_gradient(arrays))
     if not op.function.gradient:  # but a scale's is missed where the result may well be on the way to a loss
         decodes = any(one.element in FLOATS and one._rules.holds == "data" for one in results.values())
         watched = [name for name in arrays if decodes and _is_scale(operands.get(name))]
         arrays = {name: one if name in watched else jax.lax.stop_gradient(one) for name, one in arrays.items()}
-    gradient, first, result = op.function.gradient or _ALL_CONSTANTS, op.function.inputs[0], op.function.results[0]
     differentiable = jax.custom_vjp(forward)
 
     def save(primals: dict[str, CustomVJPPrimal]) -> tuple[Arrays, Any]:
@@ -60,7 +62,7 @@ def call(op: Op, given: Mapping[str, Any], fields: Fields, preference: PlanPrefe
         shapes = {first: types[first].shape}
         found = gradient.of(Backward(dy, saved, fields, shapes, wanted, inner, *_HELPERS))
         for name in wanted:
-            if name not in found and _is_scale(operands.get(name)):
+            if name not in found and not gradient.result and _is_scale(operands.get(name)):
                 _warn_of_constant(name)
         return (
             {name: _as(one, found[name]) if name in wanted and name in found else None for name, one in types.items()},

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from quantplan.core import scalars
-from quantplan.core.op import Fields, Function, Like, Op, Probes
+from quantplan.core.op import Fields, Function, Gradient, Like, Op, Probes
 from quantplan.core.operands import Operand, OperandRules, Role
 from quantplan.core.plan import Descriptor, Plan
 from quantplan.core.selection import SelectContext
@@ -169,5 +169,6 @@ RMS_NORM_QUANTIZE = Op(
         ("output", "scale", "residual_output"),
         _of_rows,
         ("scale", "scale_ub"),
+        Gradient(lambda backward: dict.fromkeys(("input", "residual"), backward.dy), result="residual_output"),
     ),
 )

@@ -60,7 +60,7 @@ def test_results_have_torchs_bits(device, name, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("name", [name for name in NAMES if FUNCTIONS[name].gradient])
+@pytest.mark.parametrize("name", [name for name in NAMES if (one := FUNCTIONS[name].gradient) and not one.result])
 def test_gradients_have_torchs_bits(device, name, dtype):
     theirs, ours, tensors = problem(name, device, dtype)
     trained = {key: tensors.pop(key) for key in (FUNCTIONS[name].inputs[0], "bias") if key in tensors}
@@ -286,3 +286,16 @@ def test_a_scatter_drops_indices_out_of_range():
 def test_the_functions_are_functionals_and_pickle():
     assert qj.__all__ == qp.functional.__all__
     assert all(pickle.loads(pickle.dumps(getattr(qj, name))) is getattr(qj, name) for name in NAMES)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("scale", [None, 0.5])
+def test_the_residual_has_the_sums_gradient(device, scale):
+    def loss(x, weight, residual):
+        done = qj.rms_norm_quantize(x, weight, residual, scale, kind="per_tensor")
+        return (done.residual * X[::-1]).sum() + jnp.sum(done.scale)
+
+    weight = np.ones(64, "f4")
+    assert_same(jax.jit(jax.grad(loss, (0, 1, 2)))(X, weight, 2 * X), (X[::-1], 0 * weight, X[::-1]))
+    _, tangent = jax.jvp(lambda x: qj.rms_norm_quantize(x, weight, kind="per_token").scale, (X,), (X,))
+    assert not tangent.any()

@@ -89,7 +89,7 @@ def test_each_op_is_the_function_and_passes_opcheck(device, name):
         one.detach().requires_grad_(one.is_floating_point()) if torch.is_tensor(one) else None for one in operands
     ]
     tensors += [None] * (sum(not one.kwarg_only for one in op._schema.arguments) - len(tensors))
-    if name not in DIFFERENTIABLE:
+    if name not in (*DIFFERENTIABLE, "rms_norm_quantize"):
         assert not any(one.requires_grad for one in tree_leaves(op(*tensors, **keywords)))
     for tensor in filter(torch.is_tensor, tensors[name in DIFFERENTIABLE : 3]):
         tensor.requires_grad_(False)

@@ -29,8 +29,26 @@ def save(ctx: Any, op: Any, operands: Mapping[str, Any], fields: Fields) -> list
     return tensors
 
 
-def gradients(ctx: Any, dy: Tensor, inputs: Sequence[str | None], call: Call) -> list[Tensor | None]:
-    """One for each of the arguments that autograd was shown, whose names are `inputs`."""
+def results_by_name(ctx: Any, op: Any, inputs: Mapping[str, Any], output: Any) -> dict[str, Tensor]:
+    """Name what an op returned. Of several results, autograd is told to follow only the one that has a gradient."""
+    if isinstance(output, Tensor):
+        return {op.function.results[0]: output}
+    ctx.results = [name for name in op.function.results if inputs.get(name) is None][: len(output)]
+    results = dict(zip(ctx.results, output, strict=True))
+    ctx.mark_non_differentiable(*(one for name, one in results.items() if name != op.function.gradient.result))
+    ctx.set_materialize_grads(False)
+    return results
+
+
+def gradients(ctx: Any, dy: Any, inputs: Sequence[str | None], call: Call) -> list[Tensor | None]:
+    """One for each of the arguments that autograd was shown, whose names are `inputs`.
+
+    `dy` is the result's gradient, or a sequence with an item for each of several results.
+    """
+    if not isinstance(dy, Tensor):
+        dy = dict(zip(ctx.results, dy, strict=True)).get(ctx.call[0].function.gradient.result)
+        if dy is None:
+            return [None] * len(inputs)
     wanted = [*compress(inputs, ctx.needs_input_grad)]
     return [*map(_derive(ctx, dy, wanted, call).get, inputs)]
 
@@ -68,6 +86,8 @@ def tangent(ctx: Any, tangents: Sequence[Tensor | None], call: Call) -> Any:
     op, fields, _, numbers, names = ctx.call
     function, first = op.function, tangents[0]
     given = dict(zip(function.inputs, tangents, strict=True))
+    if function.gradient.result and function.gradient.result not in ctx.results:
+        return (None,) * len(ctx.results)
     if function.gradient.diagonal and first is not None:
         found = _derive(ctx, first, [name for name, one in given.items() if one is not None], call)
         if found.keys() == {function.inputs[0]}:  # or else a scale is learnt, whose tangent would be lost

@@ -67,15 +67,16 @@ class _Transformable(torch.autograd.Function):
         return tuple(result) if isinstance(result, list) else result
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         op, whole, *values = inputs
-        operands = dict(zip((*op.function.inputs, op.function.results[0]), (*values, output), strict=True))
+        operands = dict(zip(op.function.inputs, values, strict=True))
+        operands |= autograd.results_by_name(ctx, op, operands, output)
         ctx.inputs = op.function.inputs
         ctx.save_for_forward(*autograd.save(ctx, op, operands, whole.fields))
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor, *others: Tensor) -> Any:
-        return tuple(autograd.gradients(ctx, dy, (None, None, *ctx.inputs), call))
+        return tuple(autograd.gradients(ctx, (dy, *others) if others else dy, (None, None, *ctx.inputs), call))
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:

@@ -168,11 +168,12 @@ def _operations(activation: torch.Size, /, *others: Any, out_shape: torch.Size, 
 
 
 def _differentiate(op: Op, function: Function) -> None:
-    def save(ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: dict[str, Any], output: Tensor) -> None:
+    def save(ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: dict[str, Any], output: Any) -> None:
         fields = {name: value for name, value in keyword_only_inputs.items() if value is not None}
-        autograd.save(ctx, op, _operands(function, inputs, fields) | {function.results[0]: output}, fields)
+        operands = _operands(function, inputs, fields)
+        autograd.save(ctx, op, operands | autograd.results_by_name(ctx, op, operands, output), fields)
 
-    def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
+    def backward(ctx: Any, dy: Any) -> tuple[Any, ...]:
         return tuple(autograd.gradients(ctx, dy, function.inputs, dispatch))
 
     torch.library.register_autograd(f"quantplan::{_name(op, function)}", backward, setup_context=save, lib=_LIBRARY)

@@ -17,7 +17,7 @@ def rms_norm_quantize(
     scale_ub: Any = None,
     **fields: Unpack[RmsNormFields],
 ) -> Normalized:
-    """The codes of the RMS norm of `input + residual`, their scale, and that sum. None of them has a gradient."""
+    """The codes of the RMS norm of `input + residual`, their scale, and that sum. Only the sum has a gradient."""
     operands = {"input": input, "weight": weight, "residual": residual, "scale": scale, "scale_ub": scale_ub}
     codes, *others = call(RMS_NORM_QUANTIZE, operands, fields)
     return Normalized(codes, *others) if scale is None else Normalized(codes, scale, *others)
