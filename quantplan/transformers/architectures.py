@@ -8,6 +8,9 @@ from quantplan.runtime.errors import UnsupportedError
 # By `model_type`, the ends of the names of layers that stay dense, as the model's own code writes to their weights.
 WRITTEN_TO = {"rwkv": (".attention.output", ".feed_forward.value")}
 
+# Subclasses of `nn.Linear` that compute just what it does.
+PLAIN_LINEARS = "EsmFoldLinear", "FalconLinear"
+
 _KINDS = {"silu": "swiglu", "swish": "swiglu", "gelu": "geglu", "relu": "reglu"}
 _PLAINLY_GATED = """
     Afmoe Aria AXK1 AXK2 Cohere2Moe DeepseekOcr2Text DeepseekV2 DeepseekV3 DeepseekV32 Dots1 Dots3Note Ernie4_5_Moe

@@ -1,6 +1,6 @@
 """`QuantplanConfig`: what to quantize a model to, and afterwards what its layers are."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ class QuantplanConfig(QuantizationConfigMixin):
 
     layers: list[dict[str, Any]] | None = None  # once they are packed
     tied_head = False  # whether the head is the embedding's packed layer
+    unused: Sequence[str] = ()  # its source's keys and tensors for 4-bit activations or a quantized cache, all dropped
 
     def __init__(
         self, format: str, skip: str | Iterable[str] = (), *, include: str | Iterable[str] = (), **fields: Any
@@ -47,7 +48,7 @@ class QuantplanConfig(QuantizationConfigMixin):
             config = cls(stored["format"], stored["skip"], include=stored["include"], **stored["fields"])
         else:  # its format may be another tool's
             config = cls.__new__(cls)
-            names = "format", "skip", "include", "fields", "layers", "tied_head"
+            names = "format", "skip", "include", "fields", "layers", "tied_head", "unused", "packs_the_rest"
             vars(config).update({name: stored[name] for name in names if name in stored}, quant_method=METHOD)
         return (config, unused) if return_unused_kwargs else config
 

@@ -12,6 +12,8 @@ import quantplan.torch as qt
 from quantplan.core.moved import former_name
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
 from quantplan.torch.nn.linear import PackedLinear, linear_with
+from quantplan.transformers.architectures import PLAIN_LINEARS
+from quantplan.transformers.embeddings import ScaledEmbedding
 
 __getattr__ = partial(former_name, __name__)
 _FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -32,8 +34,9 @@ def linear_of(module: Any) -> PackedLinear:
 
 
 def is_matrix(module: nn.Module) -> bool:
-    """Whether a packed layer can stand for it. A subclass may do more, as one that scales its embeddings does."""
-    return type(module) in (nn.Linear, Conv1D, nn.Embedding)
+    """Whether a packed layer can stand for it. A subclass may do more, as one that normalises embeddings does."""
+    is_plain = type(module) in (nn.Linear, Conv1D, nn.Embedding) or type(module).__name__ in PLAIN_LINEARS
+    return is_plain or ScaledEmbedding.stands_for(module)
 
 
 def holds_matrices(module: nn.Module) -> bool:
@@ -73,6 +76,8 @@ def standing_for(dense: Any, layer: PackedLinear) -> nn.Module:
     refuse_other(dense)
     refuse_misfit(layer, dense)
     vars(layer)["_is_hf_initialized"] = True
+    if ScaledEmbedding.stands_for(dense):
+        return ScaledEmbedding(layer, dense)
     return qt.PackedEmbedding(layer, dense.padding_idx) if isinstance(dense, nn.Embedding) else layer
 
 

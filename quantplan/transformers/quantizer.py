@@ -23,7 +23,7 @@ from quantplan.torch.nn.swapping import name_layers
 from quantplan.transformers import experts, layers
 from quantplan.transformers.choosing import chosen_modules
 from quantplan.transformers.config import METHOD, QuantplanConfig
-from quantplan.transformers.naming import ends_of, renamer, some
+from quantplan.transformers.naming import ends_of, owner_of, renamer, some
 
 
 class Quantizer(HfQuantizer):
@@ -36,7 +36,7 @@ class Quantizer(HfQuantizer):
         self._mixtures: dict[str, Any] = {}  # the dense modules that `PackedExperts` stand for, with no values
         self._stacks: dict[str, Stacks] = {}  # those that have been packed, for each of them
         self.conv1ds: list[str] = []
-        self._is_resident = False
+        self._is_resident = self._has_files = False
 
     def _process_model_before_weight_loading(self, model: Any, **keywords: Any) -> None:
         files = keywords.get("checkpoint_files") or []
@@ -44,9 +44,11 @@ class Quantizer(HfQuantizer):
         self.conv1ds = [name for name, one in model.named_modules() if isinstance(one, Conv1D)]
         self._ends = ends_of(model)
         self._mixtures = {name: one for name, one in model.named_modules() if experts.is_mixture(one)}
+        self._has_files = bool(files)
         if self.pre_quantized:
             self._place_empty_layers(model)
-        else:
+        if not self.pre_quantized or vars(self.quantization_config).pop("packs_the_rest", False):
+            self.pre_quantized = False  # so transformers brings weights to `pack`
             self._choose(model)
         if self.quantization_config.tied_head and self._ends.head:  # it gets its layer when that has been loaded
             model.set_submodule(self._ends.head, nn.Identity())
@@ -75,8 +77,11 @@ class Quantizer(HfQuantizer):
         config, (embedding, head) = self.quantization_config, self._ends
         chosen, tied = chosen_modules(model, config), model.all_tied_weights_keys
         shared = {key.removesuffix(".weight") for pair in tied.items() for key in pair}
-        config.tied_head = bool(asked := shared & chosen.keys())
-        if asked:
+        if config.tied_head and config.layers and not isinstance(model.get_input_embeddings(), nn.Embedding):
+            chosen.pop(head, None)  # it is packed already
+        else:
+            config.tied_head = bool(shared & chosen.keys())
+        if asked := shared & chosen.keys():
             if tied != {f"{head}.weight": f"{embedding}.weight"}:
                 raise UnsupportedError(f"{some(asked)}: expected it to be tied only as a head is to its embedding")
             chosen = {name: one for name, one in chosen.items() if name != head} | {
@@ -136,6 +141,8 @@ class Quantizer(HfQuantizer):
                 stacks[part].bias = getattr(dense, f"{end}_bias", None)
             model.set_submodule(name, experts.assembled(stacks, experts.settings_for(dense), dense))
         self._stacks = {}
+        if self._has_files:
+            _detach_from_files(model)
         if self.quantization_config.tied_head and self._ends.head:
             embedding = model.get_submodule(self._ends.embedding)
             model.set_submodule(self._ends.head, head := layers.linear_of(embedding))
@@ -216,9 +223,21 @@ def _refuse_misfits(model: Any, shards: Shards) -> None:
     packed = {key for name, one in layers.packed_modules(model) for key in one.state_dict(prefix=f"{name}.")}
     if missing := packed - keys.keys():
         raise InvalidProblemError(f"{some(missing)}: expected this tensor, got none")
+    owners = {name for name, _ in layers.packed_modules(model)}
+    if unknown := [key for name, key in keys.items() if name not in packed and owner_of(name, owners)]:
+        raise UnsupportedError(
+            f"{some(unknown)}: expected no such tensor, as quantplan would not apply it to its layer"
+        )
     for name in state.keys() & keys.keys():
         exactly = name in packed and not name.endswith(".bias")
         layers.refuse_unlike(keys[name], shards.like(keys[name]), state[name], exactly)
+
+
+def _detach_from_files(model: Any) -> None:
+    """On the CPU transformers maps its files, so a change to one would change the model, and a cut would kill it."""
+    for tensor in {*model.parameters(), *model.buffers()}:
+        if tensor.device.type == "cpu" and not tensor.untyped_storage().resizable():
+            tensor.data = tensor.data.clone()
 
 
 def _num_parameters(model: Any, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
