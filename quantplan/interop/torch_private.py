@@ -8,7 +8,8 @@ Whatever else is reached here, such as a module's tables of tensors and hooks, h
 """
 
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from operator import attrgetter
 from typing import Any
@@ -127,6 +128,26 @@ def has_values(tensor: Any) -> bool:
 def stop_broadcasting(ddp: Any, names: Iterable[str]) -> None:
     """Have a `DistributedDataParallel` leave those buffers alone from now on."""
     ddp.parameters_to_ignore = {*ddp.parameters_to_ignore, *names}
+    ddp._assign_modules_buffers()  # by which it tells whether there are any to broadcast
+
+
+def is_sharded(module: Any) -> bool:
+    """Whether FSDP manages a module, whose calls then see only a passing copy of its parameters."""
+    return bool(getattr(module, "_is_fsdp_managed_module", False))
+
+
+@contextmanager
+def hiding_tensors(places: Iterable[tuple[Any, str]]) -> Iterator[None]:
+    """Within the block, each module has `None` as its parameter or buffer of that name."""
+    tables = [(one._buffers if name in one._buffers else one._parameters, name) for one, name in places]
+    hidden = [(table, name, table[name]) for table, name in tables]
+    try:
+        for table, name in tables:
+            table[name] = None
+        yield
+    finally:
+        for table, name, tensor in hidden:
+            table[name] = tensor
 
 
 def forward_pre_hooks(module: Any) -> list[Any]:

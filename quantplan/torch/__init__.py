@@ -21,6 +21,7 @@ from quantplan.torch.functions.microscaling import mx_dequantize, mx_fake_quanti
 from quantplan.torch.functions.nf4 import nf4_dequantize, nf4_quantize
 from quantplan.torch.functions.normalization import rms_norm_quantize
 from quantplan.torch.functions.scaled import scaled_gemm
+from quantplan.torch.integrations.averaging import watch_for_averaging
 from quantplan.torch.integrations.ddp import watch_for_ddp
 from quantplan.torch.integrations.peft import watch_for_adapters
 from quantplan.torch.integrations.sharding import shardable
@@ -74,5 +75,6 @@ __all__ = [
     "warm",
 ]
 
+watch_for_averaging()
 watch_for_ddp()
 watch_for_adapters()

@@ -5,12 +5,14 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
+import pytest
 import torch
 from torch import distributed, nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
+import quantplan as qp
 import quantplan.torch as qt
 
 
@@ -46,6 +48,35 @@ def train(rank, meeting_place, device):
     distributed.destroy_process_group()
 
 
+def train_with_no_other_buffers(rank, meeting_place, device):
+    distributed.init_process_group("gloo", meeting_place, timedelta(seconds=120), world_size=2, rank=rank)
+    model, dense = network(0, device), network(0, device)
+    del model.ordinary
+    dense[1] = nn.Sequential(*(layer.to_linear() for layer in dense[1]))
+    ddp, xs = DistributedDataParallel(model), torch.randn(2, 2, 4, 64).to(device)
+    for batches in xs:
+        ddp(batches[rank]).square().mean().backward()
+        (sum(dense(x).square().mean() for x in batches) / 2).backward()
+    assert_close(model[0].weight.grad, dense[0].weight.grad, rtol=1e-3, atol=1e-5)
+
+    fields = {"weight": {"learnable": True}, "activation": {"learnable": True, "mode": "asymmetric"}}
+    layer = qt.FakeQuantizedLinear(64, 8, **fields, device=device)
+    ddp, optimizer = DistributedDataParallel(layer), torch.optim.Adam(layer.parameters(), 1e-4)
+    for step, batches in enumerate(xs):
+        ddp((1 + 9 * rank) * batches[rank]).square().mean().backward()
+        if not step:
+            assert_close(layer.activation_quantizer.scale.squeeze(), (batches[0].max() - batches[0].min()) / 255)
+        optimizer.step()
+        states = [None, None]
+        distributed.all_gather_object(states, layer.state_dict())
+        assert_close(*states, rtol=0, atol=0)
+    distributed.destroy_process_group()
+
+
+def test_ddp_with_only_packed_buffers_and_with_learnt_scales(device, tmp_path):
+    torch.multiprocessing.spawn(train_with_no_other_buffers, (Path(tmp_path, "store").as_uri(), device), 2)
+
+
 def test_packed_weights_are_broadcast_at_the_start_and_never_again(device, tmp_path):
     network(0, device)(torch.ones(4, 64, device=device)).sum().backward()  # so that the processes find the kernels
     torch.multiprocessing.spawn(train, (Path(tmp_path, "store").as_uri(), device), 2)
@@ -76,6 +107,15 @@ def train_in_shards(rank, meeting_place):
     assert_close(gradients, {name: one.grad for name, one in alone.named_parameters()})
     held = sum(one.to_local().nbytes for one in model.parameters() if not one.requires_grad)
     assert 2 * held == sum(one.nbytes for name, one in alone.named_buffers() if one.dim() and "layout" not in name)
+
+    policy, x = MixedPrecisionPolicy(torch.bfloat16), xs[0, 0].bfloat16()
+    mixed = fully_shard(qt.shardable(every_kind()[:2]), mesh=mesh, mp_policy=policy)
+    with pytest.raises(qp.InvalidProblemError, match="floats=False"):
+        mixed(x)
+    mixed = fully_shard(qt.shardable(every_kind()[:2], floats=False), mesh=mesh, mp_policy=policy)
+    assert torch.equal(mixed(x), alone[:2].bfloat16()(x))
+    with pytest.raises(qp.UnsupportedError, match="run one batch first"):
+        fully_shard(qt.FakeQuantizedLinear(64, 8, weight={"learnable": True}), mesh=mesh)(xs[0, 0])
     distributed.destroy_process_group()
 
 

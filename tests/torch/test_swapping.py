@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 import torch
+from accelerate.hooks import ModelHook, add_hook_to_module
 from torch import nn
 from torch.nn.utils import prune
 from torch.testing import assert_close
@@ -75,10 +76,23 @@ def test_what_is_seldom_meant_warns_and_is_done():
         assert type(qt.swap_linears(gpt2(), conv1d=True).lm_head) is qt.Nf4Linear
     with pytest.warns(UserWarning, match="found no layer to swap"):
         qt.swap_linears(nn.MultiheadAttention(64, 2))
+
+
+def test_an_adapter_goes_on_training():
     model = nn.ModuleDict({"flora": nn.Linear(64, 8), "lora_A": nn.ModuleDict({"default": nn.Linear(64, 8)})})
-    quietly(copy.deepcopy(model), skip="lora_*")
-    with pytest.warns(UserWarning, match=r"the adapter lora_A\.default, whose"):
-        qt.swap_linears(model)
+    quietly(model)
+    assert (type(model.flora), type(model.lora_A.default)) == (qt.Nf4Linear, nn.Linear)
+
+
+def test_accelerates_hook_goes_on_running():
+    class Doubling(ModelHook):
+        def post_forward(self, module, output):
+            return 2 * output
+
+    model, x = nn.Sequential(nn.Linear(64, 8)), torch.randn(4, 64)
+    plain = qt.Nf4Linear.from_linear(model[0])
+    add_hook_to_module(model[0], Doubling())
+    assert_close(quietly(model)(x), 2 * plain(x))
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -111,8 +125,8 @@ def test_hooks_go_on_running_once():
 
 def test_what_cannot_be_carried_over_is_not_dropped_silently():
     model = nn.Sequential(layer := nn.Linear(64, 8))
-    layer.forward = layer.forward
-    with pytest.warns(UserWarning, match="drops the forward that was set on 0"):
+    layer.forward = torch.neg
+    with pytest.raises(qp.UnsupportedError, match="0: expected its class's forward"):
         qt.swap_linears(copy.deepcopy(model))
     with pytest.raises(qp.UnsupportedError, match=r"(?s)fetches them when called.*while converting 0"):
         qt.swap_linears(copy.deepcopy(model).to("meta"))

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torchao.prototype.mx_formats.mx_tensor import MXTensor
@@ -120,3 +121,45 @@ def test_a_trained_layer_packs_to_just_its_codes(device, weight, activation, pac
 def test_what_no_packed_layer_can_do_is_named(weight, activation, message):
     with pytest.raises(qp.UnsupportedError, match=message):
         qt.FakeQuantizedLinear(64, 8, weight=weight, activation=activation).to_packed()
+
+
+@pytest.mark.parametrize("fields", [{"quantized": "s8"}, {"quantized": "u4", "mode": "asymmetric", "group_size": 8}])
+def test_learnt_scales_start_when_a_weight_of_zeros_has_moved(fields, device):
+    layer = qt.FakeQuantizedLinear(16, 4, False, weight={**fields, "learnable": True}, device=device)
+    nn.init.zeros_(layer.weight)
+    x = torch.randn(64, 16).to(device)
+    target = x @ (0.05 * torch.randn(16, 4).to(device) * torch.tensor([1, 1, 1, 0], device=device))
+    optimizer = torch.optim.Adam(
+        [{"params": [layer.weight], "lr": 5e-3}, {"params": layer.weight_quantizer.parameters()}]
+    )
+    for _ in range(80):
+        optimizer.zero_grad()
+        (loss := (layer(x) - target).square().mean()).backward()
+        optimizer.step()
+    assert loss < 0.05 * target.square().mean()
+    assert_close(layer.to_packed()(x), layer(x))
+
+
+@pytest.mark.parametrize(
+    ("weight", "activation"),
+    [({}, {"momentum": 0.5}), ({}, {"learnable": True}), ({"momentum": 0.5, "channels": 8}, None)],
+)
+def test_scales_that_have_met_nothing_are_not_packed(weight, activation):
+    layer = qt.FakeQuantizedLinear(64, 8, weight=weight, activation=activation)
+    layer.train(bool(activation))(torch.zeros(1, 64))
+    with pytest.raises(qp.InvalidProblemError, match="train on a batch first"):
+        layer.to_packed()
+
+
+@pytest.mark.parametrize("prepare", [lambda model: model, qt.shardable])
+def test_an_average_leaves_packed_weights_as_they_are(prepare):
+    makers = qt.Nf4Linear.from_linear, partial(qt.ScaledLinear.from_linear, quantized="fp8e4m3")
+    model = prepare(nn.Sequential(*(make(nn.Linear(64, 64)) for make in makers), qt.FakeQuantize(learnable=True)))
+    model(torch.randn(4, 64))
+    averaged = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9), use_buffers=True)
+    expected = copy.deepcopy(model.state_dict())
+    for _ in range(2):
+        averaged.update_parameters(model)
+        model[0].bias.data += 1
+    assert_close(averaged.module[0].bias, expected.pop("0.bias") + 0.1)
+    assert_close({key: averaged.module.state_dict()[key] for key in expected}, expected, rtol=0, atol=0)

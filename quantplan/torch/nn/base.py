@@ -84,5 +84,5 @@ def refuse_rounded(name: str, tensor: Tensor, dtype: torch.dtype = torch.float32
     if tensor.dtype != dtype and not (tensor.dtype in _WIDE and dtype.is_floating_point and dtype.itemsize > 1):
         raise InvalidProblemError(
             f"{name}: expected {dtype}, got {tensor.dtype}, which has lost its values: "
-            "load with no dtype, and then call .to(dtype)"
+            "load with no dtype, and then call .to(dtype); or under mixed precision, use shardable(floats=False)"
         )

@@ -11,7 +11,7 @@ from torch import nn
 
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
 from quantplan.torch.formats.nf4 import Nf4Linear
-from quantplan.torch.nn.hooks import carry_hooks, current_weight
+from quantplan.torch.nn.hooks import carry_hooks, current_weight, refuse_own_forward
 from quantplan.torch.nn.linear import PackedLinear, linear_with
 
 M = TypeVar("M", bound=nn.Module)
@@ -30,7 +30,8 @@ def swap_linears(
 
     `skip` has names such as `"lm_head"`, or patterns such as `"*.gate"`. With `conv1d`, transformers' `Conv1D`, which
     GPT-2 has, counts as a linear layer. Subclasses of `nn.Linear` are left alone, since their owners may read their
-    weights, as `nn.MultiheadAttention` does. Forward and backward hooks pass to the new layers.
+    weights, as `nn.MultiheadAttention` does. An adapter's layers that train, such as `lora_A`, are never packed.
+    Forward and backward hooks pass to the new layers.
     """
     if isinstance(model, nn.Linear):
         raise InvalidProblemError("model: expected a module that holds linear layers, got one of them: convert it")
@@ -44,9 +45,14 @@ def swap_linears(
         except Exception as error:
             error.add_note(f"while converting {name}")
             raise
+    for name, dense in [*chosen.items()]:
+        if _ADAPTER.search(name) and dense.weight.requires_grad and isinstance(converted[dense], PackedLinear):
+            del chosen[name]  # packed, it could not train
     gone = {name: one for name, one in chosen.items() if one not in converted[one].modules()}
     frozen = {name: one for name, one in gone.items() if getattr(converted[one], "weight", None) is not one.weight}
-    for concern in _concerns(model, found, chosen, gone, frozen):
+    for name, dense in gone.items():
+        refuse_own_forward(name, dense)
+    for concern in _concerns(model, found, chosen, frozen):
         warnings.warn(f"swap_linears {concern}", stacklevel=2)
     for dense in dict.fromkeys(gone.values()):
         carry_hooks(dense, converted[dense])
@@ -91,13 +97,9 @@ def _as_linear(dense: Any) -> Any:
 
 
 def _concerns(
-    model: nn.Module,
-    found: Mapping[str, Any],
-    chosen: Mapping[str, Any],
-    gone: Mapping[str, Any],
-    frozen: Mapping[str, Any],
+    model: nn.Module, found: Mapping[str, Any], chosen: Mapping[str, Any], frozen: Mapping[str, Any]
 ) -> Iterator[str]:
-    """What is allowed, but seldom meant. Replacements do not hold the `gone`, nor even the weights of the `frozen`."""
+    """What is allowed, but seldom meant. Replacements do not hold the weights of the `frozen`."""
     if passed := [name for name, one in found.items() if name not in chosen and _is_conv1d(one)]:
         yield f"leaves the Conv1D {_some(passed)} dense: pass conv1d=True, or skip it"
     elif not chosen:
@@ -105,10 +107,6 @@ def _concerns(
     owners = Counter(id(one) for module in model.modules() for one in module.parameters(recurse=False))
     if tied := [name for name, one in frozen.items() if owners[id(one.weight)] > 1]:
         yield f"unties the weight of {_some(tied)}, which saves no memory, and tie_weights() would break it: skip it"
-    if adapters := [name for name in frozen if _ADAPTER.search(name)]:
-        yield f"replaces the adapter {_some(adapters)}, whose packed weight cannot train: skip it"
-    if patched := [name for name, one in gone.items() if "forward" in vars(one)]:
-        yield f"drops the forward that was set on {_some(patched)}: set it again on the new layer"
 
 
 def _some(names: list[str]) -> str:

@@ -33,7 +33,7 @@ class FakeQuantize(RunningRange, LearntScales):
     by `gradient_factor`, which may be `"lsq"` for `1 / sqrt(q_max * the elements under a scale)`.
     """
 
-    _transient = "_calls", "_known_to_have_started"
+    _transient = "_calls", "_known_to_have_started", "_waits"
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class FakeQuantize(RunningRange, LearntScales):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Forget the running range, or what has been learnt."""
-        self._known_to_have_started = False
+        self._known_to_have_started, self._waits = False, 0
         for name, tensor in self._kept().items():
             tensor.fill_(name == "scale")
 
@@ -95,13 +95,19 @@ class FakeQuantize(RunningRange, LearntScales):
         if self.momentum:
             refuse_rounded("range", self.range)
             return self._of_range(self.range)
-        if self.learnable and (input is not None or self.started):
+        if self.learnable and (input is not None or self._has_observed()):
             scale, zero_point = (None if one is None else one.detach() for one in self._learnt(input))
             low, high = self.fields.get("q_min"), self.fields.get("q_max")
             return Scales(scale, None if zero_point is None else zero_point.round().clamp(low, high).int())
         if input is None:
             raise InvalidProblemError("input: expected one, as this module has no scales of its own yet")
         return compute_scale(input, mode=self.mode, **self.fields)
+
+    def _has_observed(self) -> bool:
+        """Whether the scales that it keeps, if any, have met more than zeros."""
+        if self.learnable:
+            return not self._waiting().all()
+        return not self.momentum or bool(self.range.any())
 
     def _of_range(self, range: Tensor) -> Scales:
         return compute_scale(range, mode=self.mode, **{**self.fields, "kind": "per_channel", "axis": 0})

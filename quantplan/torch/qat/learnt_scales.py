@@ -1,5 +1,6 @@
 """The scales that a `FakeQuantize` can learn."""
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from quantplan.interop import torch_private
 from quantplan.interop.elements import FP8, TRAITS
 from quantplan.ops.dynamic import Mode
-from quantplan.runtime.errors import InvalidProblemError
+from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
 from quantplan.torch.dispatch.autograd import with_gradient_times
 from quantplan.torch.functions.affine import compute_scale
 from quantplan.torch.nn.base import KeepsBuffers
@@ -27,24 +28,44 @@ class LearntScales(KeepsBuffers):
     zero_point: nn.Parameter | None
     started: Tensor
     learnable = _known_to_have_started = False
+    _waits = 0  # the eager calls since it was made or loaded in which some scale may not have started
 
     def _learnt(self, input: Tensor | None) -> list[Any]:
-        """A scale that a step has taken below 0 is reflected. Nothing here waits for the GPU."""
-        learnt = self.scale, self.zero_point
+        """A scale that a step has taken below 0 is reflected."""
+        learnt: list[Any] = [self.scale, self.zero_point]
         with torch.no_grad():
-            if not self._known_to_have_started and input is not None and input.numel():
-                firsts = compute_scale(input.detach().nan_to_num(0, 0, 0), mode=self.mode, **self.fields)
-                if firsts.scale.shape != self.scale.shape:
-                    shapes = f"{(*self.scale.shape,)}, got one with {(*firsts.scale.shape,)}"
-                    raise InvalidProblemError(f"input: expected one with scales of shape {shapes}")
-                for own, first in zip(learnt, firsts, strict=True):
-                    if own is not None:
-                        own.copy_(own.where(self.started, first))
-                self.started.fill_(True)
-                self._known_to_have_started = torch.compiler.is_dynamo_compiling() or torch_private.has_values(input)
             self.scale.abs_().clamp_(min=_SMALLEST_SCALE)
+            if not self._known_to_have_started and input is not None and input.numel():
+                self._start_from(input.detach().nan_to_num(0, 0, 0))
         factor = self._factor(0 if input is None else input.numel())
         return [None if one is None else with_gradient_times(one, factor) for one in learnt]
+
+    def _waiting(self) -> Tensor:
+        """Return which scales have met nothing but zeros. Those get no gradient, and keep the smallest value."""
+        return (self.scale.abs() <= _SMALLEST_SCALE) | ~self.started
+
+    def _start_from(self, input: Tensor) -> None:
+        """Start the waiting scales from their blocks of the input."""
+        firsts = compute_scale(input, mode=self.mode, **self.fields)
+        if firsts.scale.shape != self.scale.shape:
+            shapes = f"{(*self.scale.shape,)}, got one with {(*firsts.scale.shape,)}"
+            raise InvalidProblemError(f"input: expected one with scales of shape {shapes}")
+        is_eager = not torch.compiler.is_dynamo_compiling() and torch_private.has_values(input)
+        if torch_private.is_sharded(self) and not self.started:
+            raise UnsupportedError("scale: expected it to have started, as FSDP would lose that: run one batch first")
+        is_zeros = compute_scale(input / 2, mode=self.mode, **self.fields).scale == firsts.scale
+        self._start([firsts.scale.masked_fill(is_zeros, _SMALLEST_SCALE), firsts.zero_point], self._waiting())
+        if is_eager and not (input.is_cuda and torch.cuda.is_current_stream_capturing()):
+            self._waits += 1
+            if self._waits.bit_count() == 1:  # ever more seldom, as it waits for the GPU
+                self._known_to_have_started = not self._waiting().any()
+
+    def _start(self, values: Iterable[Any], where: Tensor) -> None:
+        """It leaves the tensors' versions alone, since an earlier call may await its backward pass."""
+        for own, value in zip(self.parameters(), values, strict=False):
+            own.data.copy_(own.where(~where, value))
+        self.scale.data.masked_fill_(~(self.started | where), _SMALLEST_SCALE)
+        self.started.fill_(True)
 
     def _factor(self, elements: int) -> Any:
         if self.gradient_factor != "lsq":
@@ -61,5 +82,5 @@ class LearntScales(KeepsBuffers):
         )
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
-        self._known_to_have_started = False
+        self._known_to_have_started, self._waits = False, 0
         super()._load_from_state_dict(*arguments)

@@ -10,7 +10,7 @@ from quantplan.functional.gemm import AffineWeightFields
 from quantplan.interop.elements import ElementKind
 from quantplan.ops.microscaling import MxFakeQuantizeDescriptor
 from quantplan.ops.scaled_gemm.problem import GROUP
-from quantplan.runtime.errors import UnsupportedError
+from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
 from quantplan.torch.formats.affine import GRANULARITY, AffineLinear, weight_fields
 from quantplan.torch.formats.mx import MxLinear, nvfp4_global_scale
 from quantplan.torch.formats.scaled import ScaledLinear
@@ -87,6 +87,10 @@ class FakeQuantizedLinear(nn.Module):
         """The layer with just the codes and scales that this one has in evaluation."""
         weight, of_weight, of_input = self.weight.detach(), self.weight_quantizer, self.activation_quantizer
         common: Any = {"in_features": self.in_features, "dtype": weight.dtype}
+        if isinstance(of_input, FakeQuantize) and not of_input._has_observed():
+            raise InvalidProblemError("activation: expected a scale, and it has met no input: train on a batch first")
+        if isinstance(of_weight, FakeQuantize) and of_weight.momentum and not of_weight.range.any() and weight.any():
+            raise InvalidProblemError("weight: expected a range, and it has met no weight: train on a batch first")
         if of_input is not None:
             return _scaled(weight, self.bias, of_weight, of_input).to(weight.dtype).train(self.training)
         if isinstance(of_weight, MxRounding):
