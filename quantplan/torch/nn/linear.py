@@ -220,6 +220,7 @@ class PackedLinear(KeepsBuffers, nn.Linear):
             held[name] = plane if plane.shape == own.shape else plane.reshape(own.shape)
         with making_state():
             state = {name: tensor.to(device) for name, tensor in (self._metadata_buffers() | held).items()}
+            self.bias = None  # an empty one would be missing from the state
             self.load_state_dict(state, assign=True)
             if bias is not None:
                 trains = bias.requires_grad or not isinstance(bias, nn.Parameter)
