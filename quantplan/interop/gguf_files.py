@@ -87,6 +87,22 @@ class GgufModel:
         except UnicodeDecodeError:
             raise InvalidProblemError(f"{key}: expected UTF-8") from None
 
+    def array(self, key: str) -> list[Any]:
+        """Return the numbers of an array of any length, or its strings as bytes. One that is absent is empty."""
+        if (field := self.fields.get(key)) is None:
+            return []
+        data = b"".join(part.tobytes() for part in field.parts[3:])  # after the key's length, the key and the type
+        if field.types[0] != gguf.GGUFValueType.ARRAY or gguf.GGUFValueType.ARRAY in field.types[1:]:
+            raise InvalidProblemError(f"{key}: expected an array of numbers or strings")
+        (item, count), end, items = struct.unpack_from("<IQ", data), 12, []
+        if item != gguf.GGUFValueType.STRING:
+            return [*np.frombuffer(data[end:], _Reader.gguf_scalar_to_np[item]).tolist()] if count else []
+        for _ in range(count):
+            start = end + 8
+            end = start + struct.unpack_from("<Q", data, end)[0]
+            items.append(data[start:end])
+        return items
+
 
 class _Reader(gguf.GGUFReader):  # type: ignore[misc]
     """It keeps a long array as one span of bytes. Parsing a vocabulary would take longer than loading the model."""

@@ -53,13 +53,15 @@ def by_gguf(model, path, format_of, *, tensors=None, metadata=(), **options):
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_tokenizer_model("llama")
     writer.add_token_list([chr(256 + one) for one in range(config.vocab_size)])
     writer.add_token_types([1] * config.vocab_size)
     writer.add_eos_token_id(2)
     for key, value in dict(metadata).items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        writer.add_key_value(key, value, _type_of(value))
 
     architecture = {name: one for one, name in gguf.MODEL_ARCH_NAMES.items()}[name]
     names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
@@ -75,6 +77,29 @@ def by_gguf(model, path, format_of, *, tensors=None, metadata=(), **options):
         writer.add_tensor(key, blocks, raw_dtype=kind)
     write_gguf(writer)
     return model
+
+
+def _type_of(value):
+    return gguf.GGUFValueType.UINT32 if type(value) is int and value >= 0 else gguf.GGUFValueType.get_type(value)
+
+
+def edited_gguf(source, path, *, metadata=(), tensors=()):
+    """A copy with changes. A tensor is an array, or its blocks and their type. What becomes `None` is left out."""
+    reader = gguf.GGUFReader(source)
+    fields = {key: one.contents() for key, one in reader.fields.items() if not key.startswith("GGUF.")} | dict(metadata)
+    writer = gguf.GGUFWriter(path, fields.pop("general.architecture"))
+    for key, value in fields.items():
+        if key not in metadata:
+            writer.add_key_value(key, value, *reader.fields[key].types)
+        elif value is not None:
+            writer.add_key_value(key, value, _type_of(value))
+    stored = {one.name: (one.data, one.tensor_type) for one in reader.tensors}
+    for key, one in (stored | dict(tensors(stored) if callable(tensors) else tensors)).items():
+        if one is not None:
+            data, kind = one if isinstance(one, tuple) else (one, None)
+            writer.add_tensor(key, data, raw_dtype=kind)
+    write_gguf(writer)
+    return path
 
 
 def edited(source, folder, *, tensors=None, quantization=(), **config):

@@ -75,17 +75,14 @@ def gguf_tensors(model):
 
 def as_gguf(model_type, path, format):
     name = {"mixtral": "llama", "qwen3_moe": "qwen3moe", "gpt_oss": "gpt-oss"}[model_type]
-    sizes = {
-        "expert_count": 4,
-        "expert_used_count": 2,
-        "expert_feed_forward_length": 32,
-        "attention.sliding_window": 128,
-    }
+    sizes = {"expert_count": 4, "expert_used_count": 2, "expert_feed_forward_length": 32}
+    if model_type == "gpt_oss":
+        sizes |= {"expert_feed_forward_length": 128, "attention.sliding_window": 128}
     metadata = {f"{name}.{key}": value for key, value in sizes.items()}
     return by_gguf(
         mixture(model_type),
         path,
-        lambda key: format if "exps" in key else "F32",
+        format if callable(format) else lambda key: format if "exps" in key else "F32",
         tensors=gguf_tensors,
         metadata=metadata,
     )

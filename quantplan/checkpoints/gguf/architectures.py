@@ -1,17 +1,13 @@
 """A record for each architecture that a GGUF file can name: how its metadata and tensors map to transformers'."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-_SIZES = {
-    "hidden_size": "embedding_length",
-    "intermediate_size": "feed_forward_length",
-    "num_hidden_layers": "block_count",
-    "num_attention_heads": "attention.head_count",
-    "max_position_embeddings": "context_length",
-    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
-}
-_MODULES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+from quantplan.checkpoints.gguf import fields, undoing
+from quantplan.checkpoints.gguf.metadata import Metadata
+
+_MLP = "gate", "up", "down"
+_OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _BLOCK = {
     "attn_norm": "input_layernorm",
     "ffn_norm": "post_attention_layernorm",
@@ -20,61 +16,80 @@ _BLOCK = {
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
     **{f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"},
     **{f"attn_{part}_norm": f"self_attn.{part}_norm" for part in "qk"},
-    **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
-    **{f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")},
-    **{f"ffn_{part}_exps": f"mlp.experts.{part}" for part in ("gate", "up", "gate_up", "down")},
+    **{f"ffn_{part}": f"mlp.{part}_proj" for part in _MLP},
+    **{f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in _MLP},
+    **{f"ffn_{part}_exps": f"mlp.experts.{part}" for part in (*_MLP, "gate_up")},
 }
 
 
 class Architecture(NamedTuple):
     model_type: str
-    sizes: Mapping[str, str] = _SIZES  # for a field of the config, its key in the metadata
-    biases: Mapping[str, str] = {}  # for a field, the tensor whose presence sets it
-    constants: Mapping[str, Any] = {}
-    yarn: Mapping[str, Any] = {}  # more of the rope's parameters, where that is YaRN
-    block: Mapping[str, str] = _BLOCK  # for a block's tensor or module, its name within a decoder layer
-    permutes_rope: bool = False  # the converter reorders the rows of q and k
+    model_class: str
+    fields: Sequence[Callable[[Metadata], dict[str, Any]]]  # each gives some of the config
+    steps: Sequence[Callable[[undoing.Block], None]] = (undoing.split_qkv,)  # each undoes some of the converter's work
+    constants: Mapping[str, Any] = {}  # more of the config
+    optional_biases: Mapping[str, Sequence[str]] = {}  # for a flag of the config, the modules that it gives a bias
+    biases: Sequence[str] = ()  # the modules that always have one
+    block: Mapping[str, str] = _BLOCK  # for a block's module, its name within a decoder layer
+    tensors: Mapping[str, str] = {}  # likewise, for a tensor that is no module's weight or bias
+    outer: Mapping[str, str] = _OUTER  # for a module that is in no block, its name
     with_experts: "Architecture | None" = None  # what it stands for if it has an `expert_count`
 
-    def name_of(self, key: str) -> str:
-        """Return what transformers calls a tensor. One that is unknown keeps its key."""
-        match key.split("."):
-            case ["blk", number, module, end] if f"{module}.{end}" in self.block:
-                return f"model.layers.{number}.{self.block[f'{module}.{end}']}"
-            case ["blk", number, module, end] if module in self.block:
-                return f"model.layers.{number}.{self.block[module]}.{end}"
-            case [module, end] if module in _MODULES:
-                return f"{_MODULES[module]}.{end}"
-        return key
+    def optionally_biased(self, config: Mapping[str, Any]) -> list[str]:
+        return [module for flag, modules in self.optional_biases.items() if config[flag] for module in modules]
+
+    def names(self, layer: int | None, config: Mapping[str, Any]) -> dict[str, str]:
+        """Return what transformers calls each tensor that a block may have."""
+        if layer is None:
+            return {f"{module}.weight": f"{name}.weight" for module, name in self.outer.items()}
+        names = {f"{module}.weight": f"{name}.weight" for module, name in self.block.items()}
+        names |= {f"{one}.bias": f"{self.block[one]}.bias" for one in (*self.biases, *self.optionally_biased(config))}
+        return {key: f"model.layers.{layer}.{name}" for key, name in (names | dict(self.tensors)).items()}
 
 
-_ATTENTION_BIAS = {"attention_bias": "blk.0.attn_q.bias"}
-_ROUTED = _SIZES | {"num_experts_per_tok": "expert_used_count"}
-_MIXTRAL = _ROUTED | {"num_local_experts": "expert_count"}
-_QWEN_MOE = _ROUTED | {"num_experts": "expert_count", "moe_intermediate_size": "expert_feed_forward_length"}
+def _block(**modules: str) -> dict[str, str]:
+    """Return the usual modules with these changes. No two have one place in the model."""
+    return {module: name for module, name in _BLOCK.items() if name not in modules.values()} | modules
+
+
+_QKV = "attn_q", "attn_k", "attn_v"
+_ATTENTION_BIAS = {"attention_bias": (*_QKV, "attn_output")}
+_LLAMA_BIASES = _ATTENTION_BIAS | {"mlp_bias": tuple(f"ffn_{part}" for part in _MLP)}
+_LLAMA_STEPS = undoing.split_qkv, undoing.unpermute_rope
+_DENSE = fields.attention, fields.mlp
 
 ARCHITECTURES = {
     "llama": Architecture(
         "llama",
-        biases=_ATTENTION_BIAS | {"mlp_bias": "blk.0.ffn_up.bias"},
-        permutes_rope=True,
-        with_experts=Architecture("mixtral", _MIXTRAL, permutes_rope=True),
+        "LlamaForCausalLM",
+        _DENSE,
+        _LLAMA_STEPS,
+        optional_biases=_LLAMA_BIASES,
+        with_experts=Architecture("mixtral", "MixtralForCausalLM", (*_DENSE, fields.mixtral_experts), _LLAMA_STEPS),
     ),
-    "qwen2": Architecture("qwen2"),
-    "qwen3": Architecture("qwen3", biases=_ATTENTION_BIAS),
+    "qwen2": Architecture("qwen2", "Qwen2ForCausalLM", _DENSE, biases=_QKV),
     "qwen2moe": Architecture(
-        "qwen2_moe", _QWEN_MOE | {"shared_expert_intermediate_size": "expert_shared_feed_forward_length"}
+        "qwen2_moe",
+        "Qwen2MoeForCausalLM",
+        (*_DENSE, fields.qwen_experts, fields.qwen_shared_expert),
+        constants={"norm_topk_prob": False, "tie_word_embeddings": False},
+        optional_biases={"qkv_bias": _QKV},
     ),
-    "qwen3moe": Architecture("qwen3_moe", _QWEN_MOE, _ATTENTION_BIAS, {"norm_topk_prob": True}),
+    "qwen3": Architecture("qwen3", "Qwen3ForCausalLM", _DENSE, optional_biases=_ATTENTION_BIAS),
+    "qwen3moe": Architecture(
+        "qwen3_moe",
+        "Qwen3MoeForCausalLM",
+        (*_DENSE, fields.qwen_experts),
+        constants={"norm_topk_prob": True},
+        optional_biases=_ATTENTION_BIAS,
+    ),
     "gpt-oss": Architecture(
         "gpt_oss",
-        _MIXTRAL | {"sliding_window": "attention.sliding_window"},
-        yarn={"truncate": False},
-        block=_BLOCK
-        | {
-            "ffn_gate_inp": "mlp.router",
-            "attn_sinks.weight": "self_attn.sinks",
-            "post_attention_norm": "post_attention_layernorm",
-        },
+        "GptOssForCausalLM",
+        (fields.gpt_oss, fields.mlp, fields.mixtral_experts),
+        constants={"tie_word_embeddings": False},
+        biases=(*_QKV, "attn_output", "ffn_gate_inp", *(f"ffn_{part}_exps" for part in _MLP)),
+        block=_block(ffn_gate_inp="mlp.router", post_attention_norm="post_attention_layernorm"),
+        tensors={"attn_sinks.weight": "self_attn.sinks"},
     ),
 }

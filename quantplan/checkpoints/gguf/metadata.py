@@ -1,82 +1,95 @@
-"""The `config.json` that a GGUF file's metadata stands for."""
+"""A file's metadata, of which every key that can change the model's results is either obeyed or refused."""
 
-from collections.abc import Callable, Mapping
-from math import pi
+from math import isfinite
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from quantplan.checkpoints.gguf.architectures import ARCHITECTURES, Architecture
+from quantplan.checkpoints.gguf.views import Views
+from quantplan.interop.gguf_files import GgufModel
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
 
-_TOKENS = {"bos_token_id": "bos", "eos_token_id": "eos", "pad_token_id": "padding"}
-ROPE_FACTORS = "rope_freqs.weight"
+# Besides those under the architecture's name, these are the keys that llama.cpp computes with.
+_FAMILIES = "prism.", "adapter.", "xielu.", "lilicorr."
+# These need not be read. They are sizes that the tensors' shapes repeat, or else have no bearing on the logits.
+_HARMLESS = {
+    "vocab_size",
+    "feed_forward_length",
+    "expert_feed_forward_length",
+    "expert_shared_feed_forward_length",
+    "attention.layer_norm_epsilon",
+    "pooling_type",
+    "rope.scaling.finetuned",
+    "rope.scaling.original_context_length",
+    "tensor_data_layout",
+}
+# Nor need these, if they have a value that turns their feature off.
+_NEUTRAL: dict[str, list[Any]] = {
+    "attention.causal": [True],
+    "attention.sliding_window": [0],
+    "expert_count": [0],
+    "expert_used_count": [0],
+    "expert_group_count": [0, 1],
+    "expert_group_used_count": [0, 1],
+    "rope.dimension_sections": [[0, 0, 0, 0]],
+    "rope.scaling.yarn_ext_factor": [1],
+}
 
 
-def architecture_of(metadata: Mapping[str, Any]) -> Architecture:
-    if (name := metadata.get("general.architecture")) not in ARCHITECTURES:
-        raise UnsupportedError(f"general.architecture: expected one of {', '.join(ARCHITECTURES)}, got {name!r}")
-    record = ARCHITECTURES[name]
-    return record.with_experts if record.with_experts and metadata.get(f"{name}.expert_count") else record
+class Metadata:
+    """It remembers which keys have been read. They are given without the architecture's name.
 
+    A key with no default is required. A number must be positive, or may be 0 if that is its default.
+    """
 
-def config_of(
-    metadata: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]], read: Callable[[str], Tensor]
-) -> dict[str, Any]:
-    """`shapes` has every tensor of every part of the file."""
-    record, architecture = architecture_of(metadata), metadata["general.architecture"]
+    def __init__(self, model: GgufModel, tensors: Views) -> None:
+        self.tensors, self._model, self._prefix = tensors, model, f"{model.architecture}."
+        self._unread = {key for key in model.fields if key.startswith((self._prefix, *_FAMILIES))}
+        self.blocks = self.size("block_count")
+        self.layers = self.blocks - self.size("nextn_predict_layers", 0)  # the rest only draft tokens
+        if self.layers < 1:
+            raise self.refusal("nextn_predict_layers", f"fewer than the {self.blocks} blocks")
 
-    def value(key: str, default: Any = None) -> Any:
-        if (found := metadata.get(f"{architecture}.{key}", default)) is None:
-            raise InvalidProblemError(f"{architecture}.{key}: expected this in the metadata, got none")
-        if not isinstance(found, str if key.endswith("type") else int | float):
-            raise UnsupportedError(f"{architecture}.{key}: expected one value for all layers, got {found!r}")
+    def get(self, key: str, default: Any = None) -> Any:
+        self._unread.discard(self._prefix + key)
+        return self._model.value(self._prefix + key, default)
+
+    def size(self, key: str, default: int | None = None) -> int:
+        return int(self._number(key, default, int))
+
+    def real(self, key: str, default: float | None = None) -> float:
+        return float(self._number(key, default, int, float))
+
+    def choice(self, key: str, default: Any, *others: Any) -> Any:
+        """Return a value that must be one of these."""
+        if (found := self.get(key, default)) not in (default, *others):
+            raise self.refusal(key, " or ".join(map(repr, (default, *others))))
         return found
 
-    if "token_embd.weight" not in shapes:
-        raise InvalidProblemError("token_embd.weight: expected this tensor, got none")
-    fields = {name: value(key) for name, key in record.sizes.items()}
-    heads = fields["num_attention_heads"]
-    head_dim = value("attention.key_length", fields["hidden_size"] // max(heads, 1))
-    if (rotated := value("rope.dimension_count", head_dim)) != head_dim:
-        raise UnsupportedError(f"{architecture}.rope.dimension_count: expected a head's {head_dim}, got {rotated}")
-    fields |= {name: metadata.get(f"tokenizer.ggml.{key}_token_id") for name, key in _TOKENS.items()}
-    fields |= {
-        "head_dim": head_dim,
-        "num_key_value_heads": value("attention.head_count_kv", heads),
-        "vocab_size": shapes["token_embd.weight"][0],
-        "tie_word_embeddings": "output.weight" not in shapes,
-        "rope_parameters": _rope(value, read(ROPE_FACTORS) if ROPE_FACTORS in shapes else None),
-    }
-    if fields["rope_parameters"]["rope_type"] == "yarn":
-        fields["rope_parameters"] |= record.yarn
-    biases = {name: key in shapes for name, key in record.biases.items()}
-    return {"model_type": record.model_type, **fields, **biases, **record.constants}
+    def for_each_layer(self, key: str, default: int | None = None) -> list[int]:
+        """Return counts or flags, of which the file may have one for all layers."""
+        if not isinstance(found := self.get(key, default), list):
+            return [self.size(key, default)] * self.layers
+        if len(found) != self.blocks or not all(isinstance(one, int) and one >= 0 for one in found):
+            raise self.refusal(key, f"a count or a flag for each of {self.blocks} blocks")
+        return found[: self.layers]
 
+    def refusal(self, key: str, expected: str) -> UnsupportedError:
+        return UnsupportedError(f"{self._prefix}{key}: expected {expected}, got {self.get(key, 'none')!r}")
 
-def _rope(value: Callable[..., Any], factors: Tensor | None) -> dict[str, Any]:
-    rope = {"rope_type": "default", "rope_theta": float(value("rope.freq_base", 10000))}
-    kind = value("rope.scaling.type", "linear" if value("rope.scaling.factor", 1) != 1 else "none")
-    if kind not in ("none", "linear", "yarn") or (kind != "none" and factors is not None):
-        raise UnsupportedError(f"rope.scaling.type: expected none, linear or yarn, or else {ROPE_FACTORS}, got {kind}")
-    if kind != "none":
-        rope |= {"rope_type": kind, "factor": float(value("rope.scaling.factor"))}
-    if kind == "yarn":
-        rope["original_max_position_embeddings"] = value("rope.scaling.original_context_length")
-    if factors is not None:
-        rope |= _divided_by(factors.double().cpu(), rope["rope_theta"], value("context_length"))  # type: ignore[arg-type]
-    return rope
+    def refuse_unread(self) -> None:
+        for key in sorted(self._unread):
+            own, found = key.removeprefix(self._prefix), self._model.value(key)
+            if own not in _HARMLESS and found not in _NEUTRAL.get(own, ()):
+                raise UnsupportedError(
+                    f"{key}: this may change the model's results, and quantplan cannot obey it: got {found!r:.80}"
+                )
 
-
-def _divided_by(factors: Tensor, theta: float, context: int) -> dict[str, Any]:
-    """A file has only a divisor for each frequency. Those of Llama 3 get their name back, which compiles better."""
-    factor, low, high, trained = float(factors.max()), 1.0, 4.0, 8192
-    turns = trained / (2 * pi) * theta ** -(torch.arange(len(factors), dtype=torch.float64) / len(factors))
-    kept = ((turns - low) / (high - low)).clamp(0, 1)
-    if torch.allclose(factors, 1 / (kept + (1 - kept) / factor), rtol=1e-5):
-        fields: dict[str, Any] = {"rope_type": "llama3", "low_freq_factor": low, "high_freq_factor": high}
-        return fields | {"factor": factor, "original_max_position_embeddings": trained}
-    fields = dict.fromkeys(["short_factor", "long_factor"], factors.tolist())
-    fields |= dict.fromkeys(["factor", "attention_factor"], 1.0)
-    return fields | {"rope_type": "longrope", "original_max_position_embeddings": context}
+    def _number(self, key: str, default: float | None, *types: type) -> Any:
+        if (found := self.get(key, default)) is None:
+            raise InvalidProblemError(f"{self._prefix}{key}: expected this in the metadata, got none")
+        if isinstance(found, list):
+            if not found or any(one != found[0] for one in found):
+                raise self.refusal(key, "one value for all layers")
+            found = found[0]
+        if type(found) not in types or not isfinite(found) or found < 0 or (found == 0 and default != 0):
+            raise self.refusal(key, "a positive number" if float in types else "a positive integer")
+        return found
