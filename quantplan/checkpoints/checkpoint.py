@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -16,9 +17,18 @@ class Checkpoint(ABC):
     config: dict[str, Any]  # as in a `config.json`, but with no `quantization_config`
     generation_config: dict[str, Any] | None
     method: str | None  # its `quant_method`
+    quantization: Mapping[str, Any] = MappingProxyType({})  # its `quantization_config`
     names: dict[str, str]  # for each key, what transformers calls that tensor
     dtype: torch.dtype  # of the model, unless another is asked for
     device: torch.device
+
+    @property
+    def unused(self) -> list[str]:
+        """The config's keys and the ends of tensors' names by which another engine would quantize more than we do.
+
+        They are scales for 4-bit activations or for the cache, say. It is complete once the layers have been read.
+        """
+        return []
 
     @abstractmethod
     def is_packed(self, keys: Mapping[str, str]) -> bool:
@@ -34,6 +44,10 @@ class Checkpoint(ABC):
     @abstractmethod
     def layer(self, prefix: str, name: str) -> PackedLinear:
         """Read the layer whose keys start with `prefix`. The model has it as `name`."""
+
+    def decoded(self, keys: Mapping[str, str], name: str) -> dict[str, Tensor]:
+        """Return the `weight` and any `bias` of a packed module that the model holds dense, such as a router."""
+        return {end: self.tensor(key) for end, key in keys.items()}
 
     @abstractmethod
     def stacks(self, keys: Mapping[str, str], name: str, experts: int) -> dict[str, PackedLinear]:

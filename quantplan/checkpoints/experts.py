@@ -12,7 +12,8 @@ from quantplan.torch import PackedLinear
 Stacks: TypeAlias = dict[str, PackedLinear]  # by the names that `PackedExperts` has for them
 
 WEIGHTS = {"gate_up_proj": "gate_up", "down_proj": "down"}  # transformers' stacked weights, and our names for them
-_OF_ONE_EXPERT = re.compile(r"\d+\.(\w+)\.")
+_OF_ONE_EXPERT = re.compile(r"(0|[1-9][0-9]*)\.(\w+)\.")
+_STACKED = re.compile(f"({'|'.join(WEIGHTS)})([_.].|$)")
 _STACKS = {**WEIGHTS, "gate_proj": "gate", "up_proj": "up", "w1": "gate", "w3": "up", "w2": "down"}
 
 
@@ -41,14 +42,15 @@ def read_stacks(
         each = ({key: one[expert] for key, one in own.items()} for expert in range(count))
         return PackedLinear.stack([read(one, f"{prefix}{part}.") for one in each])
 
-    if parts := {found[1] for end in keys if (found := _OF_ONE_EXPERT.match(end))}:
-        if stray := [
-            key
-            for end, key in keys.items()
-            if not (end.partition(".")[0].isdigit() and int(end.partition(".")[0]) < count)
-        ]:
-            raise InvalidProblemError(f"{stray[0]}: expected no such tensor, as the config has {count} experts")
-        return {
-            _STACKS.get(part, part): PackedLinear.stack([one(part, e) for e in range(count)]) for part in sorted(parts)
-        }
-    return {name: stacked(part) for part, name in WEIGHTS.items() if any(end.startswith(part) for end in keys)}
+    def refuse(stray: list[str], why: str) -> None:
+        if stray:
+            raise InvalidProblemError(f"{keys[stray[0]]}: expected no such tensor, as {why}")
+
+    found = {end: _OF_ONE_EXPERT.match(end) for end in keys}
+    if not (parts := sorted({one[2] for one in found.values() if one})):
+        refuse([end for end in keys if not _STACKED.match(end)], f"stacks are named {' and '.join(WEIGHTS)}")
+        return {name: stacked(part) for part, name in WEIGHTS.items() if any(end.startswith(part) for end in keys)}
+    refuse([end for end, one in found.items() if not one or int(one[1]) >= count], f"the config has {count} experts")
+    names = {_STACKS.get(part, part): part for part in parts}
+    refuse([end for end, one in found.items() if one and one[2] not in names.values()], "it has another name too")
+    return {name: PackedLinear.stack([one(part, e) for e in range(count)]) for name, part in names.items()}

@@ -1,110 +1,82 @@
 """A checkpoint that is a config and safetensors files."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from quantplan.checkpoints.checkpoint import Checkpoint
 from quantplan.checkpoints.experts import WEIGHTS, read_stacks
 from quantplan.checkpoints.repository import MissingFileError, Repository
-from quantplan.checkpoints.scheme import scheme_of
-from quantplan.checkpoints.stored import FLOATS, blaming
-from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
+from quantplan.checkpoints.scheme import find_scheme
+from quantplan.checkpoints.shards import Shards as Shards
+from quantplan.checkpoints.stored import CACHE_SCALE, FLOATS, blaming
+from quantplan.runtime.errors import InvalidProblemError
 from quantplan.torch.nn.linear import PackedLinear
 
-_INDEX = "model.safetensors.index.json"
-_CACHE_SCALE = re.compile(r"\.([qkv]|kv|prob)_(scale|zero_point)$")  # the cache of keys and values is not quantized
 _DENSE = {"weight", "bias", *(name + end for name in WEIGHTS for end in ("", "_bias"))}
-_TYPES = {
-    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
-    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
-    "BF16": torch.bfloat16,
-    "BOOL": torch.bool,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "F8_E8M0": torch.float8_e8m0fnu,
-}
-_PINNED_BYTES = 2**25  # at a time
-
-
-def _uploaded(tensor: Tensor, device: torch.device) -> Tensor:
-    """Through pinned memory, which torch fills on all cores where the driver would use one."""
-    copy, count = torch.empty_like(tensor, device=device), _PINNED_BYTES // tensor.itemsize
-    for target, source in zip(copy.view(-1).split(count), tensor.view(-1).split(count), strict=True):
-        target.copy_(source.pin_memory(), non_blocking=True)
-    return copy
-
-
-class Shards(Mapping[str, Tensor]):
-    """The tensors of several files, each read when it is asked for."""
-
-    def __init__(self, paths: Iterable[Path | str], device: torch.device | str = "cpu") -> None:
-        self.device, self._files = torch.device(device), dict[str, Any]()
-        for path in paths:
-            try:  # on the CPU, pages that were mapped would count as memory beside their copy
-                file = safe_open(path, "pt", backend="pread" if self.device.type == "cpu" else "mmap")
-            except SafetensorError as error:
-                raise InvalidProblemError(
-                    f"{path}: expected a whole safetensors file, got one cut short or damaged: {error}"
-                ) from None
-            self._files |= dict.fromkeys(file.keys(), file)
-
-    def __getitem__(self, key: str) -> Tensor:
-        tensor: Tensor = self._files[key].get_tensor(key)
-        return tensor if self.device.type == "cpu" else _uploaded(tensor, self.device)
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._files
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._files)
-
-    def __len__(self) -> int:
-        return len(self._files)
-
-    def unread(self, key: str) -> Any:
-        return self._files[key].get_slice(key)
-
-    def like(self, key: str) -> Tensor:
-        """A tensor of its shape and type, on the meta device."""
-        stored = self.unread(key)
-        if (dtype := _TYPES.get(stored.get_dtype())) is None:
-            raise UnsupportedError(f"{key}: expected a type that torch has, got {stored.get_dtype()}")
-        return torch.empty(stored.get_shape(), dtype=dtype, device="meta")
+_WIDE = (*FLOATS, torch.float64)
+_DEPTH = re.compile(r"(^|_)(n_?layer|layers|blocks|depths?|experts)$")
+_MOST_SHARED = 4096  # of the layers or experts that a config may count, if they share or stack their tensors
 
 
 class Folder(Checkpoint):
-    def __init__(self, repository: Repository, device: torch.device) -> None:
-        self.device = device
-        self.config, quantization = _config(repository)
+    def __init__(
+        self,
+        repository: Repository,
+        device: torch.device,
+        *,
+        config: Mapping[str, Any] | None = None,
+        variant: str | None = None,
+    ) -> None:
+        """A `config` stands for its own, but for the quantization if it names none. `variant` is transformers'."""
+        self.device, stored = device, _flattened(_config(repository))
+        self.config = {**stored} if config is None else _flattened(config)
+        self.quantization = self.config.pop("quantization_config") or stored["quantization_config"] or {}
         with blaming("quantization_config"):
-            self.scheme = scheme_of(quantization) if quantization else None
-        self.method, self.shards = self.scheme.method if self.scheme else None, Shards(_paths(repository), device)
-        self.names = {key: key for key in self.shards if not _CACHE_SCALE.search(key)}
-        stored = (one.dtype for one in map(self.shards.like, self.shards) if one.dtype in FLOATS)
+            self.scheme = find_scheme({**stored, "quantization_config": self.quantization}, repository)
+        self.config.pop("compression_config", None)
+        self.method = self.scheme.method if self.scheme else None
+        stems = ["model", *(self.scheme.file_stems() if self.scheme else ())]
+        self.shards = Shards(_paths(repository, stems, variant, self.config.get("transformers_weights")), device)
+        _refuse_endless(self.config, len(self.shards))
+
+        self._rewritten = self.scheme.rewritten(self.shards) if self.scheme else {}
+        is_foreign = self.method not in (None, "quantplan")
+        self._cache_scales = {key for key in self.shards if is_foreign and CACHE_SCALE.search(key)}
+        gone = self._cache_scales.union(*(one.keys for one in self._rewritten.values()))
+        self.names = {key: key for key in (*(key for key in self.shards if key not in gone), *self._rewritten)}
+        floats = (one.dtype for one in map(self.shards.like, self.shards) if one.dtype in FLOATS)
         named = self.config.get("dtype") or self.config.get("torch_dtype")
-        self.dtype = vars(torch).get(str(named)) or next(stored, torch.float32)
+        self.dtype = vars(torch).get(str(named)) or next(floats, torch.float32)
         self.generation_config = repository.json("generation_config.json")
 
+    @property
+    def unused(self) -> list[str]:
+        ends = {key.rpartition(".")[2] for key in self._cache_scales}
+        return sorted(ends | (self.scheme.unused if self.scheme else set()))
+
     def is_packed(self, keys: Mapping[str, str]) -> bool:
-        ends = {end.rpartition(".")[2] for end in keys}
-        return bool(ends - _DENSE) or any(self.shards.like(key).dtype not in FLOATS for key in keys.values())
+        ends, stored = {end.rpartition(".")[2] for end in keys}, {*keys.values()} - self._rewritten.keys()
+        return bool(ends - _DENSE) or any(self.shards.like(key).dtype not in _WIDE for key in stored)
 
     def tensor(self, key: str) -> Tensor:
-        return self.shards[key]
+        return self._rewritten[key].compute() if key in self._rewritten else self.shards[key]
 
     def unread(self, key: str) -> Any:
-        return self.shards.unread(key)
+        return self.tensor(key) if key in self._rewritten else self.shards.unread(key)
 
     def layer(self, prefix: str, name: str) -> PackedLinear:
         return self._read(name, self.shards, prefix)
+
+    def decoded(self, keys: Mapping[str, str], name: str) -> dict[str, Tensor]:
+        prefix = next(key.removesuffix(end) for end, key in keys.items())
+        tensors = {prefix + end: self.shards[key] for end, key in keys.items()}
+        return self._read(name, tensors, prefix).to_linear(torch.float32).state_dict()
 
     def stacks(self, keys: Mapping[str, str], name: str, experts: int) -> dict[str, PackedLinear]:
         return read_stacks(self.shards, keys, experts, partial(self._read, name))
@@ -115,29 +87,50 @@ class Folder(Checkpoint):
         return self.scheme.read(tensors, prefix, name)
 
 
-def _config(repository: Repository) -> tuple[dict[str, Any], dict[str, Any] | None]:
-    """Return the model's config, and apart from it the quantization's."""
-    if (config := repository.json("config.json")) is None and repository.json("adapter_config.json") is not None:
+def _config(repository: Repository) -> dict[str, Any]:
+    if (config := repository.json("config.json")) is not None:
+        return config
+    if repository.json("adapter_config.json") is not None:
         raise InvalidProblemError(
             f"{repository.name}: expected a model, got an adapter: load its base model, and give both to PeftModel"
         )
-    path, config = repository.file("config.json"), config or {}
-    found = [
-        one.pop("quantization_config", None) for one in (config, config.get("text_config")) if isinstance(one, dict)
-    ]
-    if not (quantization := next(filter(None, found), None)) and (beside := repository.json("quantize_config.json")):
-        quantization = {"quant_method": "gptq", **beside}
-    if not isinstance(quantization, dict | None):
-        raise InvalidProblemError(f"{path}: expected an object as quantization_config, got {quantization!r}")
-    return config, quantization
+    raise repository.missing("config.json")
 
 
-def _paths(repository: Repository) -> list[Path]:
-    try:
-        return [repository.file("model.safetensors")]
-    except MissingFileError:
-        if (index := repository.json(_INDEX)) is None:
-            raise
-    if not isinstance(shards := index.get("weight_map"), dict):
-        raise InvalidProblemError(f"{_INDEX}: expected it to hold a weight_map")
-    return [repository.file(name) for name in sorted({*map(str, shards.values())})]
+def _flattened(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a copy with the key `quantization_config`, which a model of several parts may have in its text's."""
+    own, text = {**config}, config.get("text_config")
+    if isinstance(text, dict):
+        own["text_config"] = text = {**text}
+    inner = text.pop("quantization_config", None) if isinstance(text, dict) else None
+    return own | {"quantization_config": own.get("quantization_config") or inner}
+
+
+def _paths(repository: Repository, stems: list[str], variant: str | None, named: Any) -> list[Path]:
+    middle = f".{variant}" if variant else ""
+    names = [one for stem in stems for one in (f"{stem}{middle}.safetensors", f"{stem}.safetensors.index{middle}.json")]
+    for name in (names := [str(named)] if named else names):
+        try:
+            path = repository.file(name)
+        except MissingFileError:
+            continue
+        if not name.endswith(".json"):
+            return [path]
+        if not isinstance(shards := (repository.json(name) or {}).get("weight_map"), dict):
+            raise InvalidProblemError(f"{name}: expected it to hold a weight_map")
+        return [repository.file(one) for one in sorted({*map(str, shards.values())})]
+    raise repository.missing(names[0])
+
+
+def _refuse_endless(config: Mapping[str, Any], tensors: int) -> None:
+    """Building the model would take hours, and only then would its tensors be missed."""
+    for key, count in _numbers(config):
+        if _DEPTH.search(key) and count > max(tensors, _MOST_SHARED):
+            raise InvalidProblemError(f"{key}: expected a count that {tensors} tensors can fill, got {count}")
+
+
+def _numbers(config: Mapping[str, Any]) -> Iterator[tuple[str, int]]:
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            yield from _numbers(value)
+        yield from ((str(key), one) for one in (value if isinstance(value, list) else [value]) if type(one) is int)

@@ -7,24 +7,39 @@ import torch
 from torch import Tensor
 
 from quantplan.checkpoints.scheme import Scheme, expect
-from quantplan.checkpoints.stored import FLOATS, Stored, blaming
+from quantplan.checkpoints.stored import FLOATS, Stored, reading
 from quantplan.planning.granularity import ceil_div
 from quantplan.torch import ScaledLinear
 
 
 class Fp8(Scheme):
     method = "fp8"
+    harmless = "act_per_tensor weight_per_tensor"  # the shapes of the scales tell
     activation_scheme: str = "dynamic"
     weight_block_size: tuple[int, int] | None = None
     fmt: str = "e4m3"
+    scale_fmt: str | None = None
+    expert_dtype: str | None = None
+    store_dtype: str | None = None  # its other name
 
     def model_post_init(self, context: Any) -> None:
         expect("activation_scheme", self.activation_scheme, "dynamic", "static")
         expect("weight_block_size", self.weight_block_size, (128, 128), None)
         expect("fmt", self.fmt, "e4m3")
+        expect("scale_fmt", self.scale_fmt or "float", "float", "ue8m0")
+        for key in "expert_dtype", "store_dtype":
+            expect(key, getattr(self, key) or "fp8", "fp8")
 
-    def read(self, tensors: Mapping[str, Tensor], prefix: str, name: str) -> ScaledLinear:
-        return read_fp8(tensors, prefix, blocks=bool(self.weight_block_size), static=self.activation_scheme == "static")
+    def layer(self, stored: Stored, name: str) -> ScaledLinear:
+        weight, blocks = stored.take("weight", (None, None), torch.float8_e4m3fn), self.weight_block_size
+        shape = tuple(ceil_div(extent, 128) for extent in weight.shape) if blocks else ()
+        key = "weight_scale" if stored.has("weight_scale") else "weight_scale_inv"
+        scale = stored.take(key, shape, *FLOATS, torch.float8_e8m0fnu).float()
+        fields: dict[str, Any] = {"weight_kind": "per_block" if blocks else "per_tensor"}
+        if self.activation_scheme == "static":
+            key = "activation_scale" if stored.has("activation_scale") else "input_scale"
+            fields["activation_scale"] = stored.take(key, (), *FLOATS)
+        return ScaledLinear.from_codes(weight, scale, stored.bias(len(weight)), **fields)
 
 
 def read_fp8(
@@ -34,14 +49,6 @@ def read_fp8(
 
     With `static`, the input's scale is `input_scale` or `activation_scale`.
     """
-    with blaming(prefix):
-        stored = Stored(tensors, prefix)
-        weight = stored.take("weight", (None, None), torch.float8_e4m3fn)
-        shape = tuple(ceil_div(extent, 128) for extent in weight.shape) if blocks else ()
-        name = "weight_scale" if stored.has("weight_scale") else "weight_scale_inv"
-        scale = stored.take(name, shape, *FLOATS, torch.float8_e8m0fnu).float()
-        fields: dict[str, Any] = {"weight_kind": "per_block" if blocks else "per_tensor"}
-        if static:
-            name = "activation_scale" if stored.has("activation_scale") else "input_scale"
-            fields["activation_scale"] = stored.take(name, (), *FLOATS)
-        return ScaledLinear.from_codes(weight, scale, stored.bias(len(weight)), **fields)
+    scheme = Fp8(activation_scheme="static" if static else "dynamic", weight_block_size=(128, 128) if blocks else None)
+    with reading(tensors, prefix) as stored:
+        return scheme.layer(stored, prefix)

@@ -41,13 +41,17 @@ def _viewed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def unpack(packed: Tensor, bits: int) -> Tensor:
-    """A byte for each code of the last axis."""
+    """A byte for each code of the last axis. Codes of 3 bits run on from one word into the next."""
     packed = as_bytes(packed)
-    return packed if bits == 8 else torch.stack([packed & 15, packed >> 4], -1).flatten(-2)
+    if bits == 3:
+        triples = torch.unflatten(nn.functional.pad(packed, (0, -packed.shape[-1] % 3)), -1, (-1, 3)).int()
+        packed = triples[..., 0] | triples[..., 1] << 8 | triples[..., 2] << 16
+    shifts = range(0, 24 if bits == 3 else 8, bits)
+    return packed if bits == 8 else torch.stack([(packed >> at).byte() & 2**bits - 1 for at in shifts], -1).flatten(-2)
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
-    """The reverse of `unpack`, as bytes."""
+    """The reverse of `unpack` for 4 or 8 bits, as bytes."""
     if bits == 8:
         return codes
     if codes.shape[-1] % 2:

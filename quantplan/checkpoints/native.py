@@ -1,15 +1,14 @@
 """Our own scheme, which `save_pretrained` writes: each layer's state dict, and its class and settings in the config."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from pydantic import BaseModel
-from torch import Tensor
+from pydantic import Field, model_validator
 
-from quantplan.checkpoints.scheme import Scheme
-from quantplan.checkpoints.stored import Stored, blaming
+from quantplan.checkpoints.scheme import Scheme, Settings
+from quantplan.checkpoints.stored import FLOATS, Stored
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
 from quantplan.torch import PackedExperts, PackedLinear
 from quantplan.torch.nn.linear import LAYERS
@@ -17,7 +16,7 @@ from quantplan.torch.nn.linear import LAYERS
 VERSION = 1
 
 
-class Entry(BaseModel):
+class Entry(Settings):
     """The modules that are packed alike."""
 
     type: str
@@ -38,21 +37,30 @@ class Entry(BaseModel):
 
 class Native(Scheme):
     method = "quantplan"
+    harmless = "fields format include skip unused"  # what was asked for, which `layers` spells out
     version: Any = VERSION
     layers: list[Entry] = []  # noqa: RUF012
     tied_head: bool = False  # the head is the embedding's packed layer
+    source_unused: list[str] = Field([], alias="unused")  # the `unused` of the checkpoint that it came from
 
-    def model_post_init(self, context: Any) -> None:
-        if self.version != VERSION:
-            raise UnsupportedError(f"expected version {VERSION}, got {self.version}: upgrade quantplan")
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_other_versions(cls, given: Any) -> Any:
+        """This comes before any complaint about keys that a later version has added."""
+        if (version := given.get("version", VERSION)) != VERSION:
+            raise UnsupportedError(f"expected version {VERSION}, got {version}: upgrade quantplan")
+        return given
 
-    def read(self, tensors: Mapping[str, Tensor], prefix: str, name: str) -> PackedLinear:
-        with blaming(name):
-            if not (entry := next((entry for entry in self.layers if name in entry.names), None)):
-                raise InvalidProblemError("expected floats, as quantization_config.layers does not name it")
-            layer, stored = entry.empty_layer(None), Stored(tensors, prefix)
-            state = {end: stored.take(end, like.shape, like.dtype) for end, like in layer.named_buffers()}
-            return layer._holding(None if layer.bias is None else tensors[f"{prefix}bias"], **state)
+    @property
+    def unused(self) -> set[str]:
+        return {*self.source_unused}
+
+    def layer(self, stored: Stored, name: str) -> PackedLinear:
+        if not (entry := next((entry for entry in self.layers if name in entry.names), None)):
+            raise InvalidProblemError("expected floats, as quantization_config.layers does not name it")
+        layer = entry.empty_layer(None)
+        state = {end: stored.take(end, like.shape, like.dtype) for end, like in layer.named_buffers()}
+        return layer._holding(None if layer.bias is None else stored.take("bias", layer.bias.shape, *FLOATS), **state)
 
 
 def describe(modules: Iterable[tuple[str, Any]]) -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """Finding a checkpoint's files, in a folder or on the hub."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
@@ -10,7 +11,8 @@ from huggingface_hub.errors import EntryNotFoundError
 
 from quantplan.runtime.errors import InvalidProblemError
 
-HUB_OPTIONS = "cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token"
+HUB_OPTIONS = "cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token", "tqdm_class"
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
 class MissingFileError(InvalidProblemError): ...
@@ -25,15 +27,29 @@ class Repository(NamedTuple):
     def file(self, name: str) -> Path:
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
             raise InvalidProblemError(f"{name}: expected a file within {self.name}")
-        if (folder := Path(self.name)).is_dir() or self.name.startswith((".", "/")):  # no hub name starts so
-            if (path := folder / (self.options.get("subfolder") or "") / name).is_file():
+        if self._is_local:
+            if (path := Path(self.name, self.options.get("subfolder") or "", name)).is_file():
                 return path
-            got = "none" if folder.is_dir() else "no such folder"
-            raise MissingFileError(f"{name}: expected this file in {self.name}, got {got}")
+            raise self.missing(name)
         try:
             return Path(hf_hub_download(self.name, name, **self.options))
-        except (EntryNotFoundError, OSError, ValueError) as error:
-            raise MissingFileError(f"{name}: expected this file in {self.name}: {error}") from error
+        except EntryNotFoundError as error:
+            raise self.missing(name) from error
+        except (OSError, ValueError) as error:  # the file may well exist, so it must not be passed over
+            cause = type(error).__name__
+            raise InvalidProblemError(
+                f"{self.name}: expected a folder, or a repository that the hub serves, got neither: {cause} for {name}"
+            ) from error
+
+    def missing(self, name: str) -> MissingFileError:
+        got = (
+            "none" if Path(self.name).is_dir() else "no such folder" + ", and none from the hub" * (not self._is_local)
+        )
+        return MissingFileError(f"{name}: expected this file in {self.name}, got {got}")
+
+    @property
+    def _is_local(self) -> bool:
+        return Path(self.name).exists() or not _HUB_NAME.fullmatch(self.name)
 
     def json(self, name: str) -> dict[str, Any] | None:
         """Return the object in a file that need not be there."""

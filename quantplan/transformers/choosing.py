@@ -27,6 +27,10 @@ def chosen_modules(model: Any, config: QuantplanConfig) -> dict[str, Any]:
     usual -= {name for name in usual for part in model._keep_in_fp32_modules or () if f".{part}." in f".{name}."}
     names = usual | _matching("include", config.include, found)
     names -= _matching("skip", config.skip, dict(model.named_modules()))
+    if not names:
+        raise InvalidProblemError(
+            f"quantization_config: expected dense layers to pack in this {type(model).__name__}, got none"
+        )
     return {name: one for name, one in found.items() if name in names}
 
 

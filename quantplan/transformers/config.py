@@ -43,7 +43,9 @@ class QuantplanConfig(QuantizationConfigMixin):
     def from_dict(cls, config_dict: Mapping[str, Any], return_unused_kwargs: bool = False, **unused: Any) -> Any:
         stored = {"format": None, "skip": [], "include": [], "fields": {}, **config_dict}
         with blaming("quantization_config"):
-            Native(version=stored.get("version", VERSION))
+            Native.model_validate(
+                {key: one for key, one in stored.items() if key != "packs_the_rest" and one is not None}
+            )
         if stored.get("layers") is None:
             config = cls(stored["format"], stored["skip"], include=stored["include"], **stored["fields"])
         else:  # its format may be another tool's

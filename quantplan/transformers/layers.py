@@ -39,11 +39,6 @@ def is_matrix(module: nn.Module) -> bool:
     return is_plain or ScaledEmbedding.stands_for(module)
 
 
-def holds_matrices(module: nn.Module) -> bool:
-    """Whether a checkpoint may have it packed."""
-    return isinstance(module, nn.Linear | Conv1D | nn.Embedding)
-
-
 def refuse_other(dense: nn.Module) -> None:
     if not is_matrix(dense):
         raise UnsupportedError(f"expected a plain linear layer or embedding to be packed, got a {type(dense).__name__}")

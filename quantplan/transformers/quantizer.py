@@ -45,9 +45,10 @@ class Quantizer(HfQuantizer):
         self._ends = ends_of(model)
         self._mixtures = {name: one for name, one in model.named_modules() if experts.is_mixture(one)}
         self._has_files = bool(files)
+        packs_the_rest = vars(self.quantization_config).pop("packs_the_rest", False)  # as `load` may ask
         if self.pre_quantized:
             self._place_empty_layers(model)
-        if not self.pre_quantized or vars(self.quantization_config).pop("packs_the_rest", False):
+        if not self.pre_quantized or packs_the_rest:
             self.pre_quantized = False  # so transformers brings weights to `pack`
             self._choose(model)
         if self.quantization_config.tied_head and self._ends.head:  # it gets its layer when that has been loaded

@@ -85,8 +85,9 @@ def test_a_bitsandbytes_checkpoint_loads(nested):
         assert torch.equal(layer.bias, state["0.bias"])
     with pytest.raises(qp.InvalidProblemError, match=r"1\.weight\.absmax: expected this tensor"):
         qt.Nf4Linear.from_bitsandbytes(state, "1.")
+    codes, about = bitsandbytes.functional.quantize_4bit(torch.randn(300, 128), quant_type="fp4")
     with pytest.raises(qp.InvalidProblemError, match=r"expected .* NF4 .*, got .* FP4"):
-        model.load_state_dict({name.replace("nf4", "fp4"): one for name, one in state.items()})
+        model[0].load_state_dict({"weight": codes} | {f"weight.{k}": v for k, v in about.as_dict(packed=True).items()})
 
 
 def test_a_layer_from_a_files_blocks():

@@ -1,3 +1,6 @@
+import shutil
+from functools import cache
+
 import pytest
 
 from tests.support.language_models import tiny
@@ -9,3 +12,17 @@ def dense(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dense")
     tiny(num_hidden_layers=2, tie_word_embeddings=True, attention_bias=True).save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def written(tmp_path_factory):
+    """Gives the folder of a checkpoint by its name in `WRITERS`. No test may change it."""
+    from tests.transformers.schemes import WRITERS
+
+    @cache
+    def write(name):
+        WRITERS[name](folder := tmp_path_factory.mktemp(name))
+        shutil.rmtree(folder / "dense", ignore_errors=True)
+        return folder
+
+    return write

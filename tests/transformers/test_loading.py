@@ -91,12 +91,12 @@ def test_deleting_the_model_frees_its_weights():
     ("changes", "message"),
     [
         ({"quantization": {"quant_method": "aqlm"}}, "quantization_config: quant_method: expected awq or .* 'aqlm'"),
-        ({"quantization": {"bits": 3}}, "quantization_config: bits: expected 4 or 8, got 3"),
+        ({"quantization": {"bits": 5}}, "quantization_config: bits: expected 2 or 3 or 4 or 8, got 5"),
         ({"quantization": {"bits": "four"}}, "quantization_config: bits: Input should be a valid integer"),
         ({"quantization": {"checkpoint_format": "marlin"}}, "checkpoint_format: expected gptq or gptq_v2"),
         ({"quantization": {"quant_method": "awq", "version": "GEMV"}}, "version: expected gemm, got 'gemv'"),
-        ({"quantization": {"quant_method": "fp8", "weight_block_size": [1, 32]}}, "weight_block_size: expected"),
-        ({"quantization": {"quant_method": "fp8"}}, r"_proj.weight: expected this tensor"),
+        ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [1, 32]}}, "weight_block_size: expected"),
+        ({"quantization_config": {"quant_method": "fp8"}}, r"_proj.weight: expected this tensor"),
         ({"quantization": {"group_size": 64}}, r"_proj.scales: expected shape \(2, 64\), got \(4, 64\)"),
         ({"quantization_config": None}, "_proj: expected floats, as the config has no quantization_config"),
         ({"tensors": {f"{UP}.qzeros": None}}, f"{UP}.qzeros: expected this tensor"),
@@ -112,7 +112,7 @@ def test_deleting_the_model_frees_its_weights():
         ({"intermediate_size": 256}, r"down_proj: expected weights of the config's shape \(64, 256\), got \(64, 128\)"),
         ({"vocab_size": 300}, r"(embed_tokens|lm_head).weight: expected the config's shape \(300, 64\)"),
         ({"hidden_size": "wide"}, "config.json: "),
-        ({"model_type": "t5"}, "expected the config of a causal language model|config.json: "),
+        ({"model_type": "t5"}, "expected this tensor"),
     ],
 )
 def test_errors_name_the_layer_and_the_cause(changes, message, tmp_path):
@@ -128,7 +128,7 @@ def test_errors_name_the_layer_and_the_cause(changes, message, tmp_path):
         ({"dtype": "int8"}, "dtype: expected"),
         ({"gguf_file": "absent.gguf"}, "absent.gguf: expected this file"),
         ({"trust_remote_code": True}, "trust_remote_code: expected False"),
-        ({"quantization_config": QuantplanConfig("nf4")}, "is gptq already"),
+        ({"quantization_config": QuantplanConfig("nf4")}, "expected dense layers to pack"),
     ],
 )
 def test_bad_options(options, message):
@@ -158,7 +158,7 @@ def test_nothing_in_a_checkpoint_is_run(tmp_path):
     mark = tmp_path / "mark"
     edited(GPTQ, tmp_path, model_type="own", auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"})
     (tmp_path / "own.py").write_text(f"open({str(mark)!r}, 'w')")
-    with pytest.raises(qp.InvalidProblemError, match=r"config.json"):
+    with pytest.raises(qp.UnsupportedError, match=r"config.json: expected a model_type"):
         load(tmp_path)
     assert not mark.exists()
 

@@ -64,7 +64,7 @@ def test_fp8_with_one_scale_and_a_static_input():
         ({"scales": torch.ones(2, 8).int()}, {}, "scales: expected torch.float16 or"),
         ({}, {"group_size": 64}, r"scales: expected shape \(1, 8\), got \(2, 8\)"),
         ({}, {"group_size": 0}, "group_size: expected a positive integer"),
-        ({}, {"bits": 3}, "bits: expected 4 or 8, got 3"),
+        ({}, {"bits": 5}, "bits: expected 2 or 3 or 4 or 8, got 5"),
     ],
 )
 def test_errors_name_the_layer(changes, fields, message):

@@ -4,22 +4,29 @@ from collections.abc import Mapping
 from typing import Any
 
 from pydantic import BaseModel
-from torch import Tensor
 
 from quantplan.checkpoints.compressed_tensors.reader import read_compressed_tensors as read_compressed_tensors
+from quantplan.checkpoints.compressed_tensors.reader import read_layer
+from quantplan.checkpoints.repository import Repository
 from quantplan.checkpoints.scheme import Scheme, expect, matches
+from quantplan.checkpoints.stored import Stored
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
 from quantplan.torch import PackedLinear
 
 
 class _Group(BaseModel, extra="allow"):
+    """Its other keys are checked when a layer is read by them."""
+
     targets: list[str]
     format: str | None = None
 
 
 class CompressedTensors(Scheme):
     method = "compressed-tensors"
-    config_groups: dict[str, _Group]
+    harmless = """
+        global_compression_ratio quantization_config quantization_status run_compressed use_optimized_inference version
+    """
+    config_groups: dict[str, _Group] = {}  # noqa: RUF012
     format: str | None = None
     sparsity_config: dict[str, Any] | None = None
     transform_config: dict[str, Any] | None = None
@@ -29,8 +36,17 @@ class CompressedTensors(Scheme):
         if self.transform_config:
             raise UnsupportedError("transform_config: expected none, as layers do not rotate their inputs")
 
-    def read(self, tensors: Mapping[str, Tensor], prefix: str, name: str) -> PackedLinear:
-        return read_compressed_tensors(tensors, prefix, scheme=self._scheme(prefix, name))
+    @classmethod
+    def find(cls, config: Mapping[str, Any], repository: Repository) -> Mapping[str, Any] | None:
+        """Its early versions wrote a `compression_config`, and some nested the groups in a `quantization_config`."""
+        own = config["quantization_config"]
+        found = own if "quant_method" in own else config.get("compression_config")
+        if not isinstance(found, dict) or not isinstance(nested := found.get("quantization_config") or {}, dict):
+            return None
+        return {**found, **nested, "quant_method": cls.method}
+
+    def layer(self, stored: Stored, name: str) -> PackedLinear:
+        return read_layer(stored, self._scheme(stored.prefix, name))
 
     def _scheme(self, prefix: str, name: str) -> dict[str, Any]:
         """A layer's own name counts before a pattern, and that before a class."""

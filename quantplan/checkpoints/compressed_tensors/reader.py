@@ -1,14 +1,15 @@
 """Reading one layer of compressed-tensors."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
-from pydantic import BaseModel, PositiveInt
+from pydantic import PositiveInt
 from torch import Tensor
 
 from quantplan.checkpoints.integers import affine_layer, as_bytes, codes_per_word, count_groups, unpack
-from quantplan.checkpoints.stored import FLOATS, Stored, blaming
+from quantplan.checkpoints.scheme import Settings, expect
+from quantplan.checkpoints.stored import FLOATS, Stored, reading
 from quantplan.planning.granularity import ceil_div
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
 from quantplan.torch import AffineLinear, MxLinear, ScaledLinear
@@ -20,27 +21,34 @@ ACTIVATION_KINDS = {"tensor": "per_tensor", "token": "per_token", "group": "per_
 WEIGHT_KINDS = {"tensor": "per_tensor", "channel": "per_channel", "block": "per_block"}
 
 
-class _Numbers(BaseModel):
+class _Numbers(Settings):
     """How weights or activations are quantized."""
 
+    harmless = "observer observer_kwargs scale_dtype zp_dtype"  # tensors have their own types
     num_bits: int = 8
     type: str = "int"
     symmetric: bool = True
     strategy: str | None = None
     group_size: int | None = None
     block_structure: tuple[PositiveInt, PositiveInt] | None = None
-    dynamic: bool | str = False
+    dynamic: bool | Literal["local"] = False
+    actorder: bool | Literal["weight", "static", "group", "dynamic"] | None = None
 
     @property
     def granularity(self) -> str:
         return self.strategy or {None: "tensor", -1: "channel"}.get(self.group_size, "group")
+
+    @property
+    def is_reordered(self) -> bool:
+        return self.actorder in (True, "group", "dynamic") and self.granularity == "group"
 
     def __str__(self) -> str:
         size = self.block_structure or self.group_size
         return f"{self.type}{self.num_bits} per {self.granularity}" + f" of {size}" * bool(size)
 
 
-class _Scheme(BaseModel):
+class _Scheme(Settings):
+    harmless = "targets"
     weights: _Numbers
     input_activations: _Numbers | None = None
     output_activations: _Numbers | None = None
@@ -51,23 +59,35 @@ def read_compressed_tensors(
     tensors: Mapping[str, Tensor], prefix: str = "", *, scheme: Mapping[str, Any]
 ) -> AffineLinear | MxLinear | ScaledLinear:
     """`scheme` is the layer's entry in `config_groups`. Under MXFP4, MXFP8 and NVFP4, activations are not quantized."""
-    with blaming(prefix):
-        stored, parsed = Stored(tensors, prefix), _Scheme.model_validate(scheme)
-        weights, inputs = parsed.weights, parsed.input_activations
-        if parsed.format not in (None, "mixed-precision", *_FORMATS):
-            raise UnsupportedError(f"format: expected one of {', '.join(sorted(_FORMATS))}, got {parsed.format!r}")
-        if parsed.output_activations:
-            raise UnsupportedError(f"output_activations: expected none, got {parsed.output_activations}")
-        kind, group_size = (weights.type, weights.num_bits), weights.group_size or 0
-        format = _MICROSCALED.get((*kind, group_size))
-        if format and (format != "mxfp8" or parsed.format == "mxfp8-quantized"):
-            return _microscaled(stored, format, group_size)
-        if kind not in (("int", 4), ("int", 8), ("float", 8)):
-            raise UnsupportedError(f"weights: expected int4, int8, FP8, MXFP4, MXFP8 or NVFP4, got {weights}")
+    with reading(tensors, prefix) as stored:
+        return read_layer(stored, scheme)
+
+
+def read_layer(stored: Stored, scheme: Mapping[str, Any]) -> AffineLinear | MxLinear | ScaledLinear:
+    parsed = _Scheme.model_validate(scheme)
+    weights, inputs = parsed.weights, parsed.input_activations
+    if parsed.format not in (None, "mixed-precision", *_FORMATS):
+        raise UnsupportedError(f"format: expected one of {', '.join(sorted(_FORMATS))}, got {parsed.format!r}")
+    if parsed.output_activations:
+        raise UnsupportedError(f"output_activations: expected none, got {parsed.output_activations}")
+    expect("weights.dynamic", weights.dynamic, False)
+    for part, numbers in ("weight", weights), ("input", inputs):
+        if numbers and numbers.symmetric:  # its early versions stored these all the same
+            stored.expect(f"{part}_zero_point", 0, "zeros, as the config says that it is symmetric")
+    kind, group_size = (weights.type, weights.num_bits), weights.group_size or 0
+    format = _MICROSCALED.get((*kind, group_size))
+    if format and (format != "mxfp8" or parsed.format == "mxfp8-quantized"):
+        expect("weights.symmetric", weights.symmetric, True)
         if inputs:
-            return _scaled(stored, weights, inputs)
-        is_packed = parsed.format == "pack-quantized" or weights.num_bits == 4 or stored.has("weight_packed")
-        return _packed(stored, weights) if is_packed else _bytes(stored, weights)
+            stored.unused.add("input_activations")
+            stored.leave("input_global_scale")
+        return _microscaled(stored, format, group_size)
+    if kind not in (("int", 4), ("int", 8), ("float", 8)):
+        raise UnsupportedError(f"weights: expected int4, int8, FP8, MXFP4, MXFP8 or NVFP4, got {weights}")
+    if inputs:
+        return _scaled(stored, weights, inputs)
+    is_packed = parsed.format == "pack-quantized" or weights.num_bits == 4 or stored.has("weight_packed")
+    return _packed(stored, weights) if is_packed else _bytes(stored, weights)
 
 
 def _microscaled(stored: Stored, format: Any, group_size: int) -> MxLinear:
@@ -101,7 +121,8 @@ def _packed(stored: Stored, weights: _Numbers) -> AffineLinear:
     if not weights.symmetric:
         words = stored.take("weight_zero_point", (ceil_div(n, per_word), count), torch.int32)
         zero_point = unpack(words.T, bits).T[:n]
-    groups = stored.take("weight_g_idx", (k,), torch.int32, torch.int64) if stored.has("weight_g_idx") else None
+    is_reordered = stored.has("weight_g_idx") or (weights.is_reordered and count > 1)
+    groups = stored.take("weight_g_idx", (k,), torch.int32, torch.int64) if is_reordered else None
     return affine_layer(packed, scale, zero_point, stored.bias(n), bits=bits, group_size=group_size, groups=groups)
 
 
@@ -122,8 +143,10 @@ def _codes_and_scales(stored: Stored, weights: _Numbers) -> tuple[Tensor, Tensor
             shape, fields = (ceil_div(n, block[0]), ceil_div(k, block[1])), {"block_shape": block}
         case _:
             raise InvalidProblemError(f"weights: expected scales per tensor, channel, group or block, got {weights}")
-    if stored.has("weight_g_idx"):
-        raise UnsupportedError("weight_g_idx: expected it only with packed integers")
+    if stored.has("weight_g_idx") or weights.is_reordered:
+        raise UnsupportedError("weight_g_idx: expected it and actorder by group only with packed integers")
+    if stored.has("weight_shape") and stored.take("weight_shape", (2,), torch.int64, torch.int32).tolist() != [n, k]:
+        raise InvalidProblemError(f"weight_shape: expected that of the weight, {n} by {k}")
     return weight, stored.take("weight_scale", shape, *FLOATS), fields
 
 
@@ -146,7 +169,7 @@ def _scaled(stored: Stored, weights: _Numbers, inputs: _Numbers) -> ScaledLinear
     weight, scale, _ = _codes_and_scales(stored, weights)
     fields: dict[str, Any] = {"weight_kind": weight_kind, "activation_kind": activation_kind}
     fields["mode"] = "symmetric" if inputs.symmetric else "asymmetric"
-    if not inputs.dynamic:
+    if inputs.dynamic is not True:
         fields["activation_scale"] = stored.take("input_scale", (), *FLOATS)
         if not inputs.symmetric:
             fields["activation_zero_point"] = stored.take("input_zero_point", (), torch.int8, torch.int32)
