@@ -26,16 +26,19 @@ from quantplan_kernels.formulas.unary import GATES, Bound
 
 
 class GatedActivationKind(Term):
-    """The gate `g`: sigmoid, relu, silu or gelu; or gpt-oss's SwiGLU, which clamps both halves."""
+    """The gate `g`: sigmoid, relu, silu, gelu or gelu_tanh; or gpt-oss's SwiGLU, which clamps both halves."""
 
     GLU = "glu"
     REGLU = "reglu"
     SWIGLU = "swiglu"
     GEGLU = "geglu"
+    GEGLU_TANH = "geglu_tanh"
     SWIGLU_CLAMPED = "swiglu_clamped"
 
 
-GatedKindLike: TypeAlias = GatedActivationKind | Literal["glu", "reglu", "swiglu", "geglu", "swiglu_clamped"]
+GatedKindLike: TypeAlias = (
+    GatedActivationKind | Literal["glu", "reglu", "swiglu", "geglu", "geglu_tanh", "swiglu_clamped"]
+)
 GatePlace: TypeAlias = Literal["second", "first", "even"]
 
 

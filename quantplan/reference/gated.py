@@ -15,6 +15,7 @@ GATES = {
     "reglu": FUNCTIONS["relu"],
     "swiglu": FUNCTIONS["silu"],
     "geglu": FUNCTIONS["gelu"],
+    "geglu_tanh": FUNCTIONS["gelu_tanh"],
 }
 _UNCHANGED = Function(lambda a: a, np.ones_like)
 

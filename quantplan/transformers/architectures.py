@@ -11,7 +11,7 @@ WRITTEN_TO = {"rwkv": (".attention.output", ".feed_forward.value")}
 # Subclasses of `nn.Linear` that compute just what it does.
 PLAIN_LINEARS = "EsmFoldLinear", "FalconLinear"
 
-_KINDS = {"silu": "swiglu", "swish": "swiglu", "gelu": "geglu", "relu": "reglu"}
+_KINDS = {"silu": "swiglu", "swish": "swiglu", "gelu": "geglu", "gelu_pytorch_tanh": "geglu_tanh", "relu": "reglu"}
 _PLAINLY_GATED = """
     Afmoe Aria AXK1 AXK2 Cohere2Moe DeepseekOcr2Text DeepseekV2 DeepseekV3 DeepseekV32 Dots1 Dots3Note Ernie4_5_Moe
     Ernie4_5_VLMoeMoe ExaoneMoe FlexOlmo Flint Glm4Moe Glm4MoeLite Glm4vMoeText GlmMoeDsa GraniteMoe GraniteMoeHybrid
@@ -22,15 +22,18 @@ _PLAINLY_GATED = """
 """
 
 
-def _plainly_gated(experts: Any) -> dict[str, Any]:
-    if (name := experts.config.hidden_act) not in _KINDS:
-        raise UnsupportedError(f"hidden_act: expected one of {', '.join(_KINDS)} for packed experts, got {name!r}")
+def _plainly_gated(experts: Any, field: str = "hidden_act") -> dict[str, Any]:
+    if (name := getattr(experts.config, field)) not in _KINDS:
+        raise UnsupportedError(f"{field}: expected one of {', '.join(_KINDS)} for packed experts, got {name!r}")
     return {"kind": _KINDS[name], "gate": "first"}
 
 
 # By the class that holds a layer's experts, the keywords of the `PackedExperts` that computes what it does.
 GATING: dict[str, Callable[[Any], dict[str, Any]]] = {
     **{f"{stem}Experts": _plainly_gated for stem in _PLAINLY_GATED.split()},
+    "Gemma4TextExperts": lambda dense: (
+        _plainly_gated(dense, "hidden_activation") | {"top_k": dense.config.top_k_experts}
+    ),
     "GptOssExperts": lambda dense: {
         "kind": "swiglu_clamped",
         "gate": "even",

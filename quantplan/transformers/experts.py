@@ -26,7 +26,7 @@ def settings_for(dense: Any) -> dict[str, Any]:
     )
     if kind not in GATING or weights != {*WEIGHTS}:
         raise UnsupportedError(f"expected experts like those of Mixtral, Qwen or gpt-oss, got a {kind}")
-    return GATING[kind](dense) | {"top_k": getattr(dense.config, "num_experts_per_tok", None)}
+    return {"top_k": getattr(dense.config, "num_experts_per_tok", None)} | GATING[kind](dense)
 
 
 def as_rows(dense: Any, weight: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from tests.support.shapes import granularity, misalign
 from tests.support.unary_samples import arguments, assert_within_guarantee, factors
 
 GATES = {"glu": torch.sigmoid, "reglu": functional.relu, "swiglu": functional.silu, "geglu": functional.gelu}
+GATES["geglu_tanh"] = lambda x: functional.gelu(x, approximate="tanh")
 KINDS, PLACES = [*GATES, "swiglu_clamped"], ["second", "first", "even"]
 
 

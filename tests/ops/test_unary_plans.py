@@ -13,9 +13,9 @@ from tests.support.harness import FLOATS, ROOT, pairwise, python
 from tests.support.ptx import checked_ptx
 from tests.support.unary_samples import OPS, PARAMS
 
-MAY_CANCEL = {"lgamma", "gelu", "gelu_tanh", "geglu"} | {
+MAY_CANCEL = {"lgamma", "gelu", "gelu_tanh", "geglu", "geglu_tanh"} | {
     f"{kind}_backward"
-    for kind in ("gelu", "gelu_tanh", "silu", "mish", "erf", "erfc", "geglu", "swiglu", "swiglu_clamped")
+    for kind in ("gelu", "gelu_tanh", "silu", "mish", "erf", "erfc", "geglu", "geglu_tanh", "swiglu", "swiglu_clamped")
 }
 
 

@@ -165,6 +165,7 @@ GATES = {
     "reglu": KINDS["relu"],
     "swiglu": KINDS["silu"],
     "geglu": KINDS["gelu"],
+    "geglu_tanh": KINDS["gelu_tanh"],
     "swiglu_clamped": Kind(
         activations.capped_swish,
         Bound(6),
