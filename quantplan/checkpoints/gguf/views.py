@@ -1,6 +1,7 @@
 """A file's tensors, and others that are made from them. None is read until its values are asked for."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -49,6 +50,25 @@ class View(NamedTuple):
             raise InvalidProblemError(f"expected a matrix or a vector, got shape {self.shape}")
         return View((len(ids), *self.shape[1:]), self.format, read)
 
+    def columns(self, runs: Tensor) -> "View":
+        """Return a matrix with its columns cut into equal runs, and those put in this order."""
+        if len(self.shape) != 2 or self.shape[1] % len(runs):
+            raise InvalidProblemError(f"expected a matrix with {len(runs)} equal runs of columns, got {self.shape}")
+        rows, columns = self.shape
+        cells = self.format.cells(columns) if self.format else {}
+
+        def reordered(plane: Tensor) -> Tensor:
+            return plane.view(rows, len(runs), -1)[:, runs].reshape(plane.shape)
+
+        def read() -> PackedWeight:
+            whole = self.packed()
+            planes = {name: reordered(whole.planes[name]) for name, cell in cells.items() if cell.columns}
+            return replace(whole, planes={**whole.planes, **planes})
+
+        if not cells or any(columns // len(runs) % (cell.columns or 1) for cell in cells.values()):
+            return self.decoded(reordered)
+        return View(self.shape, self.format, read)
+
     def scaled(self, scale: "View") -> "View":
         """Return its product with one factor, or with one for each expert."""
         if len(self.shape) < 2 or scale.shape != (self.shape[:-2] or (1,)):
@@ -59,6 +79,18 @@ class View(NamedTuple):
 
 
 Views: TypeAlias = dict[str, View]
+
+
+def joined(*parts: View) -> View:
+    """Return the rows of each matrix in turn. They stay packed if they are of one of GGUF's own formats."""
+    if any(len(one.shape) != 2 or one.shape[1] != parts[0].shape[1] for one in parts):
+        raise InvalidProblemError(
+            f"expected matrices of one width, got {' and '.join(str(one.shape) for one in parts)}"
+        )
+    shape, format = (sum(one.shape[0] for one in parts), parts[0].shape[1]), parts[0].format
+    if isinstance(format, GgufFormat) and all(one.format == format for one in parts):
+        return View(shape, format, lambda: PackedWeight.cat([one.packed() for one in parts]))
+    return View(shape, None, lambda: torch.cat([one.values().float() for one in parts]))
 
 
 def stored_view(stored: StoredTensor, device: torch.device) -> View:
