@@ -112,6 +112,7 @@ DRAFT = {"blk.2.nextn.eh_proj.weight": np.ones((64, 128), "f4"), "blk.2.attn_nor
             {},
             {"attention.head_count_kv": [2], "ssm.conv_kernel": 4, "expert_count": 0},
         ),  # as Granite 4 has it
+        ("gemma3", {}, {"mm.tokens_per_image": 256, "vision.block_count": 27}),
         ("glm4moe", DRAFT, {"block_count": 3, "nextn_predict_layers": 1}),
     ],
 )

@@ -21,6 +21,7 @@ _HARMLESS = {
     "rope.scaling.original_context_length",
     "tensor_data_layout",
 }
+_TOWERS = "vision.", "audio.", "mm."  # nor need these, which some files keep of a model whose towers they lack
 # Nor need these, if they have a value that turns their feature off.
 _NEUTRAL: dict[str, list[Any]] = {
     "attention.causal": [True],
@@ -78,7 +79,7 @@ class Metadata:
     def refuse_unread(self) -> None:
         for key in sorted(self._unread):
             own, found = key.removeprefix(self._prefix), self._model.value(key)
-            if own not in _HARMLESS and found not in _NEUTRAL.get(own, ()):
+            if own not in _HARMLESS and not own.startswith(_TOWERS) and found not in _NEUTRAL.get(own, ()):
                 raise UnsupportedError(
                     f"{key}: this may change the model's results, and quantplan cannot obey it: got {found!r:.80}"
                 )
