@@ -14,7 +14,7 @@ Stacks: TypeAlias = dict[str, PackedLinear]  # by the names that `PackedExperts`
 WEIGHTS = {"gate_up_proj": "gate_up", "down_proj": "down"}  # transformers' stacked weights, and our names for them
 _OF_ONE_EXPERT = re.compile(r"(0|[1-9][0-9]*)\.(\w+)\.")
 _STACKED = re.compile(f"({'|'.join(WEIGHTS)})([_.].|$)")
-_STACKS = {**WEIGHTS, "gate_proj": "gate", "up_proj": "up", "w1": "gate", "w3": "up", "w2": "down"}
+STACKS = {**WEIGHTS, "gate_proj": "gate", "up_proj": "up", "w1": "gate", "w3": "up", "w2": "down"}
 
 
 def read_stacks(
@@ -51,6 +51,6 @@ def read_stacks(
         refuse([end for end in keys if not _STACKED.match(end)], f"stacks are named {' and '.join(WEIGHTS)}")
         return {name: stacked(part) for part, name in WEIGHTS.items() if any(end.startswith(part) for end in keys)}
     refuse([end for end, one in found.items() if not one or int(one[1]) >= count], f"the config has {count} experts")
-    names = {_STACKS.get(part, part): part for part in parts}
+    names = {STACKS.get(part, part): part for part in parts}
     refuse([end for end, one in found.items() if one and one[2] not in names.values()], "it has another name too")
     return {name: PackedLinear.stack([one(part, e) for e in range(count)]) for name, part in names.items()}

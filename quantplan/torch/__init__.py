@@ -24,6 +24,7 @@ from quantplan.torch.functions.scaled import scaled_gemm
 from quantplan.torch.integrations.averaging import watch_for_averaging
 from quantplan.torch.integrations.ddp import watch_for_ddp
 from quantplan.torch.integrations.peft import watch_for_adapters
+from quantplan.torch.integrations.saving import watch_for_transformers
 from quantplan.torch.integrations.sharding import shardable
 from quantplan.torch.nn.embedding import PackedEmbedding
 from quantplan.torch.nn.experts import PackedExperts
@@ -78,3 +79,4 @@ __all__ = [
 watch_for_averaging()
 watch_for_ddp()
 watch_for_adapters()
+watch_for_transformers()

@@ -41,3 +41,6 @@ GATING: dict[str, Callable[[Any], dict[str, Any]]] = {
         "limit": dense.limit,
     },
 }
+
+# The `model_type`s whose experts transformers replaces by linear layers when it opens compressed-tensors.
+SPLIT_FOR_COMPRESSED_TENSORS = ("llama4_text",)

@@ -1,5 +1,6 @@
 """Between `PackedExperts` and the modules in which transformers holds all of a layer's experts."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 import quantplan.torch as qt
 from quantplan.checkpoints.experts import WEIGHTS, Stacks
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
-from quantplan.torch.nn.experts import joined
+from quantplan.torch.nn.experts import LowRank, joined
 from quantplan.torch.nn.linear import PackedLinear
 from quantplan.transformers.architectures import GATING
 
@@ -45,9 +46,13 @@ def assembled(stacks: Stacks, settings: Mapping[str, Any], dense: Any) -> qt.Pac
         if (stack.bias is not None) != dense.has_bias:
             raise InvalidProblemError(f"{name}: expected {'a' if dense.has_bias else 'no'} bias, as the config has")
     try:
-        return qt.PackedExperts(stacks.get("gate_up") or (stacks["gate"], stacks["up"]), down, **settings)
+        packed = qt.PackedExperts(stacks.get("gate_up") or (stacks["gate"], stacks["up"]), down, **settings)
     except TypeError as error:
         raise InvalidProblemError(f"settings: {error}") from None
+    packed.original = _Original(dense)
+    for module in packed.modules():
+        vars(module)["_is_hf_initialized"] = True
+    return packed
 
 
 def from_checkpoint(stacks: Stacks, dense: Any) -> qt.PackedExperts:
@@ -71,19 +76,47 @@ def dense_state(dense: Any, parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return state
 
 
-def unpacked(packed: qt.PackedExperts, dense: Any, dtype: torch.dtype | None) -> nn.Module:
-    """`dense`, with the values of the stacks."""
-    parts: dict[str, Any] = {}
-    for name, stack in packed.named_children():
-        assert isinstance(stack, PackedLinear)
-        weight = stack.dequantize(dtype)
-        own = {"weight": weight} | ({} if stack.bias is None else {"bias": stack.bias.to(weight.dtype)})
-        for end, one in own.items():
-            if name == "gate_up" and packed.settings()["gate"] == "first":
-                parts[f"gate.{end}"], parts[f"up.{end}"] = one.chunk(2, 1)
-            else:
-                parts[f"{name}.{end}"] = one
-    for name, one in dense_state(dense, parts).items():
-        setattr(dense, name, nn.Parameter(one.detach()))
-    module: nn.Module = dense.train(packed.training)
-    return module
+class _Original:
+    """The `Original` of a `PackedExperts` in a model of transformers. It keeps the dense module, with no values."""
+
+    def __init__(self, dense: Any) -> None:
+        self.dense = without_values(dense)
+
+    def holding(self, packed: qt.PackedExperts, dtype: torch.dtype | None) -> nn.Module:
+        parts: dict[str, Any] = {}
+        for name, stack in packed.named_children():
+            assert isinstance(stack, PackedLinear)
+            weight = stack.dequantize(dtype)
+            own = {"weight": weight} | ({} if stack.bias is None else {"bias": stack.bias.to(weight.dtype)})
+            for end, one in own.items():
+                if name == "gate_up" and packed.settings()["gate"] == "first":
+                    parts[f"gate.{end}"], parts[f"up.{end}"] = one.chunk(2, 1)
+                else:
+                    parts[f"{name}.{end}"] = one
+        return _with_parameters(self.dense, dense_state(self.dense, parts)).train(packed.training)
+
+    def like(self, packed: qt.PackedExperts, name: str) -> Tensor:
+        down = packed.down.weight
+        return torch.zeros((), dtype=down.dtype, device=down.device).expand(getattr(self.dense, name).shape)
+
+    def hollow(self, packed: qt.PackedExperts) -> nn.Module:
+        weights = {name: self.like(packed, name) for name, _ in self.dense.named_parameters() if name in WEIGHTS}
+        return _with_parameters(self.dense, weights).train(packed.training)
+
+    def low_rank(self, packed: qt.PackedExperts, name: str, left: Tensor, right: Tensor) -> LowRank:
+        a, b = (left.mT, right.mT) if self.dense.is_transposed else (right, left)
+        is_down = WEIGHTS[name] == "down"
+        if not is_down and not self.dense.is_concatenated and packed.settings()["gate"] == "first":
+            b = torch.cat([b[:, 0::2], b[:, 1::2]], 1)
+        return LowRank(is_down, a, b)
+
+
+def without_values(dense: nn.Module) -> Any:
+    return _with_parameters(dense, {name: one.to("meta") for name, one in dense.named_parameters()})
+
+
+def _with_parameters(dense: nn.Module, tensors: Mapping[str, Tensor]) -> nn.Module:
+    """Return a copy that shares the config, and has these parameters in place of its own."""
+    own = dict(dense.named_parameters())
+    memo = {id(own[name]): nn.Parameter(one.detach()) for name, one in tensors.items()}
+    return copy.deepcopy(dense, {**memo, id(config := getattr(dense, "config", None)): config})

@@ -12,6 +12,8 @@ import quantplan.torch as qt
 from quantplan.core.moved import former_name
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
 from quantplan.torch.nn.linear import PackedLinear, linear_with
+from quantplan.torch.nn.unpacking import linear_of as linear_of
+from quantplan.torch.nn.unpacking import outermost_packed, remember_conv1d
 from quantplan.transformers.architectures import PLAIN_LINEARS
 from quantplan.transformers.embeddings import ScaledEmbedding
 
@@ -28,9 +30,11 @@ def packed_modules(model: nn.Module) -> Iterator[tuple[str, Any]]:
             yield from ((f"{name}.{inner}", one) for inner, one in packed_modules(module))
 
 
-def linear_of(module: Any) -> PackedLinear:
-    layer: PackedLinear = module.layer if isinstance(module, qt.PackedEmbedding) else module
-    return layer
+def dense_ties(model: Any, all_submodels: bool = False) -> dict[str, str]:
+    """Return the weights that transformers is to tie. Those of a packed layer are tied already, or no longer."""
+    packed = {name for name, _ in outermost_packed(model)}
+    ties = type(model).get_expanded_tied_weights_keys(model, all_submodels).items()
+    return dict(tie for tie in ties if not packed & {key.rpartition(".")[0] for key in tie})
 
 
 def is_matrix(module: nn.Module) -> bool:
@@ -71,6 +75,7 @@ def standing_for(dense: Any, layer: PackedLinear) -> nn.Module:
     refuse_other(dense)
     refuse_misfit(layer, dense)
     vars(layer)["_is_hf_initialized"] = True
+    remember_conv1d(layer, Conv1D if isinstance(dense, Conv1D) else None)
     if ScaledEmbedding.stands_for(dense):
         return ScaledEmbedding(layer, dense)
     return qt.PackedEmbedding(layer, dense.padding_idx) if isinstance(dense, nn.Embedding) else layer
@@ -84,11 +89,3 @@ def emptied(layer: PackedLinear) -> PackedLinear:
 def as_linear(dense: nn.Module, weight: Tensor) -> nn.Linear:
     """With no bias. `weight` is laid out as that of `dense`."""
     return linear_with(weight.T if isinstance(dense, Conv1D) else weight)
-
-
-def as_conv1d(linear: Any) -> nn.Module:
-    with torch.device("meta"):
-        conv: nn.Module = Conv1D(linear.out_features, linear.in_features)
-    conv.weight = nn.Parameter(linear.weight.detach().T.contiguous(), linear.weight.requires_grad)
-    conv.bias = linear.bias
-    return conv

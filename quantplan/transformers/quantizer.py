@@ -1,26 +1,30 @@
-"""The hooks through which `from_pretrained` and `save_pretrained` handle packed layers."""
+"""The hooks through which `from_pretrained` handles packed layers."""
 
 import copy
 from collections.abc import Mapping
 from typing import Any
 
-from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import ConversionOps
-from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
 import quantplan.torch as qt
+from quantplan.checkpoints.compressed_tensors.siblings import siblings
 from quantplan.checkpoints.experts import WEIGHTS, Stacks
 from quantplan.checkpoints.folder import Shards
-from quantplan.checkpoints.native import Native, describe
+from quantplan.checkpoints.native import Native
 from quantplan.checkpoints.stored import blaming
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
+from quantplan.torch.formats import encoder
+from quantplan.torch.formats.mx import nvfp4_global_scale
 from quantplan.torch.integrations.methods import OwnMethod
+from quantplan.torch.integrations.peft import WhilePreparing
 from quantplan.torch.nn.linear import PackedLinear, linear_with
 from quantplan.torch.nn.swapping import name_layers
-from quantplan.transformers import experts, layers
+from quantplan.torch.nn.unpacking import unpack
+from quantplan.transformers import experts, layers, offloading, saving
 from quantplan.transformers.choosing import chosen_modules
 from quantplan.transformers.config import METHOD, QuantplanConfig
 from quantplan.transformers.naming import ends_of, owner_of, renamer, some
@@ -35,15 +39,22 @@ class Quantizer(HfQuantizer):
         self._waiting: dict[str, float] = {}  # by its key, the bytes for each value of a weight, until it is packed
         self._mixtures: dict[str, Any] = {}  # the dense modules that `PackedExperts` stand for, with no values
         self._stacks: dict[str, Stacks] = {}  # those that have been packed, for each of them
-        self.conv1ds: list[str] = []
+        self._siblings: dict[str, dict[str, Any]] = {}  # for a layer, the weights that share its scale, as they come
+        self._loading: Any = None  # the model, until it has been loaded
+        self._device_map: Any = None
         self._is_resident = self._has_files = False
 
     def _process_model_before_weight_loading(self, model: Any, **keywords: Any) -> None:
+        if getattr(model.config, "distributed_config", None):
+            raise UnsupportedError(
+                "tp_plan and distributed_config: expected neither, as transformers cannot split packed layers: "
+                "serve with vLLM's --tensor-parallel-size, or train with FSDP2 after shardable(model)"
+            )
         files = keywords.get("checkpoint_files") or []
         self._is_resident = self.pre_quantized and not files and isinstance(keywords.get("device_map"), dict)
-        self.conv1ds = [name for name, one in model.named_modules() if isinstance(one, Conv1D)]
-        self._ends = ends_of(model)
-        self._mixtures = {name: one for name, one in model.named_modules() if experts.is_mixture(one)}
+        self._loading, self._ends = model, ends_of(model)
+        mixtures = ((name, one) for name, one in model.named_modules() if experts.is_mixture(one))
+        self._mixtures = {name: experts.without_values(one) for name, one in mixtures}
         self._has_files = bool(files)
         packs_the_rest = vars(self.quantization_config).pop("packs_the_rest", False)  # as `load` may ask
         if self.pre_quantized:
@@ -51,11 +62,20 @@ class Quantizer(HfQuantizer):
         if not self.pre_quantized or packs_the_rest:
             self.pre_quantized = False  # so transformers brings weights to `pack`
             self._choose(model)
+        model.all_tied_weights_keys = layers.dense_ties(model, all_submodels=True)
         if self.quantization_config.tied_head and self._ends.head:  # it gets its layer when that has been loaded
             model.set_submodule(self._ends.head, nn.Identity())
-            model.all_tied_weights_keys, model._tied_weights_keys = {}, {}
+            model.all_tied_weights_keys = {}
         if files and all(file.endswith(".safetensors") for file in files):
             _refuse_misfits(model, Shards(files))
+        self.validate_environment(device_map=keywords.get("device_map"))
+
+    def validate_environment(self, *args: Any, device_map: Any = None, **keywords: Any) -> None:
+        """transformers calls it again when it has worked out a map such as `"auto"`."""
+        self._device_map = device_map
+        for name, module in layers.packed_modules(self._loading) if self._loading else ():
+            if offloading.is_offloaded(device_map, name):
+                offloading.make_offloadable(module)
 
     def _place_empty_layers(self, model: Any) -> None:
         with blaming("quantization_config"):
@@ -98,27 +118,49 @@ class Quantizer(HfQuantizer):
                     continue
                 layers.refuse_other(dense)
                 self._waiting[f"{name}.weight"] = _bytes_for_each(config.pack(layers.as_linear(dense, dense.weight)))
+        if config.format.lower() == "nvfp4" and "global_scale" not in config.fields:
+            for group in map(dict.fromkeys, siblings(chosen)):
+                self._siblings |= dict.fromkeys(group, group)
 
     def pack(self, model: Any, key: str, weight: Tensor) -> dict[str, Tensor]:
         """Put an empty layer in its place, and give the tensors for transformers to fill it with.
 
-        A mixture's dense module holds its stacks, and goes on receiving its biases, until all has been loaded.
+        Layers that share NVFP4's global scale wait for the last of them. A mixture's dense module holds its stacks,
+        and goes on receiving its biases, until all has been loaded.
         """
         del self._waiting[key]
         name, _, end = key.rpartition(".")
-        dense, pack = model.get_submodule(name), self.quantization_config.pack
+        dense, config = model.get_submodule(name), self.quantization_config
         weight = weight.to(getattr(dense, end).dtype)
         if name in self._mixtures:
-            stack = PackedLinear.stack([pack(linear_with(one)) for one in experts.as_rows(dense, weight)])
-            part = WEIGHTS[end]
-            self._stacks.setdefault(name, {})[part] = twin = layers.emptied(stack)
-            dense.register_module(part, twin)
-            dense._is_hf_initialized = True
-            return stack.state_dict(prefix=f"{name}.{part}.")
-        layer = pack(layers.as_linear(dense, weight))
-        (twin := layers.emptied(layer)).bias = getattr(dense, "bias", None)
-        model.set_submodule(name, layers.standing_for(dense, twin))
-        return layer.state_dict(prefix=f"{name}.{'layer.' * isinstance(dense, nn.Embedding)}")
+            stack = PackedLinear.stack([config.pack(linear_with(one)) for one in experts.as_rows(dense, weight)])
+            self._stacks.setdefault(name, {})[WEIGHTS[end]] = twin = layers.emptied(stack)
+            delattr(dense, end)
+            dense._is_hf_initialized = vars(twin)["_is_hf_initialized"] = True
+            return self._place(model, f"{name}.{WEIGHTS[end]}", twin, stack)
+        (weights := self._siblings.pop(name, {}))[name] = weight
+        if any(one is None for one in weights.values()):
+            return {}
+        shared, state = {}, dict[str, Tensor]()
+        if len(weights) > 1:
+            shared["global_scale"] = nvfp4_global_scale(
+                torch.stack([one.abs().max().cpu() for one in weights.values()])
+            )
+        for name, weight in weights.items():
+            dense = model.get_submodule(name)
+            own = {field: one.to(weight.device, copy=True) for field, one in shared.items()}
+            layer = encoder(config.format, **config.fields, **own)(layers.as_linear(dense, weight))
+            (twin := layers.emptied(layer)).bias = getattr(dense, "bias", None)
+            state |= self._place(model, name, layers.standing_for(dense, twin), layer)
+        return state
+
+    def _place(self, model: Any, name: str, module: nn.Module, layer: PackedLinear) -> dict[str, Tensor]:
+        """Put in the `module` that has the empty twin of `layer`, and return the tensors to fill that with."""
+        model.set_submodule(name, module)
+        prefix = f"{name}.{'layer.' * isinstance(module, qt.PackedEmbedding)}"
+        if offloading.is_offloaded(self._device_map, name):
+            return offloading.state_to_offload(module, layer, prefix, offloading.place_of(self._device_map, name))
+        return layer.state_dict(prefix=prefix)
 
     def param_needs_quantization(self, model: Any, param_name: str, **keywords: Any) -> bool:
         return param_name in self._waiting
@@ -136,60 +178,33 @@ class Quantizer(HfQuantizer):
         if self._waiting:
             raise InvalidProblemError(f"{some(self._waiting)}: expected this tensor, got none")
         for name, stacks in self._stacks.items():
-            dense = self._mixtures[name]
+            holder, dense = model.get_submodule(name), self._mixtures[name]
             for end, part in WEIGHTS.items():
-                delattr(dense, part)
-                stacks[part].bias = getattr(dense, f"{end}_bias", None)
+                if part in stacks and (bias := getattr(holder, f"{end}_bias", None)) is not None:
+                    stacks[part].bias = bias
+                    offloading.alias(stacks[part], "bias", f"{name}.{end}_bias")
             model.set_submodule(name, experts.assembled(stacks, experts.settings_for(dense), dense))
-        self._stacks = {}
+        self._stacks, self._mixtures, self._loading = {}, {}, None
+        offloading.finish(model)
         if self._has_files:
             _detach_from_files(model)
         if self.quantization_config.tied_head and self._ends.head:
             embedding = model.get_submodule(self._ends.embedding)
             model.set_submodule(self._ends.head, head := layers.linear_of(embedding))
-            if len({*getattr(model, "hf_device_map", {}).values()}) > 1:
-                add_hook_to_module(head, AlignDevicesHook(head.packed.device))
-        model.num_parameters = OwnMethod(_num_parameters, model)
-        self._describe(model)
+            offloading.follow_device(model, head)
+        vars(model).update({name: OwnMethod(method, model) for name, method in _METHODS.items()})
+        model.is_loaded_in_8bit = WhilePreparing()
+        saving.describe(model)
         return name_layers(model).eval()
-
-    def _describe(self, model: Any) -> None:
-        """As it is now, since merging an adapter makes layers dense."""
-        config, modules = self.quantization_config, dict(layers.packed_modules(model))
-        embedding, head = ends_of(model)
-        config.tied_head = embedding in modules and layers.linear_of(modules[embedding]) is modules.get(head)
-        if embedding in modules or head in modules:
-            model.config.tie_word_embeddings = config.tied_head
-        if config.tied_head:
-            del modules[head]
-        described = [(name, layers.linear_of(one)) for name, one in modules.items()]
-        config.layers = describe([*described, *_packed_experts(model)])
-        model.config.quantization_config = config
-
-    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
-        for name in self.conv1ds:
-            if type(merged := model.get_submodule(name)) is nn.Linear:
-                model.set_submodule(name, layers.as_conv1d(merged))
-        self._describe(model)
-        config, state, head = self.quantization_config, model.state_dict(), f"{ends_of(model).head}."
-        if not config.layers:  # a dense model, which any tool can open
-            self.remove_quantization_config(model)  # type: ignore[no-untyped-call]
-        return {key: one for key, one in state.items() if not (config.tied_head and key.startswith(head))}, {}
 
     def is_serializable(self) -> bool:
         return True
 
     def _dequantize(self, model: Any, dtype: Any = None) -> Any:
         """For `model.dequantize()`."""
-        for name, mixture in _packed_experts(model):
-            model.set_submodule(name, experts.unpacked(mixture, self._mixtures[name], dtype))
-        for name, module in dict(layers.packed_modules(model)).items():
-            dense = module.to_embedding(dtype) if isinstance(module, qt.PackedEmbedding) else module.to_linear(dtype)
-            model.set_submodule(name, layers.as_conv1d(dense) if name in self.conv1ds else dense)
-        if self.quantization_config.tied_head:
-            vars(model).pop("_tied_weights_keys", None)
-            model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
-            model.tie_weights()
+        unpack(model, [""], dtype)
+        model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
+        vars(model).pop("is_loaded_in_8bit", None)
         return model
 
 
@@ -211,10 +226,6 @@ class _Pack(ConversionOps):
 
 def _bytes_for_each(layer: PackedLinear) -> float:
     return sum(one.nbytes for one in layer.buffers()) / max(layer.in_features * layer.out_features, 1)
-
-
-def _packed_experts(model: Any) -> list[tuple[str, qt.PackedExperts]]:
-    return [(name, one) for name, one in model.named_modules() if isinstance(one, qt.PackedExperts)]
 
 
 def _refuse_misfits(model: Any, shards: Shards) -> None:
@@ -255,6 +266,23 @@ def _num_parameters(model: Any, only_trainable: bool = False, exclude_embeddings
     return count
 
 
+def _resize_token_embeddings(model: Any, new_num_tokens: int | None = None, *args: Any, **keywords: Any) -> Any:
+    """New rows are there to be trained, so a packed embedding and head become dense."""
+    rows = len(model.get_input_embeddings().weight)
+    multiple = keywords.get("pad_to_multiple_of", args[0] if args else None) or 1
+    if new_num_tokens not in (None, rows) or rows % multiple:
+        unpack(model, [*filter(None, ends_of(model))])
+    return type(model).resize_token_embeddings(model, new_num_tokens, *args, **keywords)
+
+
+_METHODS: dict[str, Any] = {
+    "get_expanded_tied_weights_keys": layers.dense_ties,
+    "num_parameters": _num_parameters,
+    "resize_token_embeddings": _resize_token_embeddings,
+}
+
+
 def register() -> None:
     register_quantization_config(METHOD)(QuantplanConfig)
     register_quantizer(METHOD)(Quantizer)
+    saving.extend_save_pretrained()

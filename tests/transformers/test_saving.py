@@ -34,7 +34,7 @@ def comes_back(model, folder):
 FORMATS = [
     ("nf4", {"block_size": 32}, qt.Nf4Linear, {"block_size": 32}),
     ("q8_0", {}, qt.GgufLinear, {"format": "Q8_0"}),
-    ("nvfp4", {}, qt.MxLinear, {"format": "nvfp4"}),
+    ("nvfp4", {"global_scale": 2e-4}, qt.MxLinear, {"format": "nvfp4", "global_scale": 2e-4}),
     ("W4A16", {}, qt.AffineLinear, {"quantized": "u4", "mode": "asymmetric", "group_size": 128}),
     ("w4a16", {"mode": "symmetric", "group_size": 32}, qt.AffineLinear, {"quantized": "s4", "group_size": 32}),
     ("w8a16", {}, qt.AffineLinear, {"quantized": "s8", "axis": 0}),
@@ -205,6 +205,7 @@ def test_exporting_what_load_gave(name, tmp_path):
 
 def test_what_cannot_be_exported_leaves_nothing(dense, tmp_path):
     models = {
+        "q_proj and .*k_proj and .*v_proj: expected one format": quantized(dense, "w8a16", skip="k_proj"),
         "Nf4Linear": quantized(dense, "nf4"),
         "column_order": load(STORED / "gptq-act-order"),
         "no packed": tiny(),

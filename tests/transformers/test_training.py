@@ -2,10 +2,11 @@
 
 import copy
 import json
+from functools import partial
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model, prepare_model_for_kbit_training
+from peft import LoftQConfig, LoraConfig, PeftModel, get_peft_model, prepare_model_for_kbit_training
 from torch import nn
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
@@ -106,3 +107,71 @@ def test_compiled_generation_with_a_static_cache(device, tmp_path):
     model.forward = torch.compile(model.forward, fullgraph=True, dynamic=False, backend="aot_eager")
     options["disable_compile"] = True
     assert torch.equal(model.generate(TOKENS.to(device), cache_implementation="static", **options), expected)
+
+
+ENDS = {
+    "saved head": {"modules_to_save": ["lm_head"]},
+    "saved and tied": {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+    "saved block": {"target_modules": ["q_proj"], "modules_to_save": ["mlp"]},
+    "head": {"target_modules": ["q_proj", "lm_head"]},
+    "embedding": {"target_modules": ["q_proj", "embed_tokens"]},
+    "tokens": {"trainable_token_indices": [3, 59]},
+    "parameter": {"target_modules": ["q_proj"], "target_parameters": ["up_proj.weight"]},
+    "neither": {},
+}
+
+
+def trains_as_its_decoded_twin(opened, folder, **fields):
+    """An adapter that is made on either fits the other, and merges."""
+    ours, theirs = adapted(opened(), **fields), adapted(opened().dequantize(), **fields)
+    assert_close(gradients(ours), gradients(theirs), rtol=1e-3, atol=1e-5)
+    expected = logits(theirs.eval())
+    for made, base in (ours, opened().dequantize()), (theirs, opened()):
+        made.save_pretrained(folder / "adapter")
+        assert_close(
+            logits(loaded := PeftModel.from_pretrained(base, folder / "adapter")), expected, rtol=1e-4, atol=1e-4
+        )
+    merged, expected = loaded.merge_and_unload(), logits(theirs.merge_and_unload())
+    merged.save_pretrained(folder / "merged")
+    assert_close(logits(load(folder / "merged", device=merged.device)), expected, rtol=1e-4, atol=1e-4)
+    return ours
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(("part", "tied"), [*((part, True) for part in ENDS), ("head", False), ("neither", False)])
+def test_adapters_on_a_packed_head_or_embedding(part, tied, device, tmp_path):
+    tiny(tie_word_embeddings=tied).save_pretrained(tmp_path / "dense")
+    config = QuantplanConfig("q8_0", include=["lm_head", "embed_tokens"])
+    opened = partial(load, tmp_path / "dense", device=device, quantization_config=config)
+    ours = trains_as_its_decoded_twin(opened, tmp_path, **ENDS[part])
+    stays_packed = part in ("saved block", "parameter", "neither") or not tied
+    assert isinstance(ours.get_input_embeddings(), qt.PackedEmbedding) == stays_packed
+
+
+def test_a_saved_conv1d_has_the_dense_models_layout(tmp_path):
+    tiny("gpt2", attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0).save_pretrained(tmp_path / "dense")
+    fields = {"target_modules": ["c_attn"], "modules_to_save": ["c_proj"]}
+    trains_as_its_decoded_twin(partial(packed, tmp_path / "dense", "q8_0"), tmp_path, **fields)
+
+
+@pytest.mark.parametrize(
+    "start", [{"loftq_config": LoftQConfig(), "init_lora_weights": "loftq"}, {"init_lora_weights": "pissa"}]
+)
+def test_a_start_that_changes_the_base_weights_is_refused(start, dense):
+    with pytest.raises(qp.UnsupportedError, match=r"q_proj.* is packed"):
+        get_peft_model(packed(dense), LoraConfig(**start))
+
+
+def test_preparing_turns_checkpointing_on(dense):
+    model = prepare_model_for_kbit_training(packed(dense).bfloat16())
+    assert model.is_gradient_checkpointing
+    assert {one.dtype for one in model.parameters()} == {torch.float32}
+    assert not model.is_loaded_in_8bit
+
+
+def test_a_model_with_adapters_in_it_saves_only_those(dense, tmp_path):
+    with pytest.raises(qp.InvalidProblemError, match="save the PeftModel"):
+        adapted(packed(dense)).get_base_model().save_pretrained(tmp_path)
+    (model := packed(dense)).add_adapter(LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits(PeftModel.from_pretrained(packed(dense), tmp_path)), logits(model))

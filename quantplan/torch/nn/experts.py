@@ -1,7 +1,7 @@
 """An MoE's whole feed-forward layer, on stacks of packed experts."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +12,34 @@ from quantplan.ops.gemm.problem import token_buckets
 from quantplan.runtime.errors import InvalidProblemError
 from quantplan.torch.functions.activations import gated_activation
 from quantplan.torch.nn.base import making_state
+from quantplan.torch.nn.grouped import grouped_linear
 from quantplan.torch.nn.linear import PackedLinear
 from quantplan.torch.weights.packed_weight import PackedWeight
 from quantplan.torch.weights.product import descriptors
+
+
+class LowRank(NamedTuple):
+    """An adapter, which adds `b[e] @ a[e]` to the weight of expert `e`."""
+
+    is_down: bool  # or else it has the rows of gate and up, in the order of the layer's `gate`
+    a: Tensor
+    b: Tensor
+
+
+class Original(Protocol):
+    """Another library's dense module, for which a `PackedExperts` stands. Weights go by their names in that module."""
+
+    def holding(self, packed: "PackedExperts", dtype: torch.dtype | None) -> nn.Module:
+        """Return such a module with the decoded weights."""
+
+    def like(self, packed: "PackedExperts", name: str) -> Tensor:
+        """Return a tensor with a weight's shape, type and device, which takes no memory."""
+
+    def hollow(self, packed: "PackedExperts") -> nn.Module:
+        """Return such a module whose weights are only like its own."""
+
+    def low_rank(self, packed: "PackedExperts", name: str, left: Tensor, right: Tensor) -> LowRank:
+        """Return the adapter that does what adding `left @ right` to a weight would."""
 
 
 class PackedExperts(nn.Module):
@@ -57,6 +82,7 @@ class PackedExperts(nn.Module):
     gate: PackedLinear | None
     up: PackedLinear | None
     down: PackedLinear
+    original: Original | None = None
 
     @classmethod
     def from_layers(
@@ -70,7 +96,9 @@ class PackedExperts(nn.Module):
         """Its keywords, in plain values."""
         return {**self._gating, "top_k": self.top_k}
 
-    def forward(self, hidden: Tensor, expert_ids: Tensor, routing_weights: Tensor) -> Any:
+    def forward(
+        self, hidden: Tensor, expert_ids: Tensor, routing_weights: Tensor, adapters: Sequence[LowRank] = ()
+    ) -> Any:
         """Ids and weights have the leading axes of `hidden`, and then `top_k`. An id out of range adds nothing."""
         if expert_ids.shape != routing_weights.shape or expert_ids.shape[:-1] != hidden.shape[:-1]:
             shapes = f"{tuple(expert_ids.shape)} and {tuple(routing_weights.shape)}"
@@ -79,8 +107,23 @@ class PackedExperts(nn.Module):
                 f"then top_k, got {shapes}"
             )
         ids = expert_ids.clamp(-1, self.num_experts).int() if expert_ids.dtype == torch.int64 else expert_ids
+        if adapters:
+            return self._in_steps(hidden, ids, routing_weights, adapters)
         parts = [stack(hidden, ids) for stack in (self.gate_up, self.gate, self.up) if stack is not None]
         each = self.down(gated_activation(torch.cat(parts, -1) if len(parts) > 1 else parts[0], **self._gating), ids)
+        return (routing_weights.to(each.dtype).unsqueeze(-2) @ each).squeeze(-2)
+
+    def _in_steps(self, hidden: Tensor, ids: Tensor, routing_weights: Tensor, adapters: Sequence[LowRank]) -> Tensor:
+        """Work from the stacks' plain products, so that anything can come between them."""
+
+        def adapted(product: Tensor, input: Tensor, is_down: bool) -> Tensor:
+            own = (grouped_linear(input, ids, one.a, one.b) for one in adapters if one.is_down == is_down)
+            return sum(own, product)
+
+        parts = [stack(hidden, ids) for stack in (self.gate_up, self.gate, self.up) if stack is not None]
+        inner = adapted(torch.cat(parts, -1) if len(parts) > 1 else parts[0], hidden, False)
+        inner = gated_activation(inner, **self._gating)
+        each = adapted(self.down(inner, ids), inner, True)
         return (routing_weights.to(each.dtype).unsqueeze(-2) @ each).squeeze(-2)
 
     def extra_repr(self) -> str:

@@ -13,6 +13,7 @@ from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
 from quantplan.torch.formats.nf4 import Nf4Linear
 from quantplan.torch.nn.hooks import carry_hooks, current_weight, refuse_own_forward
 from quantplan.torch.nn.linear import PackedLinear, linear_with
+from quantplan.torch.nn.unpacking import remember_conv1d
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -56,6 +57,7 @@ def swap_linears(
         warnings.warn(f"swap_linears {concern}", stacklevel=2)
     for dense in dict.fromkeys(gone.values()):
         carry_hooks(dense, converted[dense])
+        remember_conv1d(converted[dense], type(dense) if _is_conv1d(dense) else None)
     for name, dense in chosen.items():
         model.set_submodule(name, converted[dense])
     return name_layers(model)

@@ -16,6 +16,7 @@ from quantplan.torch.formats.mx import MxLinear, nvfp4_global_scale
 from quantplan.torch.formats.scaled import ScaledLinear
 from quantplan.torch.functions.affine import quantize
 from quantplan.torch.functions.microscaling import mx_fake_quantize, mx_quantize
+from quantplan.torch.nn.unpacking import conv1d_of, remember_conv1d
 from quantplan.torch.qat.fake_quantize import FakeQuantize
 
 
@@ -82,9 +83,13 @@ class FakeQuantizedLinear(nn.Module):
         rounded = input if self.activation_quantizer is None else self.activation_quantizer(input)
         return nn.functional.linear(rounded, self.weight_quantizer(self.weight), self.bias)
 
-    @torch.no_grad()
     def to_packed(self) -> AffineLinear | MxLinear | ScaledLinear:
         """The layer with just the codes and scales that this one has in evaluation."""
+        remember_conv1d(layer := self._packed(), conv1d_of(self))
+        return layer
+
+    @torch.no_grad()
+    def _packed(self) -> AffineLinear | MxLinear | ScaledLinear:
         weight, of_weight, of_input = self.weight.detach(), self.weight_quantizer, self.activation_quantizer
         common: Any = {"in_features": self.in_features, "dtype": weight.dtype}
         if isinstance(of_input, FakeQuantize) and not of_input._has_observed():
