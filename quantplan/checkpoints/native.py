@@ -12,6 +12,7 @@ from quantplan.checkpoints.stored import FLOATS, Stored
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
 from quantplan.torch import PackedExperts, PackedLinear
 from quantplan.torch.nn.linear import LAYERS
+from quantplan.torch.nn.stacks import MixedStack
 
 VERSION = 1
 
@@ -64,9 +65,9 @@ class Native(Scheme):
 
 
 def describe(modules: Iterable[tuple[str, Any]]) -> list[dict[str, Any]]:
-    """Return the config's `layers` for some named packed layers and `PackedExperts`."""
+    """Return the config's `layers` for some named packed layers, mixed stacks and `PackedExperts`."""
     names: dict[str, list[str]] = {}
     for name, module in modules:
-        kind = next(kind for kind in (*LAYERS.values(), PackedExperts) if isinstance(module, kind))
+        kind = next(kind for kind in (*LAYERS.values(), MixedStack, PackedExperts) if isinstance(module, kind))
         names.setdefault(json.dumps({"type": kind.__name__, "settings": module.settings()}), []).append(name)
     return [json.loads(text) | {"names": alike} for text, alike in names.items()]

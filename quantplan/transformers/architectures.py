@@ -28,12 +28,34 @@ def _plainly_gated(experts: Any, field: str = "hidden_act") -> dict[str, Any]:
     return {"kind": _KINDS[name], "gate": "first"}
 
 
+def _llama_4(experts: Any) -> dict[str, Any]:
+    if (name := type(experts.act_fn).__name__) not in ("SiLU", "SiLUActivation"):  # it keeps no config
+        raise UnsupportedError(f"hidden_act: expected silu for packed experts, got {name}")
+    return {"kind": "swiglu", "gate": "first"}
+
+
+def _nemotron_h(experts: Any) -> dict[str, Any]:
+    if (name := experts.config.mlp_hidden_act) != "relu2":
+        raise UnsupportedError(f"mlp_hidden_act: expected relu2 for packed experts, got {name!r}")
+    return {"kind": name}
+
+
 # By the class that holds a layer's experts, the keywords of the `PackedExperts` that computes what it does.
 GATING: dict[str, Callable[[Any], dict[str, Any]]] = {
     **{f"{stem}Experts": _plainly_gated for stem in _PLAINLY_GATED.split()},
     "Gemma4TextExperts": lambda dense: (
         _plainly_gated(dense, "hidden_activation") | {"top_k": dense.config.top_k_experts}
     ),
+    "DeepseekV4Experts": lambda dense: _plainly_gated(dense) | {"limit": dense.limit},
+    "Lfm2MoeExperts": lambda dense: {"kind": "swiglu", "gate": "first"},
+    "Llama4TextExperts": _llama_4,
+    "MiniMaxM3VLExperts": lambda dense: {
+        "kind": "swiglu_clamped",
+        "gate": "first",
+        "alpha": dense.swiglu_alpha,
+        "limit": dense.swiglu_limit,
+    },
+    "NemotronHExperts": _nemotron_h,
     "GptOssExperts": lambda dense: {
         "kind": "swiglu_clamped",
         "gate": "even",
@@ -41,6 +63,10 @@ GATING: dict[str, Callable[[Any], dict[str, Any]]] = {
         "limit": dense.limit,
     },
 }
+
+# The classes of experts that are given every token for every expert, times its routing weight. Their weights have a
+# column for each output feature.
+PREROUTED = ("Llama4TextExperts",)
 
 # The `model_type`s whose experts transformers replaces by linear layers when it opens compressed-tensors.
 SPLIT_FOR_COMPRESSED_TENSORS = ("llama4_text",)

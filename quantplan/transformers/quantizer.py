@@ -1,6 +1,7 @@
 """The hooks through which `from_pretrained` handles packed layers."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -81,15 +82,19 @@ class Quantizer(HfQuantizer):
         with blaming("quantization_config"):
             entries = Native.model_validate(self.quantization_config.to_dict()).layers
         rename, modules = renamer(model), dict(model.named_modules())
-        stacks: dict[str, Stacks] = {name: {} for name in self._mixtures}
-        for entry in sorted(entries, key=lambda entry: entry.type == "PackedExperts"):
+        held: dict[str, Stacks] = defaultdict(dict)  # by the name of a mixture or of a mixed stack, its stacks
+        for entry in sorted(entries, key=lambda entry: {"MixedStack": 1, "PackedExperts": 2}.get(entry.type, 0)):
             for name in map(rename, entry.names):
-                owner, _, part = name.rpartition(".")
+                (owner, _, part), mixture = name.rpartition("."), self._mixtures.get(owner_of(name, modules))
                 with blaming(name):
-                    if owner in stacks:
-                        stacks[owner][part] = entry.empty_layer(modules[owner].down_proj.dtype)
-                    elif name in stacks:
-                        model.set_submodule(name, experts.assembled(stacks[name], entry.settings, modules[name]))
+                    if name in self._mixtures:
+                        model.set_submodule(name, experts.assembled(held[name], entry.settings, mixture))
+                    elif mixture and entry.type == "MixedStack":
+                        held[owner][part] = experts.empty_mixed_stack(
+                            held[name], entry.settings, mixture.down_proj.dtype
+                        )
+                    elif mixture:
+                        held[owner][part] = entry.empty_layer(mixture.down_proj.dtype)
                     elif name in modules:  # another task's model has no head
                         layers.refuse_other(dense := modules[name])
                         model.set_submodule(name, layers.standing_for(dense, entry.empty_layer(dense.weight.dtype)))
@@ -112,7 +117,7 @@ class Quantizer(HfQuantizer):
             with blaming(name):
                 if name in self._mixtures:
                     experts.settings_for(dense)
-                    for end in WEIGHTS:
+                    for end in experts.weights_of(dense):
                         first = experts.as_rows(dense, getattr(dense, end))[0]
                         self._waiting[f"{name}.{end}"] = _bytes_for_each(config.pack(linear_with(first)))
                     continue
@@ -179,12 +184,15 @@ class Quantizer(HfQuantizer):
             raise InvalidProblemError(f"{some(self._waiting)}: expected this tensor, got none")
         for name, stacks in self._stacks.items():
             holder, dense = model.get_submodule(name), self._mixtures[name]
-            for end, part in WEIGHTS.items():
-                if part in stacks and (bias := getattr(holder, f"{end}_bias", None)) is not None:
+            for end, part in experts.weights_of(dense).items():
+                if (bias := getattr(holder, f"{end}_bias", None)) is not None:
                     stacks[part].bias = bias
                     offloading.alias(stacks[part], "bias", f"{name}.{end}_bias")
             model.set_submodule(name, experts.assembled(stacks, experts.settings_for(dense), dense))
         self._stacks, self._mixtures, self._loading = {}, {}, None
+        for module in model.modules():
+            if isinstance(module, experts.PreroutedExperts):  # the dense module does not know it
+                module.top_k = model.config.get_text_config().num_experts_per_tok
         offloading.finish(model)
         if self._has_files:
             _detach_from_files(model)

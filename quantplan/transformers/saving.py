@@ -18,6 +18,7 @@ import quantplan.torch as qt
 from quantplan.checkpoints import native
 from quantplan.interop.atomic import replacing_model
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
+from quantplan.torch.nn.stacks import MixedStack
 from quantplan.torch.nn.unpacking import conv1d_of, in_own_layout, linear_of
 from quantplan.transformers.config import QuantplanConfig
 from quantplan.transformers.layers import dense_ties, packed_modules
@@ -36,7 +37,7 @@ def describe(model: Any) -> None:
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = config.tied_head
     if config.tied_head:
         del modules[head]
-    mixtures = [(name, one) for name, one in model.named_modules() if isinstance(one, qt.PackedExperts)]
+    mixtures = [(name, one) for name, one in model.named_modules() if isinstance(one, qt.PackedExperts | MixedStack)]
     config.layers = native.describe([*((name, linear_of(one)) for name, one in modules.items()), *mixtures])
     model.config.quantization_config = config
 

@@ -1,6 +1,6 @@
 """An MoE's whole feed-forward layer, on stacks of packed experts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import torch
@@ -14,8 +14,11 @@ from quantplan.torch.functions.activations import gated_activation
 from quantplan.torch.nn.base import making_state
 from quantplan.torch.nn.grouped import grouped_linear
 from quantplan.torch.nn.linear import PackedLinear
+from quantplan.torch.nn.stacks import MixedStack, stack_of
 from quantplan.torch.weights.packed_weight import PackedWeight
 from quantplan.torch.weights.product import descriptors
+
+_UNGATED = "relu2"
 
 
 class LowRank(NamedTuple):
@@ -46,7 +49,9 @@ class PackedExperts(nn.Module):
     """`down(up * g(gate))` for each token's experts, summed under its routing weights.
 
     `gate_up` is a stack whose rows are both, in the order that `gate` tells; or else a stack for each, gate first.
-    `kind`, `alpha` and `limit` are those of `gated_activation`. `top_k` is only for `warm`.
+    `kind`, `alpha` and `limit` are those of `gated_activation`, but any kind takes a `limit`, which bounds gate from
+    above and up on both sides. With `kind="relu2"` there is no gate: `gate_up` is only up, and the layer is
+    `down(relu(up) ** 2)`. `top_k` is only for `warm`.
     """
 
     def __init__(
@@ -54,26 +59,28 @@ class PackedExperts(nn.Module):
         gate_up: PackedLinear | tuple[PackedLinear, PackedLinear],
         down: PackedLinear,
         *,
-        kind: GatedKindLike = "swiglu",
+        kind: GatedKindLike | Literal["relu2"] = "swiglu",
         gate: Literal["first", "second", "even"] = "first",
         alpha: float | None = None,
         limit: float | None = None,
         top_k: int | None = None,
     ) -> None:
         super().__init__()
-        apart = isinstance(gate_up, tuple)
-        stacks = dict(zip(("gate", "up"), gate_up, strict=True)) if isinstance(gate_up, tuple) else {"gate_up": gate_up}
-        for name, stack in (stacks := {"down": down, **stacks}).items():
-            if not isinstance(stack, PackedLinear) or not stack.experts:
+        given = gate_up if isinstance(gate_up, tuple) else (gate_up,)
+        names = ("up",) if kind == _UNGATED else ("gate", "up") if isinstance(gate_up, tuple) else ("gate_up",)
+        if len(given) != len(names):
+            raise InvalidProblemError(f"gate_up: expected a stack for {' and one for '.join(names)}, got {len(given)}")
+        for name, stack in (stacks := {"down": down, **dict(zip(names, given, strict=True))}).items():
+            if not isinstance(stack, PackedLinear | MixedStack) or not stack.experts:
                 raise InvalidProblemError(f"{name}: expected a stack of packed layers, got {stack!r}")
-            inner = down.in_features * (1 if apart else 2)
+            inner = down.in_features * (2 if name == "gate_up" else 1)
             if stack is not down and stack._shape != (expected := (down.experts, inner, down.out_features)):
                 raise InvalidProblemError(f"{name}: expected weights of shape {expected}, got {stack._shape}")
-        if apart and gate != "first":
-            raise InvalidProblemError(f"gate: expected first, as gate and up are two stacks, got {gate!r}")
-        desc = GatedActivationDescriptor(kind=kind, element="f32", shape=(2,), gate=gate, alpha=alpha, limit=limit)
-        fields = {"kind": str(desc.kind), "gate": desc.gate, "alpha": desc.alpha, "limit": desc.limit}
-        self._gating: dict[str, Any] = {name: value for name, value in fields.items() if value is not None}
+        if "gate_up" not in stacks and gate != "first":
+            raise InvalidProblemError(f"gate: expected first, as gate and up are not in one stack, got {gate!r}")
+        self._gating = _checked_gating(kind, gate, alpha, limit)
+        is_packed = all(isinstance(one, PackedLinear) for one in stacks.values())
+        self._is_plain = is_packed and kind != _UNGATED and not _clamps_first(self._gating)
         self.num_experts, self.top_k = down.experts, top_k
         for name in "gate_up", "gate", "up", "down":
             self.register_module(name, stacks.get(name))
@@ -83,13 +90,17 @@ class PackedExperts(nn.Module):
     up: PackedLinear | None
     down: PackedLinear
     original: Original | None = None
+    _is_plain = True  # whether it is packed GEMMs around a gated activation, and nothing else
 
     @classmethod
     def from_layers(
-        cls, gate: Sequence[PackedLinear], up: Sequence[PackedLinear], down: Sequence[PackedLinear], **options: Any
+        cls, gate: Sequence[nn.Linear], up: Sequence[nn.Linear], down: Sequence[nn.Linear], **options: Any
     ) -> Self:
-        """From three layers for each expert. Gate and up become one GEMM, unless a scale or order forbids it."""
-        gates, ups, downs = (PackedLinear.stack(layers) for layers in (gate, up, down))
+        """From three layers for each expert. Gate and up become one GEMM, unless a scale or order forbids it.
+
+        Experts may differ in format, and some may be dense. Each format then takes a GEMM of its own.
+        """
+        gates, ups, downs = (stack_of(layers) for layers in (gate, up, down))
         return cls(joined(gates, ups), downs, **options)
 
     def settings(self) -> dict[str, Any]:
@@ -107,7 +118,7 @@ class PackedExperts(nn.Module):
                 f"then top_k, got {shapes}"
             )
         ids = expert_ids.clamp(-1, self.num_experts).int() if expert_ids.dtype == torch.int64 else expert_ids
-        if adapters:
+        if adapters or not self._is_plain:
             return self._in_steps(hidden, ids, routing_weights, adapters)
         parts = [stack(hidden, ids) for stack in (self.gate_up, self.gate, self.up) if stack is not None]
         each = self.down(gated_activation(torch.cat(parts, -1) if len(parts) > 1 else parts[0], **self._gating), ids)
@@ -122,7 +133,7 @@ class PackedExperts(nn.Module):
 
         parts = [stack(hidden, ids) for stack in (self.gate_up, self.gate, self.up) if stack is not None]
         inner = adapted(torch.cat(parts, -1) if len(parts) > 1 else parts[0], hidden, False)
-        inner = gated_activation(inner, **self._gating)
+        inner = activate(inner, self._gating)
         each = adapted(self.down(inner, ids), inner, True)
         return (routing_weights.to(each.dtype).unsqueeze(-2) @ each).squeeze(-2)
 
@@ -132,18 +143,58 @@ class PackedExperts(nn.Module):
     def _descriptors(self, tokens: int, dtype: torch.dtype) -> Iterator[Descriptor[Any]]:
         if self.top_k is None:
             raise InvalidProblemError("top_k: expected one, as the kernels depend on it")
-        for stack in filter(None, (self.gate_up, self.gate, self.up, self.down)):
-            yield from descriptors(
-                stack.packed, tokens, dtype, top_k=self.top_k, shared_activation=stack is not self.down
-            )
-        for m in token_buckets(tokens):
-            fields: Any = {"element": dtype, "shape": (m, self.top_k, 2 * self.down.in_features), **self._gating}
+        yield from self._calls(tokens, self.top_k, dtype)
+
+    def _calls(self, tokens: int, top_k: int, dtype: torch.dtype) -> Iterator[Descriptor[Any]]:
+        for name, stack in self.named_modules():
+            if isinstance(stack, PackedLinear):
+                shared = not name.startswith("down")
+                yield from descriptors(stack.packed, tokens, dtype, top_k=top_k, shared_activation=shared)
+        gating = self._gating | ({"limit": None} if _clamps_first(self._gating) else {})
+        for m in token_buckets(tokens) if gating["kind"] != _UNGATED else ():
+            fields: Any = {"element": dtype, "shape": (m, top_k, 2 * self.down.in_features), **gating}
             yield from (GatedActivationDescriptor(**fields), GatedActivationBackwardDescriptor(**fields))
+
+
+def activate(inner: Tensor, settings: Mapping[str, Any]) -> Any:
+    """Return the input of `down` from the rows of gate and up, for a `PackedExperts` with these settings."""
+    gating = {name: value for name, value in settings.items() if name != "top_k"}
+    if gating["kind"] == _UNGATED:
+        return inner.relu().square()
+    if _clamps_first(gating):
+        limit, places = gating.pop("limit"), torch.arange(inner.shape[-1], device=inner.device)
+        is_first = places % 2 == 0 if gating["gate"] == "even" else places < len(places) // 2
+        is_gate = is_first != (gating["gate"] == "second")
+        inner = inner.clamp(max=limit).where(is_gate, inner.clamp(-limit, limit))
+    return gated_activation(inner, **gating)
+
+
+def _clamps_first(gating: Mapping[str, Any]) -> bool:
+    return "limit" in gating and gating["kind"] != "swiglu_clamped"
+
+
+def _checked_gating(kind: Any, gate: Any, alpha: float | None, limit: float | None) -> dict[str, Any]:
+    """Return the settings of the activation, in plain values and with its defaults."""
+    if kind == _UNGATED:
+        if (alpha, limit) != (None, None):
+            raise InvalidProblemError(f"alpha and limit: expected None, as {kind} has neither")
+        return {"kind": kind}
+    common: Any = {"element": "f32", "shape": (2,), "gate": gate}
+    desc = GatedActivationDescriptor(kind=kind, alpha=alpha, **common)
+    if limit is not None:
+        limit = GatedActivationDescriptor(kind="swiglu_clamped", limit=limit, **common).limit
+    fields = {
+        "kind": str(desc.kind),
+        "gate": desc.gate,
+        "alpha": desc.alpha,
+        "limit": desc.limit if limit is None else limit,
+    }
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def joined(gate: PackedLinear, up: PackedLinear) -> PackedLinear | tuple[PackedLinear, PackedLinear]:
     """One stack with the rows of both, if that can have just their values."""
-    if (gate.bias is None) != (up.bias is None):
+    if isinstance(gate, MixedStack) or isinstance(up, MixedStack) or (gate.bias is None) != (up.bias is None):
         return gate, up
     with making_state():
         try:

@@ -20,7 +20,7 @@ def grouped_linear(input: Tensor, expert_ids: Tensor, *weights: Tensor) -> Tenso
     tiles = tiles.index_copy(0, rows, input.flatten(0, -2).where(is_routed, 0)).unflatten(0, (-1, size))
     for weight in weights:  # the gradient of `embedding` has a fixed order of sums, unlike that of an index
         tiles = tiles @ embedding(tile_experts, weight.flatten(1)).unflatten(1, weight.shape[1:]).to(tiles.dtype).mT
-    return tiles.flatten(0, 1).index_select(0, rows).view(*expert_ids.shape, tiles.shape[-1])
+    return torch.index_select(tiles.flatten(0, 1), 0, rows).view(*expert_ids.shape, tiles.shape[-1])
 
 
 def _tiled(ids: Tensor, experts: int, size: int) -> tuple[Tensor, Tensor]:

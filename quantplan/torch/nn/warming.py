@@ -28,7 +28,7 @@ def warm(model: nn.Module, max_tokens: int) -> None:
     for name, module in model.named_modules():
         if not (isinstance(module, PackedExperts) or (isinstance(module, PackedLinear) and not module.experts)):
             continue
-        layer = module.down if isinstance(module, PackedExperts) else module
+        layer = next(one for one in module.modules() if isinstance(one, PackedLinear))
         try:
             device, kind = device_name((weight := layer.packed).device), weight.device.type
             lowered = [torch.get_autocast_dtype(kind)] if torch.is_autocast_enabled(kind) else []
