@@ -1,4 +1,4 @@
-"""Write the tiny GPTQ and AWQ models of tests/transformers/checkpoints with their makers' tools.
+"""Write the tiny models of tests/transformers/checkpoints with their makers' tools.
 
 Each gets an `expected.json`, with a fingerprint of every weight as its maker decodes it, and some logits of that model.
 """
@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 from tests.support.language_models import bytewise_tokenizer, fingerprint, logits, tiny
-from tools.makers import by_auto_round, by_gptqmodel
+from tools.makers import by_auto_round, by_gptqmodel, by_mlx, by_modelopt
 
 FOLDER = Path(__file__).parents[1] / "tests/transformers/checkpoints"
 MAKERS = {
@@ -31,6 +31,19 @@ MAKERS = {
     ),
     "gptq-8-bits": partial(by_gptqmodel, bits=8, group_size=32, sym=False, desc_act=True),
     "awq": partial(by_auto_round, format="auto_awq", group_size=32, sym=False),
+    "gptq-2-bits": partial(by_auto_round, format="auto_gptq", bits=2, group_size=32, sym=True),
+    "gptq-3-bits": partial(by_gptqmodel, bits=3, group_size=32, sym=False, desc_act=True),
+    "auto-round": partial(
+        by_auto_round,
+        format="auto_round",
+        bits=3,
+        group_size=32,
+        sym=False,
+        layer_config={"model.layers.0.mlp.down_proj": {"bits": 8}, "self_attn": {"bits": 2, "group_size": 64}},
+    ),
+    "modelopt-fp8": partial(by_modelopt, recipe="FP8_DEFAULT_CFG"),
+    "modelopt-nvfp4": partial(by_modelopt, recipe="NVFP4_DEFAULT_CFG"),
+    "mlx": partial(by_mlx, quant_predicate=lambda name, _: "o_proj" not in name or {"bits": 8, "group_size": 32}),
 }
 
 

@@ -18,7 +18,7 @@ Stacks: TypeAlias = dict[str, PackedLinear]  # by the names that `PackedExperts`
 # transformers' stacked weights, and our names for them. Experts with no gate have `up_proj` in place of the first.
 WEIGHTS = {"gate_up_proj": "gate_up", "up_proj": "up", "down_proj": "down"}
 _OF_ONE_EXPERT = re.compile(r"(0|[1-9][0-9]*)\.(\w+)\.")
-_STACKED = re.compile(f"({'|'.join(WEIGHTS)})([_.].|$)")
+_STACKED = re.compile(rf"({'|'.join(WEIGHTS)}|(?:gate|up|down)(?=\.))(?:[_.](.+))?")
 STACKS = {**WEIGHTS, "gate_proj": "gate", "w1": "gate", "w3": "up", "w2": "down"}
 
 
@@ -30,7 +30,7 @@ def read_stacks(
 ) -> Stacks:
     """`keys` go by the ends of their names, after the module's. `read` takes one layer's tensors and their prefix."""
     end, key = next(iter(keys.items()))
-    prefix = key.removesuffix(end)
+    prefix = key.removesuffix(end) if key.endswith(end) else key.rsplit(".", 2)[0] + "."  # as its scheme renames it
 
     def either(tensors: Mapping[str, Tensor], prefix: str, ends: Iterable[str]) -> nn.Linear:
         """A checkpoint may leave some experts dense."""
@@ -51,7 +51,7 @@ def read_stacks(
 
     def stacked(part: str) -> Any:
         """A module's tensors are named as a linear layer's are, but after `part` and with a leading axis."""
-        own = {end[len(part) + 1 :] or "weight": tensors[key] for end, key in keys.items() if end.startswith(part)}
+        own = {one[2] or "weight": tensors[keys[end]] for end, one in of_stacks.items() if one and one[1] == part}
         if any(one.shape[:1] != (count,) for one in own.values()):
             raise InvalidProblemError(f"{prefix}{part}: expected tensors with a leading axis of {count} experts")
         own = {f"{prefix}{part}.{'weight_' * (end in ('scale', 'scale_inv'))}{end}": one for end, one in own.items()}
@@ -63,10 +63,12 @@ def read_stacks(
         if stray:
             raise InvalidProblemError(f"{keys[stray[0]]}: expected no such tensor, as {why}")
 
+    of_stacks = {end: _STACKED.fullmatch(end) for end in keys}
     found = {end: _OF_ONE_EXPERT.match(end) for end in keys}
     if not (parts := sorted({one[2] for one in found.values() if one})):
-        refuse([end for end in keys if not _STACKED.match(end)], f"stacks are named {', '.join(WEIGHTS)}")
-        return {name: stacked(part) for part, name in WEIGHTS.items() if any(end.startswith(part) for end in keys)}
+        refuse([end for end in keys if not of_stacks[end]], f"stacks are named {', '.join(WEIGHTS)}")
+        parts = sorted({one[1] for one in of_stacks.values() if one})
+        return {WEIGHTS.get(part, part): stacked(part) for part in parts}
     refuse([end for end, one in found.items() if not one or int(one[1]) >= count], f"the config has {count} experts")
     names = {STACKS.get(part, part): part for part in parts}
     refuse([end for end, one in found.items() if one and one[2] not in names.values()], "it has another name too")

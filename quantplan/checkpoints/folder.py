@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from quantplan.checkpoints.checkpoint import Checkpoint
-from quantplan.checkpoints.experts import WEIGHTS, read_stacks
+from quantplan.checkpoints.experts import read_stacks
 from quantplan.checkpoints.repository import MissingFileError, Repository
 from quantplan.checkpoints.scheme import find_scheme
 from quantplan.checkpoints.shards import Shards as Shards
@@ -18,7 +18,7 @@ from quantplan.checkpoints.stored import CACHE_SCALE, FLOATS, blaming
 from quantplan.runtime.errors import InvalidProblemError
 from quantplan.torch.nn.linear import PackedLinear
 
-_DENSE = {"weight", "bias", *(name + end for name in WEIGHTS for end in ("", "_bias"))}
+_SCALE = re.compile(r"(\.scales|(weight|proj)_scale\w*)$")
 _WIDE = (*FLOATS, torch.float64)
 _DEPTH = re.compile(r"(^|_)(n_?layer|layers|blocks|depths?|experts)$")
 _MOST_SHARED = 4096  # of the layers or experts that a config may count, if they share or stack their tensors
@@ -39,7 +39,8 @@ class Folder(Checkpoint):
         self.quantization = self.config.pop("quantization_config") or stored["quantization_config"] or {}
         with blaming("quantization_config"):
             self.scheme = find_scheme({**stored, "quantization_config": self.quantization}, repository)
-        self.config.pop("compression_config", None)
+        for other in ("compression_config", "quantization") if self.scheme else ():  # where some schemes have theirs
+            self.config.pop(other, None)
         self.method = self.scheme.method if self.scheme else None
         stems = ["model", *(self.scheme.file_stems() if self.scheme else ())]
         self.shards = Shards(_paths(repository, stems, variant, self.config.get("transformers_weights")), device)
@@ -49,7 +50,8 @@ class Folder(Checkpoint):
         is_foreign = self.method not in (None, "quantplan")
         self._cache_scales = {key for key in self.shards if is_foreign and CACHE_SCALE.search(key)}
         gone = self._cache_scales.union(*(one.keys for one in self._rewritten.values()))
-        self.names = {key: key for key in (*(key for key in self.shards if key not in gone), *self._rewritten)}
+        keys = *(key for key in self.shards if key not in gone), *self._rewritten
+        self.names = {key: self.scheme.name_of(key) if self.scheme else key for key in keys}
         floats = (one.dtype for one in map(self.shards.like, self.shards) if one.dtype in FLOATS)
         named = self.config.get("dtype") or self.config.get("torch_dtype")
         self.dtype = vars(torch).get(str(named)) or next(floats, torch.float32)
@@ -61,8 +63,9 @@ class Folder(Checkpoint):
         return sorted(ends | (self.scheme.unused if self.scheme else set()))
 
     def is_packed(self, keys: Mapping[str, str]) -> bool:
-        ends, stored = {end.rpartition(".")[2] for end in keys}, {*keys.values()} - self._rewritten.keys()
-        return bool(ends - _DENSE) or any(self.shards.like(key).dtype not in _WIDE for key in stored)
+        stored = [key for key in keys.values() if key not in self._rewritten]
+        has_scales = self.scheme is not None and any(map(_SCALE.search, stored))
+        return has_scales or any(self.shards.like(key).dtype not in _WIDE for key in stored)
 
     def tensor(self, key: str) -> Tensor:
         return self._rewritten[key].compute() if key in self._rewritten else self.shards[key]

@@ -1,5 +1,6 @@
 """GPTQ, which stores the weight's transpose."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,8 @@ from quantplan.checkpoints.stored import FLOATS, Stored, reading
 from quantplan.planning.granularity import ceil_div
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
 from quantplan.torch import AffineLinear
+
+_GPTQMODEL = re.compile(r"gptqmodel:(\d+)(?:\.(\d+))?", re.IGNORECASE)
 
 
 class TransposedIntegers(Scheme):
@@ -99,8 +102,11 @@ class Gptq(TransposedIntegers):
             return torch.full_like(codes, middle)
         if "gptq_v2" in self._formats:
             return codes
-        if "gptqmodel:" in str((self.meta or {}).get("quantizer")).lower() and bits != 3:
-            return unpack(words + (2**32 - 1) // (2**bits - 1), bits)[:, :n]
+        if maker := _GPTQMODEL.search(str((self.meta or {}).get("quantizer"))):
+            if bits != 3:
+                return unpack(words + (2**32 - 1) // (2**bits - 1), bits)[:, :n]
+            if (int(maker[1]), int(maker[2] or 0)) < (7, 7):  # which subtracts from each code, where some did not
+                raise UnsupportedError(f"qzeros: expected version 1 in 3 bits from GPTQModel 7.7 on, got {maker[0]}")
         return (codes + 1) & (1 << bits) - 1
 
 

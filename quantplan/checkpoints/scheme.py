@@ -87,6 +87,10 @@ class Scheme(Settings):
         """Return the names that its safetensors may have besides `model`."""
         return []
 
+    def name_of(self, key: str) -> str:
+        """Return what transformers calls a tensor."""
+        return key
+
     def rewritten(self, tensors: Mapping[str, Tensor]) -> dict[str, Rewritten]:
         """Return, by their keys, the tensors that a model can hold only in another form than they are stored in."""
         return {}

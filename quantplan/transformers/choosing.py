@@ -1,10 +1,12 @@
 """Which of a dense model's modules a `QuantplanConfig` packs."""
 
+import re
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, PreTrainedModel
 
 from quantplan.runtime.errors import InvalidProblemError
 from quantplan.transformers.architectures import WRITTEN_TO
@@ -13,12 +15,14 @@ from quantplan.transformers.experts import is_mixture
 from quantplan.transformers.layers import is_matrix
 
 _ROUTERS = "gate", "router", "shared_expert_gate"
+_HEAD = re.compile(r"^(\w+_)?(heads?|classifier|qa_outputs|score)(\.|$)|(^|\.)pooler(\.|$)")
+_TOWER = re.compile(r"(^|[._])(vision|visual|image|video|audio|multi_?modal|projector|connector)([._]|$)")
 
 
 def chosen_modules(model: Any, config: QuantplanConfig) -> dict[str, Any]:
     found = {name: one for name, one in model.named_modules() if is_matrix(one) or is_mixture(one)}
     found = {name: one for name, one in found.items() if not is_written_to(model, name)}
-    body, head = set(model.base_model.modules()), model.get_output_embeddings()
+    body, head = _body(model), model.get_output_embeddings()
     usual = {
         name
         for name, one in found.items()
@@ -32,6 +36,19 @@ def chosen_modules(model: Any, config: QuantplanConfig) -> dict[str, Any]:
             f"quantization_config: expected dense layers to pack in this {type(model).__name__}, got none"
         )
     return {name: one for name, one in found.items() if name in names}
+
+
+def _body(model: Any) -> set[nn.Module]:
+    """Return its modules but for task heads, and for a language model's towers and their projectors.
+
+    The encoder of a model that has only that one, such as Whisper or ViT, is no tower.
+    """
+    config, text = model.config, model.config.get_text_config(decoder=True)
+    has_towers = config.sub_configs and (model.can_generate() or type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
+    parts = (one for one in model.modules() if isinstance(one, PreTrainedModel) and type(one.config) is type(text))
+    root = next(parts, model) if has_towers and not config.is_encoder_decoder else model
+    named = root.base_model.named_modules()
+    return {one for name, one in named if not _HEAD.search(name) and not (has_towers and _TOWER.search(name))}
 
 
 def is_written_to(model: Any, name: str) -> bool:

@@ -22,8 +22,9 @@ from quantplan.torch.nn.linear import PackedLinear
 from quantplan.transformers import experts, layers
 from quantplan.transformers.choosing import is_written_to
 from quantplan.transformers.config import METHOD, QuantplanConfig
-from quantplan.transformers.naming import ends_of, owner_of, renamer, some
+from quantplan.transformers.naming import ends_of, owner_of, rearranger, renamer, some
 from quantplan.transformers.options import class_of, config_of, fields_of, generation_config_of, split_options
+from quantplan.transformers.text_adapters import refuse_text_adapters
 
 _OTHER_HEADS = re.compile(r"^(\w+\.)?(pooler|seq_relationship)\.")
 
@@ -84,6 +85,7 @@ def load(
         raise InvalidProblemError(f"{some(missing)}: expected this tensor in {repository.name}, got none")
     if unexpected := [key for key in report["unexpected_keys"] if not _is_spare(key, model, checkpoint)]:
         raise InvalidProblemError(f"{some(unexpected)}: expected no such tensor in {repository.name}, given its config")
+    refuse_text_adapters(model)
     return (model, report) if wants_report else model
 
 
@@ -198,9 +200,19 @@ def _expected(skeleton: Any) -> dict[str, Tensor]:
 
 def _by_module(checkpoint: Checkpoint, skeleton: Any, modules: Mapping[str, Any]) -> dict[str, dict[str, str]]:
     """Return the keys that each module owns, by the ends of their names."""
-    owned: dict[str, dict[str, str]] = defaultdict(dict)
+    owned, is_rearranged = defaultdict[str, dict[str, str]](dict), rearranger(skeleton)
     for key, name in zip(checkpoint.names, map(renamer(skeleton), checkpoint.names.values()), strict=True):
         owner = owner_of(name, modules)
+        layer, _, end = name.rpartition(".")
+        if (
+            not experts.is_mixture(modules[owner])
+            and is_rearranged(f"{layer}.weight")
+            and checkpoint.is_packed({end: key})
+        ):
+            raise UnsupportedError(
+                f"{layer}: transformers splits, joins or permutes this weight of a {type(skeleton).__name__}, "
+                "which quantplan cannot do to a packed one"
+            )
         if (first := owned[owner].setdefault(name.removeprefix(f"{owner}."), key)) != key:
             raise InvalidProblemError(f"{key}: expected no such tensor, as {first} is the model's {name} too")
     return owned

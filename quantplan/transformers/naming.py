@@ -4,7 +4,7 @@ from collections.abc import Callable, Container, Iterable
 from typing import Any, NamedTuple
 
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming
+from transformers.core_model_loading import WeightConverter, WeightRenaming
 
 
 def renamer(model: Any) -> Callable[[str], str]:
@@ -22,6 +22,12 @@ def renamer(model: Any) -> Callable[[str], str]:
         return max((renamed, key, base + renamed, renamed.removeprefix(base)), key=lambda one: depth(one) - len(one))
 
     return rename
+
+
+def rearranger(model: Any) -> Callable[[str], bool]:
+    """It tells whether `from_pretrained` splits, joins or permutes the tensor of a name."""
+    converters = [one for one in get_model_conversion_mapping(model) if isinstance(one, WeightConverter)]
+    return lambda name: any(one.rename_source_key(name)[1] for one in converters)
 
 
 def owner_of(key: str, modules: Container[str]) -> str:

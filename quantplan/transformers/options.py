@@ -89,9 +89,9 @@ def config_of(fields: Mapping[str, Any], changes: Mapping[str, Any]) -> tuple[An
             ValueError,
         ) as error:
             raise InvalidProblemError(f"config.json: {error}") from error
-    text = config.get_text_config(decoder=True)
-    if not _is_token(getattr(text, "pad_token_id", None), text, negative=True):
-        text.pad_token_id = None  # no embedding can be built with it
+    for one in config, config.get_text_config(decoder=True):
+        if not _is_token(getattr(one, "pad_token_id", None), one, negative=True):
+            one.pad_token_id = None  # no embedding can be built with it
     return config, {name: one for name, one in changes.items() if name in others}
 
 

@@ -24,17 +24,38 @@ def distance(got, expected):
     return float((got - expected).norm() / expected.norm())
 
 
-@pytest.mark.parametrize("name", ["gptq", "gptq-act-order", "gptq-8-bits", "gptq-v2-mixed", "awq"])
-def test_gptq_and_awq(name, device):
-    model, expected = (
-        load(STORED / name, device=device, dtype="float32"),
-        json.loads((STORED / name / "expected.json").read_text()),
-    )
-    assert {name: fingerprint(one.dequantize()) for name, one in projections(model).items()} == expected["weights"]
-    assert distance(logits(model)[0, -1, :16], torch.tensor(expected["logits"])) < 2e-3  # their weights are f16
-    assert all(isinstance(one, qt.AffineLinear) for one in projections(model).values())
-    assert (model.model.layers[0].mlp.down_proj.column_order is not None) == (name in ("gptq-act-order", "gptq-8-bits"))
-    assert model.lm_head.weight is model.model.embed_tokens.weight
+LAYERS = {"modelopt-fp8": qt.ScaledLinear, "modelopt-nvfp4": qt.MxLinear, "mlx": qt.GgufLinear}
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in STORED.iterdir()))
+def test_what_its_maker_wrote(name, device):
+    model = load(STORED / name, device=device, dtype="float32")
+    expected, layers = json.loads((STORED / name / "expected.json").read_text()), projections(model)
+    assert {name: fingerprint(one.weight) for name, one in layers.items()} == expected["weights"]
+    most = 0.15 if name == "modelopt-fp8" else 2e-3  # their activations stay floats, and their weights are f16
+    assert distance(logits(model)[0, -1, :16], torch.tensor(expected["logits"])) < most
+    dense = [
+        path.rpartition(".")[2] for path, one in layers.items() if type(one) is not LAYERS.get(name, qt.AffineLinear)
+    ]
+    assert dense == ["o_proj"] * (name == "mlx")  # which has 8 bits
+    is_reordered = getattr(model.model.layers[0].mlp.down_proj, "column_order", None) is not None
+    assert is_reordered == (name in ("gptq-act-order", "gptq-3-bits", "gptq-8-bits"))
+    embedding = model.model.embed_tokens
+    assert model.lm_head is embedding.layer if name == "mlx" else model.lm_head.weight is embedding.weight
+
+
+def test_modelopt_with_its_settings_in_a_file_of_their_own_and_mixed(tmp_path):
+    up, fp8 = "model.layers.0.mlp.up_proj", load_file(STORED / "modelopt-fp8/model.safetensors")
+    tensors = {key: one for key, one in fp8.items() if key.startswith(up)} | {f"{up}.weight_scale_2": None}
+    edited(STORED / "modelopt-nvfp4", tmp_path, tensors=tensors, quantization_config=None)
+    layers = {"model.layers.0": {"quant_algo": "NVFP4", "group_size": 16}, up: {"quant_algo": "FP8"}}
+    settings = {"quant_algo": "MIXED_PRECISION", "kv_cache_quant_algo": "FP8", "quantized_layers": layers}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
+    model, others = load(tmp_path), projections(load(STORED / "modelopt-nvfp4"))
+    others[up] = load(STORED / "modelopt-fp8").get_submodule(up)
+    assert all(torch.equal(one.dequantize(), others[name].dequantize()) for name, one in projections(model).items())
+    assert model.get_submodule(up).activation_scale == fp8[f"{up}.input_scale"]
+    assert model.config.quantization_config.unused == ["input_scale", "kv_cache_quant_algo"]
 
 
 def scheme(preset, targets=("Linear",), weights=(), inputs=()):

@@ -90,7 +90,7 @@ def test_deleting_the_model_frees_its_weights():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"quantization": {"quant_method": "aqlm"}}, "quantization_config: quant_method: expected awq or .* 'aqlm'"),
+        ({"quantization": {"quant_method": "aqlm"}}, "quantization_config: quant_method: expected .* awq or .* 'aqlm'"),
         ({"quantization": {"bits": 5}}, "quantization_config: bits: expected 2 or 3 or 4 or 8, got 5"),
         ({"quantization": {"bits": "four"}}, "quantization_config: bits: Input should be a valid integer"),
         ({"quantization": {"checkpoint_format": "marlin"}}, "checkpoint_format: expected gptq or gptq_v2"),
