@@ -52,6 +52,9 @@ from quantplan.ops.gguf import (
     GgufDequantizeArgs, GgufDequantizeDescriptor, GgufDequantizePlan, GgufQuantizeArgs, GgufQuantizeDescriptor,
     GgufQuantizePlan,
 )
+from quantplan.ops.gptq import (
+    GptqArgs, GptqDescriptor, GptqPlan,
+)
 from quantplan.ops.learnable import (
     LearnableFakeQuantizeBackwardArgs, LearnableFakeQuantizeBackwardDescriptor, LearnableFakeQuantizeBackwardPlan,
 )
@@ -92,17 +95,17 @@ __all__ = [
     "GatedActivationDescriptor", "GatedActivationKind", "GatedActivationPlan", "GatedQuantizeArgs",
     "GatedQuantizeDescriptor", "GatedQuantizePlan", "GgufBlockFormat", "GgufDequantizeArgs", "GgufDequantizeDescriptor",
     "GgufDequantizePlan", "GgufGemmArgs", "GgufGemmDescriptor", "GgufGemmPlan", "GgufQuantizeArgs",
-    "GgufQuantizeDescriptor", "GgufQuantizePlan", "InvalidProblemError", "KernelSku",
-    "LearnableFakeQuantizeBackwardArgs", "LearnableFakeQuantizeBackwardDescriptor", "LearnableFakeQuantizeBackwardPlan",
-    "MathPrecision", "MisalignedOperandError", "MxDequantizeArgs", "MxDequantizeDescriptor", "MxDequantizePlan",
-    "MxFakeQuantizeArgs", "MxFakeQuantizeDescriptor", "MxFakeQuantizePlan", "MxGemmArgs", "MxGemmDescriptor",
-    "MxGemmPlan", "MxQuantizeArgs", "MxQuantizeDescriptor", "MxQuantizePlan", "Nf4DequantizeArgs",
-    "Nf4DequantizeDescriptor", "Nf4DequantizePlan", "Nf4GemmArgs", "Nf4GemmDescriptor", "Nf4GemmPlan",
-    "Nf4QuantizeArgs", "Nf4QuantizeDescriptor", "Nf4QuantizePlan", "OpCategory", "Operand", "Plan", "PlanPreference",
-    "PrecisionGuarantee", "QuantPlanError", "QuantizeArgs", "QuantizeBackwardArgs", "QuantizeBackwardDescriptor",
-    "QuantizeBackwardPlan", "QuantizeDescriptor", "QuantizeKind", "QuantizePlan", "RmsNormQuantizeArgs",
-    "RmsNormQuantizeDescriptor", "RmsNormQuantizePlan", "ScaledGemmArgs", "ScaledGemmDescriptor", "ScaledGemmPlan",
-    "TensorRef", "UnaryArgs", "UnaryBackwardArgs", "UnaryBackwardDescriptor", "UnaryBackwardPlan", "UnaryDescriptor",
-    "UnaryKind", "UnaryPlan", "UnsupportedError", "WorkspaceTooSmallError", "functional", "list_skus",
-    "read_descriptor", "select",
+    "GgufQuantizeDescriptor", "GgufQuantizePlan", "GptqArgs", "GptqDescriptor", "GptqPlan", "InvalidProblemError",
+    "KernelSku", "LearnableFakeQuantizeBackwardArgs", "LearnableFakeQuantizeBackwardDescriptor",
+    "LearnableFakeQuantizeBackwardPlan", "MathPrecision", "MisalignedOperandError", "MxDequantizeArgs",
+    "MxDequantizeDescriptor", "MxDequantizePlan", "MxFakeQuantizeArgs", "MxFakeQuantizeDescriptor",
+    "MxFakeQuantizePlan", "MxGemmArgs", "MxGemmDescriptor", "MxGemmPlan", "MxQuantizeArgs", "MxQuantizeDescriptor",
+    "MxQuantizePlan", "Nf4DequantizeArgs", "Nf4DequantizeDescriptor", "Nf4DequantizePlan", "Nf4GemmArgs",
+    "Nf4GemmDescriptor", "Nf4GemmPlan", "Nf4QuantizeArgs", "Nf4QuantizeDescriptor", "Nf4QuantizePlan", "OpCategory",
+    "Operand", "Plan", "PlanPreference", "PrecisionGuarantee", "QuantPlanError", "QuantizeArgs", "QuantizeBackwardArgs",
+    "QuantizeBackwardDescriptor", "QuantizeBackwardPlan", "QuantizeDescriptor", "QuantizeKind", "QuantizePlan",
+    "RmsNormQuantizeArgs", "RmsNormQuantizeDescriptor", "RmsNormQuantizePlan", "ScaledGemmArgs", "ScaledGemmDescriptor",
+    "ScaledGemmPlan", "TensorRef", "UnaryArgs", "UnaryBackwardArgs", "UnaryBackwardDescriptor", "UnaryBackwardPlan",
+    "UnaryDescriptor", "UnaryKind", "UnaryPlan", "UnsupportedError", "WorkspaceTooSmallError", "functional",
+    "list_skus", "read_descriptor", "select",
 ]

@@ -14,9 +14,10 @@ from quantplan.core.plan import Plan, select
 from quantplan.interop.elements import FP8, ElementKind
 from quantplan.ops.gemm import Gemm
 from quantplan.ops.gguf import GgufQuantizeDescriptor
+from quantplan.ops.gptq import GptqDescriptor
 from quantplan.ops.learnable import LearnableFakeQuantizeBackwardDescriptor
 from quantplan.ops.scaled_gemm import ScaledGemmDescriptor
-from quantplan.reference import accuracy, codes, evaluate, gguf, learnable, scaled_gemm
+from quantplan.reference import accuracy, codes, evaluate, gguf, gptq, learnable, scaled_gemm
 from quantplan.reference.accuracy import error_shares
 from quantplan.reference.dispatch import Array
 from quantplan.reference.gemm import of_one_expert, plausible_ids, plausible_weight, truth
@@ -92,6 +93,8 @@ def trial(plan: Plan[Any, Any], rng: Random, run: Run) -> Finding:
         return _relative_error(desc, plan, rng, run)
     if isinstance(desc, GgufQuantizeDescriptor):
         return _search(desc, plan, rng, run)
+    if isinstance(desc, GptqDescriptor):
+        return _exactly(desc, gptq.plausible_inputs(desc, rng), run)
     if accuracy.truth.dispatch(type(desc)) is not accuracy.truth.dispatch(object):
         return _within_ulps(desc, plan, rng, run)
     if guarantee.max_ulp:

@@ -18,7 +18,7 @@ def on_alternate_architectures(cases):
     return [pytest.param(*case.values, sm, id=f"{case.id}-sm_{sm}") for case, sm in zip(cases, cycle([80, 90]))]
 
 
-def checked_ptx(desc, preference, sm):
+def checked_ptx(desc, preference, sm, wide=True):
     """The PTX of each kernel, which links, has no local memory, and has no f64 unless the data is f64."""
     plan, texts = qp.select(desc, preference, device=f"sm_{sm}"), []
     for launch in plan._program.launches:
@@ -28,5 +28,5 @@ def checked_ptx(desc, preference, sm):
         assert ".local" not in text
         assert desc.element == "f64" or ".f64" not in text
         texts.append(text)
-    assert re.search(WIDE_ACCESS, texts[-1 if getattr(desc, "experts", None) else 0])
+    assert not wide or re.search(WIDE_ACCESS, texts[-1 if getattr(desc, "experts", None) else 0])
     return texts
