@@ -32,6 +32,7 @@ SECTIONS = {
     "gemm-experts": "gemm.experts",
     "model": "model",
     "checkpoints": "checkpoints",
+    "calibrate": "calibration",
     **dict.fromkeys(["encode", "encode-error"], "encoding.sections"),
     "encode-files": "encoding.files",
     **{module.name: "throughput" for module in iter_modules(families.__path__)},
@@ -41,7 +42,9 @@ SECTIONS = {
 def on(device: str) -> list[str]:
     if device == "cpu":
         return [
-            name for name in SECTIONS if name not in (*_ON_A_GPU, "gemm-scaled", "gemm-experts", "model", "checkpoints")
+            name
+            for name in SECTIONS
+            if name not in (*_ON_A_GPU, "gemm-scaled", "gemm-experts", "model", "checkpoints", "calibrate")
         ]
     return [name for name in SECTIONS if not name.startswith(("gemm-cpu", "encode-"))]
 

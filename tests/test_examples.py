@@ -129,6 +129,18 @@ def test_chatting_and_fine_tuning(example, refusal, device, tmp_path, monkeypatc
     assert (tmp_path / "adapter/adapter_model.safetensors").exists()
 
 
+def test_calibrating_and_serving(example, refusal, tmp_path):
+    tiny(max_position_embeddings=64).save_pretrained(tmp_path)
+    bytewise_tokenizer().save_pretrained(tmp_path)
+    (text := tmp_path / "text").write_text(" ".join(str(n * n) for n in range(300)))
+    printed = example(10, tmp_path, text, out := tmp_path / "out")
+    nearest, calibrated = map(float, re.findall(r"divergence ([\d.]+)", printed))
+    assert calibrated < 0.5 * nearest
+    assert f"vllm serve {out} --quantization quantplan" in printed
+    assert {"model.safetensors", "tokenizer.json"} <= {one.name for one in out.iterdir()}
+    assert refusal(10, tmp_path, text, tmp_path) == "the output would replace the dense model"
+
+
 def test_training_follows_torchs_curve(example, device):
     *_, last_row, verdict = example(5, "--steps", 40, "--device", device).splitlines()
     assert float(last_row.split()[1]) < 1.2

@@ -14,6 +14,9 @@ from quantplan.cli import commands
 from quantplan.cli.quantize.mixtures import CHOICES, FORMATS
 from quantplan.runtime.errors import QuantPlanError
 
+_MODEL = "a folder, a hub name or a GGUF file"
+_TEXT = "plain UTF-8, or JSON Lines with text or chat messages"
+
 
 def _at_least(least: int) -> Callable[[str], int]:
     def whole_number(text: str) -> int:
@@ -42,13 +45,20 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("quantplan", description="What is supported, what will run, and what it promises.")
     parser.add_argument("--version", action="version", version=__version__)
     chooser = parser.add_subparsers(required=True, metavar="COMMAND")
-    every = commands.info, commands.skus, commands.explain, commands.verify, commands.warm, commands.quantize
+    every: tuple[Callable[..., commands.Report], ...] = (
+        commands.info,
+        commands.skus,
+        commands.explain,
+        commands.verify,
+        commands.warm,
+    )
+    every += commands.quantize, commands.compare, commands.merge
     parsers = [chooser.add_parser(one.__name__, help=one.__doc__, description=one.__doc__) for one in every]
     for command, one in zip(every, parsers, strict=True):
         one.set_defaults(command=command)
         one.add_argument("--json", action="store_true", help="print JSON rather than tables")
-    _, skus, explain, verify, warm, quantize = parsers
-    for one in (skus, explain, verify, warm, quantize):
+    _, skus, explain, verify, warm, quantize, compare, merge = parsers
+    for one in (skus, explain, verify, warm, quantize, compare):
         one.add_argument("--device", help="cpu, cuda, cuda:N or the like of sm_90; by default the GPU, or else the CPU")
     for one in (skus, verify):
         one.add_argument("--op", help="such as dynamic_quantize or gelu_backward")
@@ -63,13 +73,37 @@ def _parser() -> argparse.ArgumentParser:
         one.add_argument("--max-workspace-bytes", type=_at_least(0), metavar="N")
         one.add_argument("--variant", help="pin a candidate")
         one.add_argument("--only-sm80", action="store_true", help="as with allow_sm90a=False")
-    quantize.add_argument("source", type=_path, metavar="INPUT", help="in F32, F16 or BF16; any part of a split file")
-    quantize.add_argument("target", type=_path, metavar="OUTPUT")
-    quantize.add_argument(
-        "--format", required=True, type=str.upper, choices=CHOICES, metavar="NAME", help=", ".join(CHOICES)
-    )
-    quantize.add_argument("--importance", type=_path, metavar="FILE", help="a file of llama-imatrix, GGUF or .dat")
-    quantize.add_argument(
+    _add_quantize_arguments(quantize)
+    compare.add_argument("model", type=_path, metavar="MODEL", help=_MODEL)
+    compare.add_argument("reference", type=_path, metavar="REFERENCE", help="the same, and usually the dense model")
+    compare.add_argument("--text", required=True, type=_path, metavar="FILE", help=_TEXT)
+    for one, samples in (quantize, 128), (compare, 16):
+        one.add_argument(
+            "--samples", type=_at_least(1), default=samples, metavar="N", help=f"at most; {samples} by default"
+        )
+        one.add_argument(
+            "--length", type=_at_least(2), default=2048, metavar="N", help="tokens in each; 2048 by default"
+        )
+    merge.add_argument("source", type=_path, metavar="MODEL", help=_MODEL)
+    merge.add_argument("adapter", type=_path, metavar="ADAPTER", help="a folder or a hub name, as PEFT saves one")
+    merge.add_argument("target", type=_path, metavar="OUTPUT", help="a folder")
+    merge.add_argument("--seed", type=int, default=0, metavar="N", help="of the stochastic rounding")
+    return parser
+
+
+def _add_quantize_arguments(quantize: argparse.ArgumentParser) -> None:
+    quantize.add_argument("source", type=_path, metavar="INPUT", help=f"a dense model: {_MODEL}")
+    quantize.add_argument("target", type=_path, metavar="OUTPUT", help="a folder, or a file if the input is one")
+    formats = f"for a folder, one of QuantplanConfig's, such as w4a16; for a file, {', '.join(CHOICES)}"
+    quantize.add_argument("--format", required=True, metavar="NAME", help=formats)
+    data = quantize.add_mutually_exclusive_group()
+    data.add_argument("--calibration", type=_path, metavar="FILE", help=f"text for GPTQ: {_TEXT}")
+    data.add_argument("--importance", type=_path, metavar="FILE", help="a file of llama-imatrix, GGUF or .dat")
+    folder = quantize.add_argument_group("for a folder")
+    folder.add_argument("--group-size", type=_at_least(1), metavar="N", help="weights that share a scale")
+    folder.add_argument("--skip", action="append", default=[], metavar="PATTERN", help="layers to leave dense")
+    folder.add_argument("--include", action="append", default=[], metavar="PATTERN", help="such as lm_head")
+    quantize.add_argument_group("for a GGUF file").add_argument(
         "--tensor-type",
         type=_override,
         action="append",
@@ -77,7 +111,6 @@ def _parser() -> argparse.ArgumentParser:
         metavar="REGEX=FORMAT",
         help="for the matrices whose names hold a match; of several, the first counts",
     )
-    return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

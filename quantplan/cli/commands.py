@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from itertools import chain, islice, zip_longest
 from math import prod
 from multiprocessing import get_context
@@ -20,6 +22,7 @@ from tqdm import tqdm
 
 from quantplan import __version__
 from quantplan.cli.quantize import quantize_file
+from quantplan.cli.quantize.mixtures import CHOICES
 from quantplan.core.catalogue import Entry, entries
 from quantplan.core.plan import Descriptor, Plan, read_descriptor, select
 from quantplan.core.saved import MOST_BYTES
@@ -139,14 +142,76 @@ def warm(options: Namespace) -> Report:
 
 
 def quantize(options: Namespace) -> Report:
-    """Quantize a GGUF file of floats to one format, or to one of llama.cpp's mixtures."""
+    """Quantize a dense model: a folder or a hub name to a folder, or a GGUF file to another."""
+    source, target = options.source, options.target
+    is_gguf = source.is_file() or (source.suffix.lower() == ".gguf" and not source.is_dir())
+    if target.suffix.lower() == ".gguf" and not is_gguf:
+        raise InvalidProblemError(f"{source}: expected a GGUF file, such as llama.cpp's convert_hf_to_gguf.py writes")
+    for flag in ("group_size", "skip", "include") if is_gguf else ("importance", "tensor_type"):
+        if getattr(options, flag):
+            raise InvalidProblemError(
+                f"--{flag.replace('_', '-')}: expected this only for a {'folder' if is_gguf else 'GGUF file'}"
+            )
+    return _quantize_gguf(options) if is_gguf else _about_folder(target, _models().quantize_folder(options))
+
+
+def compare(options: Namespace) -> Report:
+    """Measure what a model has lost beside a reference: KL divergence, agreement on the top token, and perplexity."""
+    figures = _models().compare_models(options)
+    return Report(figures, lambda: _about_quality(figures, "tokens"))
+
+
+def merge(options: Namespace) -> Report:
+    """Merge a PEFT adapter into a quantized model, which stays in its format."""
+    return _about_folder(options.target, _models("peft").merge_adapter(options))
+
+
+def _models(*others: str) -> Any:
+    if missing := [name for name in ("torch", "transformers", "accelerate", *others) if not find_spec(name)]:
+        raise UnsupportedError(
+            f"this needs {missing[0]}: pip install 'quantplan[transformers]' {' '.join(others)}".strip()
+        )
+    return import_module("quantplan.cli.models")
+
+
+def _about_size(target: Path, size: int, weights: int) -> str:
+    return f"{target}: {size / 2**20:,.1f} MiB of tensors, {8 * size / weights:.2f} bits for each weight."
+
+
+def _about_folder(target: Path, found: dict[str, Any]) -> Report:
+    scheme = "It is compressed-tensors, which vLLM and transformers open."
+    if "reason" in found:
+        scheme = f"It needs quantplan to open it. {found['reason']}."
+    lines = [_about_size(target, found["bytes"], found["weights"]), scheme]
+    return Report(found, lambda: "\n".join([*lines, _about_quality(found)] if "kl" in found else lines))
+
+
+def _about_quality(figures: dict[str, Any], tokens: str = "tokens that were held back") -> str:
+    return (
+        "On {tokens:,} {0}, the KL divergence is {kl:.4f} and the top token agrees at {top1:.1%}. "
+        "The perplexity is {perplexity:.2f}, where the reference has {reference_perplexity:.2f}."
+    ).format(tokens, **figures)
+
+
+def _quantize_gguf(options: Namespace) -> Report:
     source, target, device = options.source, options.target, _device_that_runs(options)
-    written = quantize_file(source, target, options.format, options.tensor_type, options.importance, device)
+    if (choice := options.format.upper()) not in CHOICES:
+        raise InvalidProblemError(
+            f"--format: expected one of {', '.join(CHOICES)} for a GGUF file, got {options.format!r}"
+        )
+    if options.calibration and target.exists() and target.samefile(options.calibration):
+        raise InvalidProblemError(f"{target}: expected an output that is not one of the inputs")
+    calibration = _models().GgufCalibration(options) if options.calibration else None
+    calibrate = calibration.blocks if calibration else None
+    written = quantize_file(source, target, choice, options.tensor_type, options.importance, device, calibrate)
     rows = [[one.name, " × ".join(map(str, one.shape)), one.format, f"{one.error:.2%}"] for one in written]
     size, weights = sum(one.bytes for one in written), sum(prod(one.shape) for one in written)
-    summary = f"{target}: {size / 2**20:,.1f} MiB of tensors, {8 * size / weights:.2f} bits for each weight."
-    text = f"{_table(rows, 'Tensor', 'Shape', 'Format', 'RMS error')}\n\n{summary}"
-    return Report([one._asdict() for one in written], lambda: text)
+    text = f"{_table(rows, 'Tensor', 'Shape', 'Format', 'RMS error')}\n\n{_about_size(target, size, weights)}"
+    tensors = [one._asdict() for one in written]
+    if not calibration:
+        return Report(tensors, lambda: text)
+    found = {"tensors": tensors, "bytes": size, "weights": weights, **calibration.figures()}
+    return Report(found, lambda: f"{text}\n{_about_quality(found)}")
 
 
 def _compile(desc: Descriptor[Any], preference: PlanPreference | None, device: str) -> Plan[Any, Any]:

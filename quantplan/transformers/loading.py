@@ -45,7 +45,7 @@ def load(
     """
     hub = {option: options.pop(option) for option in HUB_OPTIONS if option in options}
     given, variant, older_dtype = (options.pop(option, None) for option in ("config", "variant", "torch_dtype"))
-    wants_report, place = options.pop("output_loading_info", False), _device(device)
+    wants_report, place = options.pop("output_loading_info", False), usable_device(device)
     options, changes = split_options(options)
     if "device_map" in options and place.type != "cpu":
         raise InvalidProblemError("device: expected it or a device_map, got both")
@@ -99,7 +99,7 @@ def _is_spare(key: str, model: Any, checkpoint: Checkpoint) -> bool:
     return len(both) == 2 and torch.equal(*both)
 
 
-def _device(device: Any) -> torch.device:
+def usable_device(device: Any) -> torch.device:
     name = device_name(f"cuda:{device}" if type(device) is int else device)
     if name != "cpu" and (open_device(name).gpu is None or not torch.cuda.is_available()):
         raise UnsupportedError(f"device: expected the CPU or a GPU that torch can use, got {name}")

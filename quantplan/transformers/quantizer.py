@@ -28,6 +28,7 @@ from quantplan.torch.nn.unpacking import unpack
 from quantplan.transformers import experts, layers, offloading, saving
 from quantplan.transformers.choosing import chosen_modules
 from quantplan.transformers.config import METHOD, QuantplanConfig
+from quantplan.transformers.merged import keeping_tuning
 from quantplan.transformers.naming import ends_of, owner_of, renamer, some
 
 
@@ -138,7 +139,9 @@ class Quantizer(HfQuantizer):
         dense, config = model.get_submodule(name), self.quantization_config
         weight = weight.to(getattr(dense, end).dtype)
         if name in self._mixtures:
-            stack = PackedLinear.stack([config.pack(linear_with(one)) for one in experts.as_rows(dense, weight)])
+            rows = experts.as_rows(dense, weight)
+            stack = PackedLinear.stack([config.pack(linear_with(one)) for one in rows])
+            stack = keeping_tuning(model.config, f"{name}.{WEIGHTS[end]}", rows, stack)
             self._stacks.setdefault(name, {})[WEIGHTS[end]] = twin = layers.emptied(stack)
             delattr(dense, end)
             dense._is_hf_initialized = vars(twin)["_is_hf_initialized"] = True
@@ -154,7 +157,8 @@ class Quantizer(HfQuantizer):
         for name, weight in weights.items():
             dense = model.get_submodule(name)
             own = {field: one.to(weight.device, copy=True) for field, one in shared.items()}
-            layer = encoder(config.format, **config.fields, **own)(layers.as_linear(dense, weight))
+            layer = encoder(config.format, **config.fields, **own)(linear := layers.as_linear(dense, weight))
+            layer = keeping_tuning(model.config, name, linear.weight, layer)
             (twin := layers.emptied(layer)).bias = getattr(dense, "bias", None)
             state |= self._place(model, name, layers.standing_for(dense, twin), layer)
         return state

@@ -22,6 +22,7 @@ from quantplan.torch.nn.stacks import MixedStack
 from quantplan.torch.nn.unpacking import conv1d_of, in_own_layout, linear_of
 from quantplan.transformers.config import QuantplanConfig
 from quantplan.transformers.layers import dense_ties, packed_modules
+from quantplan.transformers.merged import record_merged
 from quantplan.transformers.naming import ends_of
 
 _PLAIN_SAVE: Callable[..., None] = PreTrainedModel.save_pretrained
@@ -40,6 +41,7 @@ def describe(model: Any) -> None:
     mixtures = [(name, one) for name, one in model.named_modules() if isinstance(one, qt.PackedExperts | MixedStack)]
     config.layers = native.describe([*((name, linear_of(one)) for name, one in modules.items()), *mixtures])
     model.config.quantization_config = config
+    record_merged(model)
 
 
 def stand_in_for(model: Any) -> Any:

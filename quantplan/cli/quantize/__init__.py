@@ -1,8 +1,8 @@
 """Writing a GGUF file of floats again, quantized."""
 
 import re
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ import gguf
 import numpy as np
 from tqdm import tqdm
 
-from quantplan.cli.quantize.encoding import byte_shape, copied, encoded
+from quantplan.cli.quantize.encoding import Array, byte_shape, copied, encoded
 from quantplan.cli.quantize.importance import read_importance
 from quantplan.cli.quantize.mixtures import choose_formats, file_type, refuse_without_importance
 from quantplan.interop.atomic import replacing_file
@@ -34,27 +34,32 @@ def quantize_file(
     overrides: Sequence[tuple[re.Pattern[str], str]],
     importance_file: Path | None,
     device: str,
+    calibrate: Callable[[Mapping[str, str]], dict[tuple[str, int], Array]] | None = None,
 ) -> list[Written]:
+    """`calibrate` takes the tensors' formats, and returns the blocks of the matrices that it encodes itself."""
     model, written = GgufModel(str(source)), []
     importance = read_importance(importance_file, model) if importance_file else {}
     if target.exists() and any(map(target.samefile, [*model.paths, *filter(None, [importance_file])])):
         raise InvalidProblemError(f"{target}: expected an output that is not one of the inputs")
-    formats = choose_formats(model, choice, overrides, bool(importance))
+    formats = choose_formats(model, choice, overrides, bool(importance or calibrate))
     for name in formats:
         if (kind := model.tensors[name].kind) not in FLOATS:
             raise InvalidProblemError(f"{name}: expected {' or '.join(FLOATS)}, got {kind}: it is quantized already")
-    refuse_without_importance(formats, importance, importance_file)
+    if not calibrate:
+        refuse_without_importance(formats, importance, importance_file)
     formats = {name: format for name, format in formats.items() if format != model.tensors[name].kind}
     weights = sum(prod(model.tensors[name].shape) for name in formats)
-    with (
-        replacing_file(target) as draft,
-        closing(_Writer(draft, model, formats, file_type(choice))) as writer,
-        tqdm(desc="Quantizing", total=weights, unit=" weights", unit_scale=True, leave=False) as progress,
-    ):
+    with ExitStack() as stack:
+        draft = stack.enter_context(replacing_file(target))
+        ready = calibrate(formats) if calibrate else {}
+        writer = stack.enter_context(closing(_Writer(draft, model, formats, file_type(choice))))
+        progress = stack.enter_context(
+            tqdm(desc="Quantizing", total=weights, unit=" weights", unit_scale=True, leave=False)
+        )
         writer.write_header()
         for name, tensor in model.tensors.items():
             if name in formats:
-                data, error = encoded(name, tensor, formats[name], importance.get(name), device, progress.update)
+                data, error = encoded(name, tensor, formats[name], importance.get(name), device, progress.update, ready)
             else:
                 data, error = copied(name, tensor), 0.0
             writer.append(data)

@@ -38,9 +38,18 @@ def copied(name: str, tensor: StoredTensor) -> Array:
 
 
 def encoded(
-    name: str, tensor: StoredTensor, format: str, importance: Array | None, device: str, done: Callable[[int], Any]
+    name: str,
+    tensor: StoredTensor,
+    format: str,
+    importance: Array | None,
+    device: str,
+    done: Callable[[int], Any],
+    ready: dict[tuple[str, int], Array],
 ) -> tuple[Array, float]:
-    """Its bytes, and their RMS error over the weights' RMS. `done` hears of the weights as they are encoded."""
+    """Its bytes, and their RMS error over the weights' RMS. `done` hears of the weights as they are encoded.
+
+    A matrix whose blocks are `ready`, under the tensor's name and its own number, takes them out of there.
+    """
     matrices, (rows, width) = prod(tensor.shape[:-2]), tensor.shape[-2:]
     output = np.empty(byte_shape((matrices, rows, width), format), np.uint8)
     step, lost, total = ceil_div(matrices * rows * width, _SAMPLE), 0.0, 0.0
@@ -52,7 +61,12 @@ def encoded(
             np.copyto(values, weights, "unsafe")
             restored = values[::step].astype(np.float32)
         else:
-            _encode(GgufBlockFormat(format), weights, None if importance is None else importance[index], blocks, device)
+            if (name, index) in ready:
+                blocks[:] = ready.pop((name, index))
+            else:
+                _encode(
+                    GgufBlockFormat(format), weights, None if importance is None else importance[index], blocks, device
+                )
             restored = F.gguf_dequantize(blocks[::step], format=GgufBlockFormat(format))
         sample = weights[::step].astype(np.float32)
         lost, total = lost + _squares(restored - sample), total + _squares(sample)

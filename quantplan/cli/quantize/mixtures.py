@@ -118,7 +118,11 @@ def refuse_without_importance(formats: Mapping[str, str], known: Collection[str]
     """With no importance, the smallest formats give a useless model. None is gathered for the embedding or the head."""
     for name, format in formats.items():
         if format in _NEED_IMPORTANCE and name not in known and name not in (*_EMBEDDINGS, "output.weight"):
-            lack = f"and {file} has none for it: see --tensor-type" if file else "which --importance gives"
+            lack = (
+                f"and {file} has none for it: see --tensor-type"
+                if file
+                else "which --calibration or --importance gives"
+            )
             raise InvalidProblemError(f"{name}: {format} needs an importance, {lack}")
 
 

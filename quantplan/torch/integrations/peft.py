@@ -19,6 +19,8 @@ from quantplan.torch.nn.experts import LowRank, PackedExperts
 from quantplan.torch.nn.linear import PackedLinear
 from quantplan.torch.nn.unpacking import linear_of, outermost_packed, to_dense, unpack
 
+MERGED_FROM = "quantplan_merged_from"  # on a module that a merge made dense, and in a config: the weights' old layouts
+
 
 class WhilePreparing:
     """As a model's `is_loaded_in_8bit`, it is true only to `prepare_model_for_kbit_training`.
@@ -89,7 +91,9 @@ def _make_base_dense(wrapper: Any) -> None:
     while hasattr(wrapper.base_layer, "base_layer"):
         wrapper = wrapper.base_layer
     if isinstance(wrapper.base_layer, PackedLinear | PackedExperts):
+        parts = {name: one for name, one in wrapper.base_layer.named_modules() if isinstance(one, PackedLinear)}
         wrapper.base_layer = to_dense(wrapper.base_layer).requires_grad_(False)
+        vars(wrapper.base_layer)[MERGED_FROM] = {name: str(one._layout) for name, one in parts.items()}
 
 
 def _merge_into_dense(wrapper: Any, *args: Any, **keywords: Any) -> Any:

@@ -1,0 +1,165 @@
+"""The commands on whole models: `quantize` of a folder or with calibration, `compare` and `merge`."""
+
+import json
+import random
+import shutil
+
+import gguf
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from quantplan.cli import main, models
+from quantplan.cli.text import read_tokens
+from quantplan.transformers import compare, load, merge
+from quantplan.transformers.calibrating_gguf import _has_its_columns, _name_of
+from tests.support.language_models import bytewise_tokenizer, logits, tiny
+from tests.transformers.makers import by_gguf
+from tests.transformers.test_mixtures import as_gguf
+
+TEXT = " ".join(random.Random(0).choices(["one", "two", "three", "née", "tree", "were."], k=600))
+U4 = "--format", "w4a16", "--group-size", 32
+
+
+def chat_tokenizer():
+    tokenizer = bytewise_tokenizer()
+    tokenizer.chat_template = "{% for turn in messages %}<{{ turn.role }}>{{ turn.content }}{% endfor %}"
+    return tokenizer
+
+
+@pytest.fixture(scope="module")
+def dense(tmp_path_factory):
+    tiny(max_position_embeddings=64).save_pretrained(folder := tmp_path_factory.mktemp("dense"))
+    chat_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def text(tmp_path):
+    (file := tmp_path / "text.txt").write_text(TEXT, "utf-8")
+    return file
+
+
+@pytest.fixture
+def command(tmp_path, capsys):
+    """Gives what it prints, or the line of a refusal, after which the folder must be as it was."""
+
+    def files():
+        return {one: one.is_file() and one.read_bytes() for one in tmp_path.rglob("*")}
+
+    def run(*arguments):
+        before, status, printed = files(), main([*map(str, arguments)]), capsys.readouterr()
+        if status == 0:
+            return json.loads(printed.out) if "--json" in arguments else printed.out
+        assert (status, files()) == (2, before)
+        return printed.err.splitlines()[-1].partition("quantplan: ")[2]
+
+    return run
+
+
+def test_a_folder_becomes_compressed_tensors_with_its_tokenizer(command, dense, text, tmp_path, device):
+    options = "--device", device, "--json"
+    found = command("quantize", dense, out := tmp_path / "out", *U4, "--calibration", text, "--samples", 30, *options)
+    assert json.loads((out / "config.json").read_text())["quantization_config"]["quant_method"] == found["scheme"]
+    assert (found["scheme"], found["bytes"]) == ("compressed-tensors", (out / "model.safetensors").stat().st_size)
+    ids = AutoTokenizer.from_pretrained(out)(TEXT, return_tensors="pt").input_ids
+    held_back = compare(AutoModelForCausalLM.from_pretrained(out), load(dense), ids[0, 30 * 64 : 38 * 64].view(8, 64))
+    assert [found[name] for name in ("tokens", *held_back._fields)] == pytest.approx([512, *held_back], rel=5e-3)
+
+    nearest = tmp_path / "nearest"
+    assert "kl" not in command("quantize", dense, nearest, *U4, *options)
+    ours, plain = (command("compare", one, dense, "--text", text, "--samples", 1, *options) for one in (out, nearest))
+    assert ours["kl"] < 0.5 * plain["kl"]
+
+
+def test_what_compressed_tensors_cannot_hold_is_written_as_our_own(command, dense, text, tmp_path):
+    text.write_text(TEXT[:30], "utf-8")
+    options = "--format", "NF4", "--group-size", 32, "--skip", "mlp", "--include", "lm_head", "--calibration", text
+    size, scheme, quality = command("quantize", dense, tmp_path / "out", *options).splitlines()
+    assert "bits for each weight" in size
+    assert "compressed-tensors has no form for" in scheme
+    assert quality.startswith("On 3 tokens that were held back, the KL divergence is 0.0")
+    model = load(tmp_path / "out")
+    assert (model.lm_head.block_size, type(model.model.layers[0].mlp.up_proj)) == (32, torch.nn.Linear)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_a_gguf_file_needs_no_importance(kind, command, text, tmp_path, monkeypatch, device):
+    monkeypatch.setattr(models, "tokenizer_of", lambda name: bytewise_tokenizer())
+    source, options = tmp_path / "dense.gguf", ("--format", "q4_0", "--tensor-type", "embd=F16", "--device", device)
+    by_gguf(tiny(), source, lambda key: "F16") if kind == "llama" else as_gguf(kind, source, "F16")
+    found = command(
+        "quantize", source, tmp_path / "ours.gguf", *options, "--calibration", text, "--length", 64, "--json"
+    )
+    command("quantize", source, tmp_path / "plain.gguf", *options)
+    ours, plain = (gguf.GGUFReader(tmp_path / f"{name}.gguf").tensors for name in ("ours", "plain"))
+    for one, other in zip(ours, plain, strict=True):
+        assert (one.name, one.tensor_type) == (other.name, other.tensor_type)
+        assert (one.data.tobytes() != other.data.tobytes()) == (one.tensor_type.name == "Q4_0"), one.name
+    ours, plain = (
+        command("compare", tmp_path / f"{name}.gguf", source, "--text", text, "--length", 64, "--json")["kl"]
+        for name in ("ours", "plain")
+    )
+    assert max(ours, found["kl"]) < 0.5 * plain
+
+
+def test_a_matrix_is_calibrated_only_if_the_file_keeps_its_columns_in_order():
+    layer = torch.nn.Linear(32, 8)
+    assert _has_its_columns(layer, layer.weight.flip(0).bfloat16())
+    assert not _has_its_columns(layer, layer.weight.roll(16, 1))
+    assert _name_of("blk.1.attn_qkv.weight", {"blk.0.attn_q.weight": "a", "blk.1.attn_q.weight": "b"}) == "b"
+
+
+def test_merging(command, dense, tmp_path):
+    command("quantize", dense, packed := tmp_path / "packed", *U4)
+    tuned = get_peft_model(load(packed), LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    tuned.save_pretrained(adapter := tmp_path / "adapter")
+    assert "It is compressed-tensors" in command("merge", packed, adapter, tmp_path / "out", "--seed", 3)
+    assert torch.equal(logits(load(tmp_path / "out")), logits(merge(tuned, seed=3)))
+    assert not torch.equal(logits(load(tmp_path / "out")), logits(load(packed)))
+    assert "not one of the inputs" in command("merge", packed, adapter, packed)
+    assert "adapter_config.json" in command("merge", packed, dense, tmp_path / "other")
+
+
+def test_json_lines(tmp_path):
+    chat = [{"role": "user", "content": "né"}, {"role": "assistant", "content": "b"}]
+    lines = json.dumps({"text": "one\ntwo", "id": 1}), "", json.dumps({"messages": chat}), '{"text": "unread"}', "{"
+    (file := tmp_path / "data").write_text("\r\n".join(lines), "utf-8-sig")
+    tokenizer = chat_tokenizer()
+    assert read_tokens(file, tokenizer, 34) == tokenizer(["one\ntwo", "<user>né<assistant>b", "unr"]).input_ids
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b" \n", "expected at least 20 tokens, got 0"),
+        ("café au lait".encode("latin-1"), "expected text in UTF-8"),
+        (TEXT.encode("utf-16-le")[:20], "expected text in UTF-8"),
+        (b'{"text": "a"}\n{"prompt": "b"}', 'line 2: expected a JSON object with "text"'),
+        (b'{"messages": ["a"]}', "line 1: expected a JSON object"),
+    ],
+)
+def test_text_that_will_not_do(command, dense, text, tmp_path, content, message):
+    text.write_bytes(content)
+    assert command("quantize", dense, tmp_path / "out", *U4, "--calibration", text).startswith(f"{text}: {message}")
+
+
+def test_other_refusals_leave_an_old_output_as_it_was(command, dense, text, tmp_path):
+    command("quantize", dense, out := tmp_path / "out", *U4)
+    bare = shutil.copytree(dense, tmp_path / "bare", ignore=shutil.ignore_patterns("token*", "chat*"))
+    for arguments, message in [
+        ((dense, out, "--format", "Q4_K_M"), "convert_hf_to_gguf.py"),
+        ((dense, tmp_path / "out.gguf", "--format", "Q4_K_M"), "convert_hf_to_gguf.py"),
+        ((dense, tmp_path / "out.gguf", *U4), "convert_hf_to_gguf.py"),
+        ((dense, out, "--format", "w3"), "format: expected one of"),
+        ((dense, out, "--format", "mxfp4", "--group-size", 8), "group_size"),
+        ((dense, out, *U4, "--importance", text), "--importance: expected this only for a GGUF file"),
+        ((dense, out, *U4, "--calibration", tmp_path / "none"), "No such file"),
+        ((dense, out, *U4, "--device", "sm_90"), "device: expected"),
+        ((out, out, *U4), "not one of the inputs"),
+        ((out, tmp_path / "again", *U4), "expected a dense layer"),
+        ((bare, out, *U4), "expected a tokenizer"),
+        ((tmp_path / "none", out, *U4), "no such folder"),
+    ]:
+        assert message in command("quantize", *arguments)
