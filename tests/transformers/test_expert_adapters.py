@@ -5,12 +5,13 @@ from functools import partial
 import pytest
 import torch
 from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
 
 import quantplan as qp
 import quantplan.torch as qt
 from quantplan.torch.nn.grouped import grouped_linear
 from quantplan.transformers import QuantplanConfig, export, load
-from tests.support.language_models import logits
+from tests.support.language_models import logits, tiny
 from tests.transformers.test_mixtures import ARCHITECTURES, EXPERTS, as_gguf, mixture, saved
 from tests.transformers.test_saving import quantized
 from tests.transformers.test_training import adapted, gradients, trains_as_its_decoded_twin
@@ -77,7 +78,6 @@ SYMMETRIC = {"mode": "symmetric", "group_size": 32}
     [
         ("mixtral", "w4a16", SYMMETRIC),
         ("qwen3_moe", "w8a16", {}),
-        ("qwen3_moe", "w8a16", {"quantized": "fp8e4m3"}),
         ("mixtral", "w8a16", {"skip": "experts"}),
         ("qwen3_moe", "w4a16", {"skip": "experts", "group_size": 32}),
     ],
@@ -94,3 +94,25 @@ def test_experts_that_only_vllm_reads(format, fields, tmp_path):
         export(model, tmp_path / "out")
     export(model, tmp_path / "out", only_vllm=True)
     assert_close(logits(load(tmp_path / "out")), logits(model))
+
+
+def test_transformers_decodes_fp8_experts_beside_dense_ones(tmp_path):
+    dense = tiny("qwen3_moe", num_experts_per_tok=2, num_hidden_layers=2, **ARCHITECTURES["qwen3_moe"])
+    export(model := quantized(saved(dense, tmp_path / "dense"), "fp8", skip="1.mlp.experts"), tmp_path / "out")
+    theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    for one, other in zip(theirs.model.layers, model.dequantize().model.layers, strict=True):
+        got = one.mlp.experts.state_dict()  # some versions decode to bf16
+        assert_close(got, other.mlp.experts.to(got["down_proj"].dtype).state_dict())
+
+
+@pytest.mark.parametrize(
+    ("model_type", "format", "fields", "message"),
+    [
+        ("mixtral", "w8a16", {"quantized": "fp8e4m3"}, "vLLM has no FP8 experts"),
+        ("mixtral", "w8a8", {"weight_kind": "per_tensor"}, "as vLLM needs"),
+        ("gpt_oss", "w8a16", {}, "with no bias"),
+    ],
+)
+def test_experts_that_vllm_cannot_read(model_type, format, fields, message, tmp_path):
+    with pytest.raises(qp.UnsupportedError, match=f"{EXPERTS}: .*{message}"):
+        export(quantized(saved(mixture(model_type), tmp_path), format, **fields), tmp_path / "out", only_vllm=True)

@@ -86,7 +86,7 @@ def test_logits_and_lora_gradients_are_the_decoded_twins(model_type, device, tmp
 
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
 def test_export(model_type, tmp_path):
-    model = quantized(dense_folder(model_type, tmp_path), "w8a16", quantized="fp8e4m3")
+    model = quantized(dense_folder(model_type, tmp_path), "w8a16")
     if model_type in ("gemma4_text", "minimax_m3_vl_text"):
         with pytest.raises(qp.UnsupportedError, match="only_vllm=True"):
             export(model, tmp_path / "out")

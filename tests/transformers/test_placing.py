@@ -11,7 +11,6 @@ import quantplan as qp
 import quantplan.torch as qt
 from quantplan.transformers import QuantplanConfig, export, load
 from tests.support.language_models import TOKENS, logits, tiny
-from tests.transformers.makers import STORED
 from tests.transformers.test_mixtures import mixture, saved
 from tests.transformers.test_saving import quantized
 
@@ -54,16 +53,18 @@ def test_offloading_while_quantizing_and_afterwards(format, source, dense, devic
         export(model, tmp_path / "out")
 
 
-@pytest.mark.parametrize("source", ["dense", "packed", "awq"])
-def test_max_memory(source, dense, device, tmp_path):
-    path = {"dense": dense, "packed": saved(quantized(dense, "nf4"), tmp_path / "packed"), "awq": STORED / "awq"}[
-        source
-    ]
+@pytest.mark.parametrize("source", ["dense", "packed", "exported"])
+def test_max_memory(source, device, tmp_path):
+    model = quantized(saved(tiny(num_hidden_layers=12, tie_word_embeddings=True), tmp_path / "dense"), "w8a16")
+    model.save_pretrained(tmp_path / "packed")
+    export(model, tmp_path / "exported")
+    path = tmp_path / source
     options = {"quantization_config": QuantplanConfig("nf4")} if source == "dense" else {}
     whole = load(path, device=device, **options)
-    limits = {"cpu": "1GB", main_device(device): whole.get_memory_footprint() * 9 // 10}
+    limits = {"cpu": "1GB", main_device(device): whole.get_memory_footprint() * 3 // 4}
     model = load(path, device_map="auto", max_memory=limits, offload_folder=tmp_path / "offload", **options)
     assert is_offloaded(model)
+    assert model.device.type == device
     assert torch.equal(logits_of(model), logits(whole))
 
 

@@ -57,7 +57,8 @@ class Writer:
             _refuse_own_scales({f"{number}.{part}": float(one) for part, one in scales.items() if one is not None})
         if len(schemes) > 1:
             raise UnsupportedError("expected gate, up and down in one format, as vLLM needs: use save_pretrained")
-        self._experts[schemes.pop()].append(name)
+        _refuse_for_experts(json.loads(scheme := schemes.pop()))
+        self._experts[scheme].append(name)
         return state
 
     def dense_experts(self, name: str) -> None:
@@ -125,6 +126,21 @@ def _refuse_own_scales(global_scales: Mapping[str, float]) -> None:
         raise UnsupportedError(
             f"{' and '.join(global_scales)}: expected one global_scale, as vLLM joins them under the largest: "
             "quantize with a QuantplanConfig, or give from_linear the same one for each"
+        )
+
+
+def _refuse_for_experts(scheme: Mapping[str, Any]) -> None:
+    """vLLM has fewer kernels for experts than for linear layers."""
+    weights, inputs = scheme["weights"], scheme.get("input_activations")
+    if scheme["format"] == "naive-quantized":
+        raise UnsupportedError('vLLM has no FP8 experts whose activations are floats: use "fp8", or save_pretrained')
+    served = {("channel", "token")} | (
+        {("tensor", "tensor"), ("block", "group")} if weights["type"] == "float" else set()
+    )
+    if inputs and not (inputs["symmetric"] and (weights["strategy"], inputs["strategy"]) in served):
+        raise UnsupportedError(
+            "expected experts with a scale for each row and a symmetric one for each token, or in FP8 by block or "
+            "with one of each, as vLLM needs: use save_pretrained"
         )
 
 
