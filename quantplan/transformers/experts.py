@@ -50,6 +50,21 @@ def as_rows(dense: Any, weight: Tensor) -> Tensor:
     return weight.mT if _is_transposed(dense) else weight
 
 
+def routing_of(dense: Any, *arguments: Tensor) -> list[Tensor]:
+    """Return the tokens, the experts' ids and the routing weights of a call of the dense module, as matrices."""
+    if not is_prerouted(dense):
+        return [one.flatten(0, -2) for one in arguments]
+    (places,) = (hidden := arguments[0]).any(-1).nonzero(as_tuple=True)
+    ids = places[:, None] // (len(hidden) // dense.num_experts)
+    return [hidden[places], ids, hidden.new_ones(ids.shape)]
+
+
+def in_packed_order(dense: Any, packed: Any, rows: Tensor) -> Tensor:
+    """Return a stack of the dense module's rows of gate and up in the order that `packed` has them."""
+    is_apart = _is_interleaved(dense) and packed.settings()["gate"] == "first"
+    return torch.cat([rows[:, 0::2], rows[:, 1::2]], 1) if is_apart else rows
+
+
 class PreroutedExperts(qt.PackedExperts):
     """Llama 4's, whose input has each token once for each expert, and zeros wherever the token is not routed."""
 
@@ -148,9 +163,7 @@ class _Original:
     def low_rank(self, packed: qt.PackedExperts, name: str, left: Tensor, right: Tensor) -> LowRank:
         a, b = (left.mT, right.mT) if _is_transposed(self.dense) else (right, left)
         is_down = WEIGHTS[name] == "down"
-        if not is_down and _is_interleaved(self.dense) and packed.settings()["gate"] == "first":
-            b = torch.cat([b[:, 0::2], b[:, 1::2]], 1)
-        return LowRank(is_down, a, b)
+        return LowRank(is_down, a, b if is_down else in_packed_order(self.dense, packed, b))
 
 
 def without_values(dense: nn.Module) -> Any:

@@ -17,9 +17,10 @@ from quantplan.calibration.stochastic import rounded_stochastically
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
 from quantplan.torch import PackedExperts, PackedLinear
 from quantplan.torch.nn.base import making_state
+from quantplan.torch.nn.stacks import MixedStack
 from quantplan.torch.nn.swapping import name_layers
 from quantplan.torch.nn.unpacking import to_dense
-from quantplan.transformers.experts import as_rows
+from quantplan.transformers.experts import as_rows, in_packed_order, weights_of
 
 _LEAST_KEPT = 0.75  # of the change, with no warning. Even a small one loses up to a tenth, at the outermost levels.
 _NOISE = 4  # standard deviations of the share that is kept, which a warning allows for
@@ -67,6 +68,8 @@ def _nested(wrapper: Any) -> list[Any]:
 
 def _refuse_unfit(name: str, wrapper: nn.Module) -> None:
     for layer in wrapper.modules():
+        if isinstance(layer, MixedStack):
+            raise UnsupportedError(f"{name}: expected experts that are packed alike: use merge_and_unload")
         if isinstance(layer, PackedLinear) and codebook_of(layer.packed.format) is None:
             raise UnsupportedError(
                 f"{name}: expected a format in which each weight has a code of its own, got {layer.format}: "
@@ -107,8 +110,8 @@ def _weights(dense: Any, packed: Any) -> dict[str, Tensor]:
     """Return the dense module's values for each packed layer within `packed`, itself included."""
     if isinstance(packed, PackedLinear):
         return {"": dense.weight}
-    both, down = as_rows(dense, dense.gate_up_proj), as_rows(dense, dense.down_proj)
-    if packed.settings()["gate"] == "first" and not dense.is_concatenated:
-        both = torch.cat([both[:, 0::2], both[:, 1::2]], 1)
-    parts = {"gate_up": both} if packed.gate_up else dict(zip(("gate", "up"), both.chunk(2, 1), strict=True))
-    return parts | {"down": down}
+    parts = {part: as_rows(dense, getattr(dense, end)) for end, part in weights_of(dense).items()}
+    if "gate_up" in parts:
+        both = in_packed_order(dense, packed, parts.pop("gate_up"))
+        parts |= {"gate_up": both} if packed.gate_up else dict(zip(("gate", "up"), both.chunk(2, 1), strict=True))
+    return parts

@@ -17,6 +17,7 @@ from quantplan.calibration.gptq import gptq
 from quantplan.calibration.hessian import Hessian
 from quantplan.calibration.scales import Encode
 from quantplan.checkpoints.stored import blaming
+from quantplan.torch.nn.experts import activate
 from quantplan.transformers import experts
 from quantplan.transformers.running import blocks_of, running
 
@@ -110,12 +111,13 @@ class _Observer:
 
     def _of_experts(self, name: str, dense: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         """A token counts as much as its routing weight makes it count in the output."""
-        hidden, ids, routing_weights = (one.flatten(0, -2) for one in (*args, *keywords.values()))
-        gating = {field: value for field, value in experts.settings_for(dense).items() if field != "top_k"}
+        hidden, ids, routing_weights = experts.routing_of(dense, *args, *keywords.values())
+        settings, (end, part) = experts.settings_for(dense), next(iter(experts.weights_of(dense).items()))
+        weights, biases = experts.as_rows(dense, getattr(dense, end)), getattr(dense, f"{end}_bias", None)
         routed = ids.flatten().argsort(stable=True).split(ids.flatten().bincount().tolist())
-        for expert, (slots, weight) in enumerate(zip(routed, experts.as_rows(dense, dense.gate_up_proj), strict=False)):
+        for expert, (slots, weight) in enumerate(zip(routed, weights, strict=False)):
             if len(slots):
                 x, share = hidden[slots // ids.shape[1]], routing_weights.flatten()[slots, None].to(hidden.dtype)
-                both = linear(x, weight, dense.gate_up_proj_bias[expert] if dense.has_bias else None)
-                self._add(Source(name, "gate_up", expert), x * share)
-                self._add(Source(name, "down", expert), qt.gated_activation(both, **gating) * share)
+                both = linear(x, weight, None if biases is None else biases[expert])
+                self._add(Source(name, part, expert), x * share)
+                self._add(Source(name, "down", expert), activate(both, settings) * share)

@@ -58,6 +58,7 @@ def test_adapters_on_experts_repeat_switch_and_unload(device, tmp_path):
     model = quantized(saved(mixture("qwen3_moe"), tmp_path), "Q8_0", device=device)
     plain, model = logits(model), adapted(model, **ON_EXPERTS)
     first, expected = {name: one.clone() for name, one in gradients(model).items()}, logits(model)
+    assert sum("experts" in name for name in first) == 4
     model.zero_grad()
     model.gradient_checkpointing_enable()
     assert_close(gradients(model), first, rtol=0, atol=0)

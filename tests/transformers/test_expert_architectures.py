@@ -11,13 +11,13 @@ from transformers import AutoModelForCausalLM
 
 import quantplan as qp
 import quantplan.torch as qt
-from quantplan.transformers import export, load
+from quantplan.transformers import QuantplanConfig, calibrate, export, load, merge
 from tests.support.language_models import logits, tiny
 from tests.transformers.makers import edited
 from tests.transformers.test_expert_adapters import ON_EXPERTS
 from tests.transformers.test_mixtures import EXPERTS, agree, mixture, saved
 from tests.transformers.test_saving import quantized
-from tests.transformers.test_training import trains_as_its_decoded_twin
+from tests.transformers.test_training import adapted, trains_as_its_decoded_twin
 from tests.transformers.test_writing import opens_in_transformers
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -94,6 +94,32 @@ def test_export(model_type, tmp_path):
         assert_close(logits(load(tmp_path / "out")), logits(model))
     else:
         opens_in_transformers(model, tmp_path / "out")
+
+
+@pytest.mark.parametrize("model_type", ["llama4_text", "nemotron_h", "deepseek_v4"])
+def test_calibrating_and_merging(model_type, tmp_path):
+    dense = load(dense_folder(model_type, tmp_path))
+    config, samples = QuantplanConfig("w4a16", group_size=32), torch.randint(256, (16, 64))
+    name = next(name for name, _ in dense.named_modules() if name.endswith(".experts"))
+    nearest, ours = (
+        load(tmp_path / "dense", quantization_config=config),
+        calibrate(dense, config, samples, device="cpu"),
+    )
+    errors = []
+
+    def measure(module, args, output):
+        errors.extend((one.get_submodule(name)(*args) - output).norm() for one in (ours, nearest))
+
+    dense.get_submodule(name).register_forward_hook(measure)
+    dense(samples)
+    assert errors[0] < errors[1]
+
+    weights = [f"experts.{end}" for end, _ in dense.get_submodule(name).named_parameters()]
+    model = load(tmp_path / "dense", quantization_config=QuantplanConfig("w8a16"))
+    plain, tuned = logits(model), adapted(model, target_modules=[], target_parameters=weights)
+    expected, merged = logits(tuned.eval()), merge(tuned)
+    assert isinstance(merged.get_submodule(name), qt.PackedExperts)
+    assert (logits(merged) - expected).norm() < 0.3 * (plain - expected).norm()
 
 
 @pytest.mark.parametrize("others", ["dense", "fp8"])

@@ -10,10 +10,9 @@ from torch.testing import assert_close
 
 import quantplan as qp
 import quantplan.torch as qt
-from quantplan.checkpoints.experts import WEIGHTS
 from quantplan.transformers import QuantplanConfig, calibrate, load, merge
 from quantplan.transformers.calibrating import rounded
-from quantplan.transformers.experts import as_rows
+from quantplan.transformers.experts import as_rows, weights_of
 from tests.support.language_models import logits, tiny
 from tests.transformers.test_mixtures import EXPERTS, mixture
 
@@ -121,7 +120,7 @@ def test_adapters_on_experts(model_type, tmp_path):
     copy.deepcopy(model).merge_and_unload().save_pretrained(tmp_path)
     dense, old = load(tmp_path).get_submodule(EXPERTS), base.get_submodule(EXPERTS)
     for merged in merge(model), load(tmp_path, quantization_config=config):
-        for end, part in WEIGHTS.items():
+        for end, part in weights_of(dense).items():
             before, after = (one.get_submodule(part).dequantize() for one in (old, merged.get_submodule(EXPERTS)))
             change = as_rows(dense, getattr(dense, end).detach()) - before
             assert 0 < change.std() < 0.03 * before.std()

@@ -198,7 +198,7 @@ def gemma_3():
 )
 def test_layers_that_transformers_initialises_are_exported_dense(make, name, tmp_path):
     make().save_pretrained(tmp_path / "dense")
-    model = quantized(tmp_path / "dense", "w8a16")
+    model = quantized(tmp_path / "dense", "w8a16", include=["vision_tower.*.mlp"] * (name == "vision_tower"))
     with warnings.catch_warnings(record=True) as caught:  # what it initialises differs by version
         warnings.simplefilter("always")
         opens_in_transformers(model, tmp_path / "both")
