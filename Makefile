@@ -9,7 +9,7 @@ CUDA := $(if $(DRIVER),$(shell test $(DRIVER) -ge 580 && echo cu13 || echo cu12)
 demo: .venv/demo-ready
 	$(BIN)/python examples/01_*.py
 
-test: lint
+test: lint .venv/vllm-ready
 	$(BIN)/pytest -n auto --maxprocesses 12
 
 lint: .venv/test-ready
@@ -32,4 +32,10 @@ $(BIN)/python:
 # The tests compile CUDA kernels even where there is no GPU to run them.
 .venv/test-ready: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[$(or $(CUDA),cu13)]' --group test
+	touch $@
+
+# vLLM pins CUDA builds of its dependencies. So it goes beside the others, where only its tests' processes look.
+.venv/vllm-ready: tests/vllm/requirements.txt | $(BIN)/python
+	rm -rf .venv/vllm
+	$(BIN)/pip install --quiet --no-deps --no-compile --only-binary :all: --target .venv/vllm --requirement $<
 	touch $@

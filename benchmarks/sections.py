@@ -31,6 +31,7 @@ SECTIONS = {
     "gemm-scaled": "gemm.scaled",
     "gemm-experts": "gemm.experts",
     "model": "model",
+    "vllm": "serving.section",
     "checkpoints": "checkpoints",
     "calibrate": "calibration",
     **dict.fromkeys(["encode", "encode-error"], "encoding.sections"),
@@ -41,11 +42,8 @@ SECTIONS = {
 
 def on(device: str) -> list[str]:
     if device == "cpu":
-        return [
-            name
-            for name in SECTIONS
-            if name not in (*_ON_A_GPU, "gemm-scaled", "gemm-experts", "model", "checkpoints", "calibrate")
-        ]
+        others = *_ON_A_GPU, "gemm-scaled", "gemm-experts", "model", "vllm", "checkpoints", "calibrate"
+        return [name for name in SECTIONS if name not in others]
     return [name for name in SECTIONS if not name.startswith(("gemm-cpu", "encode-"))]
 
 

@@ -9,6 +9,7 @@ from benchmarks.gemm import targets
 from benchmarks.gemm.operands import Dense, Packed
 from benchmarks.gemm.points import Point
 from benchmarks.rows import Notes, at_least, verdict
+from benchmarks.serving import section
 
 
 def test_a_verdict_needs_a_target_and_a_measurement() -> None:
@@ -60,3 +61,11 @@ def test_publishing_replaces_only_complete_sections(tmp_path: Path) -> None:
     report.publish(run(3.0, "some", c=done), tmp_path)
     lines = [path.read_text(encoding="utf-8").splitlines()[1] for path in sorted(tmp_path.glob("cpu/*.csv"))]
     assert lines == ["one,2.00,here,today", "one,1.00,here,today", "one,1.00,here,today"]
+
+
+def test_vllm_is_held_to_dense_and_to_the_better_of_its_own_kernels() -> None:
+    speeds = {"dense": 100, "Marlin": 210, "Machete": 180, "u4": 230, "NF4": 230}
+    figures = {name: {"decode, batch 1": speed, "start-up": 24000 / speed} for name, speed in speeds.items()}
+    rows = {row["case"]: row["met"] for row in section.rows(figures, {name: Notes() for name in speeds}, "H100")}
+    assert [rows[f"decode, batch 1, {name}"] for name in ("Marlin", "u4", "NF4")] == ["", "no", "yes"]
+    assert (rows["prefill, u4"], rows["u4"]) == ("", "yes")

@@ -35,7 +35,7 @@ def read_into(model: Any, checkpoint: Checkpoint, layers: Sequence[Pending], dty
     def weights() -> Iterator[tuple[str, Tensor]]:
         quantized = [one for one in layers if one.is_quantized]
         for module in stored_modules(checkpoint, to_model):
-            if module.is_experts and (is_gguf or module.is_packed):
+            if module.is_experts and (module.is_packed or "down.weight" in module.keys):  # or floats as GGUF has them
                 if mixture := mixtures.get(_numbers(module.name)):  # or else another stage's, or a draft model's
                     _read_experts(module, mixture)
             else:

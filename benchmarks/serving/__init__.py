@@ -1,0 +1,1 @@
+"""A whole model in vLLM, beside its dense kernels, Marlin and Machete."""
