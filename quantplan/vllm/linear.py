@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -26,20 +25,24 @@ class FusedLinear(nn.Module):
 
     def __init__(self, parts: Sequence[nn.Linear]) -> None:
         super().__init__()
-        self.parts, self.bounds = nn.ModuleList(parts), [0, *accumulate(part.out_features for part in parts)]
+        self.parts: Any = nn.ModuleList(parts)
 
     def forward(self, input: Tensor, bias: Tensor | None) -> Any:
         if len(self.parts) == 1:
             return _multiply(self.parts[0], input, bias, None)
-        output = input.new_empty((*input.shape[:-1], self.bounds[-1]))
-        for number, part in enumerate(self.parts):
-            rows = slice(self.bounds[number], self.bounds[number + 1])
-            _multiply(part, input, None if bias is None else bias[rows], output[..., rows])
+        sizes = [part.out_features for part in self.parts]
+        biases = [None] * len(sizes) if bias is None else bias.split(sizes)
+        if torch.compiler.is_compiling():  # vLLM's compiler would copy the whole output for each write to a slice
+            return torch.cat(
+                [_multiply(part, input, own, None) for part, own in zip(self.parts, biases, strict=True)], -1
+            )
+        output = input.new_empty((*input.shape[:-1], sum(sizes)))
+        for part, own, out in zip(self.parts, biases, output.split(sizes, -1), strict=True):
+            _multiply(part, input, own, out)
         return output
 
     def dequantize(self) -> Tensor:
-        parts: Any = self.parts
-        return torch.cat([part.dequantize() if isinstance(part, PackedLinear) else part.weight for part in parts])
+        return torch.cat([part.dequantize() if isinstance(part, PackedLinear) else part.weight for part in self.parts])
 
 
 def _multiply(part: Any, input: Tensor, bias: Tensor | None, out: Tensor | None) -> Any:
