@@ -9,6 +9,8 @@ import sys
 import time
 import traceback
 from contextlib import suppress
+from functools import cache as once
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from unittest.mock import patch
@@ -68,11 +70,8 @@ def count_packed(model):
 
 
 @torch.no_grad()
-def serve(case, device, folder):
-    path, dtype = (
-        case.make(folder),
-        os.environ.get("QUANTPLAN_TEST_DTYPE", "float32" if device == "cpu" else "bfloat16"),
-    )
+def serve(case, path, device, folder):
+    dtype = os.environ.get("QUANTPLAN_TEST_DTYPE", "float32" if device == "cpu" else "bfloat16")
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = case.start_method
     llm = engine_for(path, device, dtype, case)
     packed, *_ = llm.apply_model(count_packed)
@@ -112,11 +111,15 @@ def import_architectures():
 def main(device, folder, *names):
     import_architectures()
     gc.freeze()  # or else vLLM's many collections take most of the time
+    makers = {name: once(partial(CASES[name].make, Path(folder, name))) for name in names}
+    for name, make in makers.items():
+        Path(folder, name).mkdir()
+        if "RANK" in os.environ:  # now, since transformers saves only on the first rank once they have met
+            make()
     for name in names:
-        start, own = time.perf_counter(), Path(folder, name)
-        own.mkdir(exist_ok=True)
+        start = time.perf_counter()
         try:
-            seen = serve(CASES[name], device, own)
+            seen = serve(CASES[name], makers[name](), device, Path(folder, name))
         except Exception as error:
             seen = {"error": f"{type(error).__name__}: {error}", "traceback": traceback.format_exc()}
         torch.save(seen | {"seconds": time.perf_counter() - start}, Path(folder, f"{name}.pt"))
