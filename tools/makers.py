@@ -36,7 +36,7 @@ def by_auto_round(dense: Path, folder: Path, format: str, bits: int = 4, **confi
         qweight, qzeros, scales = (stored[f"{name}.{part}"] for part in ("qweight", "qzeros", "scales"))
         own, (n, k) = model.get_submodule(name), shapes[name]
         if "awq" in format:
-            return dequantize_gemm(qweight, qzeros, scales, own.bits, own.group_size).T
+            return dequantize_gemm(qweight, qzeros, scales, bits, config["group_size"]).T
         kind = qlinear_torch if format == "auto_round" and not config["sym"] else qlinear_torch_zp
         layer = kind.QuantLinear(own.bits, own.group_size, k, n, False)
         layer.qweight, layer.qzeros, layer.scales = qweight, qzeros, scales

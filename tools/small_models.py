@@ -16,7 +16,7 @@ _DEPTH = re.compile(r"(num_hidden_|num_|n_|(num_)?(en|de)coder_)layers?|depth|nu
 _SIZES = {  # by a pattern of their names
     r"(\w+_)?vocab_size\w*": VOCABULARY,
     r"(out_|word_embed_proj_|projection_|encoder_|decoder_)?(hidden_size|hidden_dim|dim)|d_model|n_embd": 64,
-    r"emb(ed)?_dim|embedding_(size|dim)|lru_width|attention_hidden_size": 64,
+    r"emb(ed)?_dim|embedding_(size|dim)|lru_width|text_hidden_size|adapter_in_dim|attention_hidden_size": 64,
     r"\w*(intermediate_size|ffn_dim|ffn_hidden_size|intermediate_dim)\w*|d_ff|dff|n_inner|d_inner|\w+_lora_rank": 32,
     r"(num_|n_|encoder_|decoder_)(attention_|key_value_|kv_|query_)?heads?": 2,
     r"(num|n)_(local_|routed_)?experts|moe_num_experts|zero_expert_num": 4,
@@ -34,14 +34,18 @@ _GIVEN: dict[str, dict[str, Any]] = {  # what the default configs of some types 
     "lfm2_moe": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
     "mimo_v2_flash": {"num_attention_heads": 4},
     "reformer": {"is_decoder": True, "axial_pos_embds": False},
+    "zamba": {"num_hidden_layers": 3, "layers_block_type": ["mamba", "hybrid", "hybrid"], "attention_hidden_size": 128},
+    "zamba2": {"attention_hidden_size": 128, "attention_head_dim": 64, "n_mamba_heads": 8, "mamba_headdim": 16},
+    "zaya": {"num_experts_per_tok": 1},
     "xmod": {"default_language": "en_XX"},
 }
 
 
 def small_models(kind: Any) -> Iterator[Callable[[], Any]]:
     """Yield functions that build one, from the smallest up. Not each fits every architecture."""
-    wide = {names: 256 if size == 64 else size for names, size in _SIZES.items()}  # for heads of the usual 128
-    tables = _SIZES | _HEADS | _STATE_SPACES, _SIZES | _STATE_SPACES, _SIZES, wide
+    # Some split their rotary dimensions in a way that needs heads of 64 or 128.
+    wider = ({names: width if size == 64 else size for names, size in _SIZES.items()} for width in (128, 256))
+    tables = _SIZES | _HEADS | _STATE_SPACES, _SIZES | _STATE_SPACES, _SIZES, *wider
     for is_shallow, sizes in [*product([True], tables), *product([False], tables[:2])]:
         yield partial(_built, kind, sizes, is_shallow)
 
@@ -63,7 +67,7 @@ def _shrunk(config: Any, sizes: dict[str, int], is_shallow: bool) -> dict[str, A
         elif is_shallow and _DEPTH.fullmatch(name) and type(value) is int:
             own[name] = min(value, len(kept))
         elif size is not None and (
-            type(value) is int or (value is None and re.search("expert|head_dim|key_value", name))
+            type(value) is int or (value is None and re.search("expert|head_dim|key_value|moe_inter", name))
         ):
             own[name] = min(size, value) if value and "vocab" in name else size
         elif re.search(r"token_(id|index)$", name) and value is not None and torch.tensor(value).max() >= VOCABULARY:
@@ -81,7 +85,9 @@ def _built(kind: Any, sizes: dict[str, int], is_shallow: bool) -> Any:
     model = kind(config).float().eval()
     for one in model.parameters():
         if one.dim() > 1:
-            one.data = torch.randint(-1, 2, one.shape).to(one.dtype) * (one.numel() / len(one)) ** -(1 / one.dim())
+            one.data = torch.randint(-1, 2, one.shape).to(one.dtype) * (one.numel() / len(one)) ** -(
+                1 / 3 if one.dim() == 3 else 0.5
+            )
         elif one.is_floating_point():
             one.data += torch.randn_like(one) * 0.05
     return model
@@ -93,10 +99,10 @@ def output_of(model: Any) -> Tensor:
     torch.manual_seed(0)
     config, main = model.config, model.main_input_name
     taken, tokens = inspect.signature(model.forward).parameters, torch.randint(3, 24, (1, 8))
-    if main == "pixel_values":
-        size = getattr(config, "image_size", 64)
-        shape = getattr(config, "num_channels", 3), *([size] * 2 if isinstance(size, int) else size)
-        inputs = {main: torch.randn(1, *shape)}
+    if main == "pixel_values" or taken.keys() >= {"pixel_values", "return_loss"}:  # such as CLIP
+        size = getattr(vision := getattr(config, "vision_config", config), "image_size", 64)
+        shape = getattr(vision, "num_channels", 3), *([size] * 2 if isinstance(size, int) else size)
+        inputs = {"pixel_values": torch.randn(1, *shape)} | ({"input_ids": tokens} if "input_ids" in taken else {})
     elif main == "input_features":
         inputs = {main: torch.randn(1, config.num_mel_bins, 2 * config.max_source_positions)}
     else:

@@ -19,6 +19,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
 import transformers
 from torch import Tensor
 from transformers.models.auto import modeling_auto
@@ -51,8 +52,10 @@ def _save_dense(kind: Any, folder: Path) -> Tensor:
         try:
             expected = output_of(model := build())
             model.save_pretrained(folder)
-            if not expected.std() > 0 or _differs(output_of(kind.from_pretrained(folder)), expected):
-                raise ValueError("its output is constant, or is another after saving")
+            for one in (again := kind.from_pretrained(folder)).parameters():
+                one.data = one.data + (one.data * torch.randn(one.shape) * 2**-22).to(one.dtype)
+            if not expected.std() > 0 or _differs(output_of(again), expected):
+                raise ValueError("its output is constant, or is another after saving and a change of a few roundings")
         except Exception as error:
             errors.append(error)
         else:
@@ -61,15 +64,18 @@ def _save_dense(kind: Any, folder: Path) -> Tensor:
 
 
 def _reopened(folder: Path) -> Iterator[tuple[str, Callable[[], Any]]]:
-    """Yield each step's name, and what opens the model that it leaves."""
+    """Yield each step's name, and what opens the model that it leaves. `export` may refuse, and leave none."""
     yield "loading it dense", lambda: load(folder / "dense")
     quantized = cache(lambda: load(folder / "dense", quantization_config=QuantplanConfig("w8a16")))
     yield "quantizing", quantized
     yield "saving", lambda: quantized().save_pretrained(folder / "saved") or load(folder / "saved")
+    yield "exporting", lambda: load(folder / "exported") if _exports(quantized(), folder / "exported") else None
+
+
+def _exports(model: Any, folder: Path) -> bool:
     with suppress(QuantPlanError):
-        export(quantized(), folder / "exported", only_vllm=True)
-    if (folder / "exported").exists():
-        yield "exporting", lambda: load(folder / "exported")
+        export(model, folder, only_vllm=True)
+    return folder.exists()
 
 
 def results_of(name: str, folder: Path) -> Iterator[dict[str, Any]]:
@@ -80,10 +86,10 @@ def results_of(name: str, folder: Path) -> Iterator[dict[str, Any]]:
         expected, outcome = _save_dense(kind := getattr(transformers, name), folder / "dense"), "crashed"
         for step, opened in _reopened(folder):
             yield {"outcome": outcome, "why": f"{step}: {_DIED}"}
-            if type(model := opened()) is not kind or _differs(output_of(model), expected):
+            if (model := opened()) is not None and (type(model) is not kind or _differs(output_of(model), expected)):
                 yield {"outcome": "wrong", "why": step}
                 return
-        yield {"outcome": "runs", "exports": step == "exporting"}
+        yield {"outcome": "runs", "exports": model is not None}
     except QuantPlanError as error:
         yield {"outcome": "refused", "why": f"{step}: {error}".replace(str(folder), "")}
     except Exception as error:
@@ -127,7 +133,7 @@ def _page(results: dict[str, dict[str, Any]]) -> str:
     for task in TASKS:
         counts = Counter(one["outcome"] for one in results.values() if one["task"] == task)
         lines.append(f"| {task} | {' | '.join(str(counts[one]) for one in outcomes)} |")
-    lines += ["", "## Those that run", "", "`export` refuses those with a *."]
+    lines += ["", "## Those that run", "", "`export` refuses those with a *, even with `only_vllm=True`."]
     for task in TASKS:
         runs = [(name, one) for name, one in sorted(results.items()) if (one["task"], one["outcome"]) == (task, "runs")]
         names = ", ".join(f"`{name}`" + "*" * (not one["exports"]) for name, one in runs)

@@ -13,7 +13,7 @@ PLAIN_LINEARS = "EsmFoldLinear", "FalconLinear"
 
 _KINDS = {"silu": "swiglu", "swish": "swiglu", "gelu": "geglu", "gelu_pytorch_tanh": "geglu_tanh", "relu": "reglu"}
 _PLAINLY_GATED = """
-    Afmoe Aria AXK1 AXK2 Cohere2Moe DeepseekOcr2Text DeepseekV2 DeepseekV3 DeepseekV32 Dots1 Dots3Note Ernie4_5_Moe
+    Afmoe Aria AXK1 AXK2 Beam Cohere2Moe DeepseekOcr2Text DeepseekV2 DeepseekV3 DeepseekV32 Dots1 Dots3Note Ernie4_5_Moe
     Ernie4_5_VLMoeMoe ExaoneMoe FlexOlmo Flint Glm4Moe Glm4MoeLite Glm4vMoeText GlmMoeDsa GraniteMoe GraniteMoeHybrid
     GraniteMoeShared GraniteMoeSWA HunYuanMoEV1 HYV3 Inkling Jamba KimiLinear Kolibri1 Kolibri1_1 Laguna LaraMini
     LongcatFlash Mellum MiMoV2Flash MiniCPM5Moe MiniMax MiniMaxM2 Mistral4 MistralLarge4Text Mixtral Olmoe Phimoe
@@ -47,6 +47,10 @@ GATING: dict[str, Callable[[Any], dict[str, Any]]] = {
         _plainly_gated(dense, "hidden_activation") | {"top_k": dense.config.top_k_experts}
     ),
     "DeepseekV4Experts": lambda dense: _plainly_gated(dense) | {"limit": dense.limit},
+    **dict.fromkeys(
+        ["Glm5NextTextExperts", "HYV4Experts", "HYV4VLExperts"],
+        lambda dense: {"kind": "swiglu", "gate": "first", "limit": dense.swiglu_limit},
+    ),
     "Lfm2MoeExperts": lambda dense: {"kind": "swiglu", "gate": "first"},
     "Llama4TextExperts": _llama_4,
     "MiniMaxM3VLExperts": lambda dense: {

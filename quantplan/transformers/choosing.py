@@ -48,7 +48,8 @@ def _body(model: Any) -> set[nn.Module]:
     parts = (one for one in model.modules() if isinstance(one, PreTrainedModel) and type(one.config) is type(text))
     root = next(parts, model) if has_towers and not config.is_encoder_decoder else model
     named = root.base_model.named_modules()
-    return {one for name, one in named if not _HEAD.search(name) and not (has_towers and _TOWER.search(name))}
+    others = [_HEAD, _TOWER] if has_towers and root is model else [_HEAD]
+    return {one for name, one in named if not any(other.search(name) for other in others)}
 
 
 def is_written_to(model: Any, name: str) -> bool:

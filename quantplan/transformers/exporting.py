@@ -56,7 +56,12 @@ def export(model: Any, folder: str | os.PathLike[str], *, only_vllm: bool = Fals
                     raise UnsupportedError("its usual checkpoints join or rearrange this weight: skip the layer")
                 state |= writer.linear(names(name), module, is_head=module is head)
             elif isinstance(module, qt.PackedExperts):
-                state |= writer.experts(name, module, _part_names(model, conversions, only_vllm))
+                parts = _part_names(model, conversions, only_vllm)
+                first = [f"{name}.0.{part}" for part in parts.values()]
+                is_renamed = any(names(one)[-1].rpartition(".")[2] not in parts.values() for one in first)
+                if is_renamed or any(saving.converts(one, first) for one in conversions):
+                    raise UnsupportedError("its usual checkpoints have no layers for each expert: use save_pretrained")
+                state |= writer.experts(name, module, parts)
             elif experts.is_mixture(module):
                 if _is_split(model) and not only_vllm:
                     raise UnsupportedError(f"transformers would expect these experts to be packed too, {_UNLESS}")
@@ -114,8 +119,8 @@ def _namer(conversions: Sequence[Any]) -> Callable[[str], list[str]]:
 def _part_names(model: Any, conversions: Sequence[Any], only_vllm: bool) -> dict[str, str]:
     """Return what the architecture's checkpoints call one expert's gate, up and down layers."""
     sources = " ".join(source for one in conversions for source in one.source_patterns)
-    if found := re.findall(r"experts\W+(\w+)\W+weight", sources):
-        return {STACKS[part]: part for part in found if part in STACKS}
+    if found := {STACKS[part]: part for part in re.findall(r"experts\W+(\w+)\W+weight", sources) if part in STACKS}:
+        return found
     if not only_vllm and not _is_split(model):
         raise UnsupportedError(f"transformers reads no quantized experts of a {type(model).__name__}, {_UNLESS}")
     return {part: f"{part}_proj" for part in ("gate", "up", "down")}

@@ -27,6 +27,7 @@ from quantplan.transformers.options import class_of, config_of, fields_of, gener
 from quantplan.transformers.text_adapters import refuse_text_adapters
 
 _OTHER_HEADS = re.compile(r"^(\w+\.)?(pooler|seq_relationship)\.")
+_FOR_TRAINING = "masked_spec_embed"  # wav2vec 2.0 masks its input with it, and fine-tuned checkpoints have none
 
 
 def load(
@@ -81,7 +82,7 @@ def load(
         state = _convert(checkpoint, _skeleton(kind, config, options["dtype"], keywords), config, options)
         model, report = kind.from_pretrained(None, config=config, state_dict=state, **options)
         model.name_or_path = model.config.name_or_path = repository.name
-    if missing := report["missing_keys"]:
+    if missing := [key for key in report["missing_keys"] if not key.endswith(_FOR_TRAINING)]:
         raise InvalidProblemError(f"{some(missing)}: expected this tensor in {repository.name}, got none")
     if unexpected := [key for key in report["unexpected_keys"] if not _is_spare(key, model, checkpoint)]:
         raise InvalidProblemError(f"{some(unexpected)}: expected no such tensor in {repository.name}, given its config")

@@ -57,6 +57,9 @@ class Quantizer(HfQuantizer):
         self._loading, self._ends = model, ends_of(model)
         mixtures = ((name, one) for name, one in model.named_modules() if experts.is_mixture(one))
         self._mixtures = {name: experts.without_values(one) for name, one in mixtures}
+        for owner in (model.get_submodule(name.rpartition(".")[0]) for name in self._mixtures):
+            if not [*owner.parameters(recurse=False), *owner.buffers(recurse=False)]:
+                owner._is_hf_initialized = True  # or some would initialise the dense weights of their experts
         self._has_files = bool(files)
         packs_the_rest = vars(self.quantization_config).pop("packs_the_rest", False)  # as `load` may ask
         if self.pre_quantized:
@@ -137,7 +140,8 @@ class Quantizer(HfQuantizer):
         del self._waiting[key]
         name, _, end = key.rpartition(".")
         dense, config = model.get_submodule(name), self.quantization_config
-        weight = weight.to(getattr(dense, end).dtype)
+        is_misaligned = bool(weight.data_ptr() % weight.itemsize)  # as in a mapped file whose header has no padding
+        weight = weight.to(getattr(dense, end).dtype, copy=is_misaligned)
         if name in self._mixtures:
             rows = experts.as_rows(dense, weight)
             stack = PackedLinear.stack([config.pack(linear_with(one)) for one in rows])

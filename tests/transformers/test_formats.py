@@ -120,6 +120,16 @@ def test_compressed_tensors(name, device, tmp_path):
         assert distance(layer(x.to(device)).cpu(), theirs.get_submodule(path)(x).detach()) < most
 
 
+@pytest.mark.parametrize("preset", ["W4A8", "W4AFP8"])
+def test_4_bit_weights_on_8_bit_activations(preset, tmp_path):
+    by_compressed_tensors(wide(), tmp_path, group_0=scheme(preset))
+    ours, (theirs, expected) = load(tmp_path), by_its_own_decoder(tmp_path)
+    for path, layer in projections(ours).items():
+        assert layer.settings()["quantized"] == "s4"
+        assert torch.equal(layer.dequantize(), theirs.get_submodule(path).decoded)
+    assert distance(logits(ours), expected) < 0.15  # as for FP8 activations above
+
+
 def test_nvfp4_activations_are_left_as_they_are(tmp_path):
     for preset in ("NVFP4", "NVFP4A16"):
         by_compressed_tensors(wide(), tmp_path / preset, group_0=scheme(preset))

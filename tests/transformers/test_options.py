@@ -133,6 +133,14 @@ def test_the_dense_head_of_another_tools_checkpoint_can_be_packed():
     assert distance(logits(model), logits(load(GPTQ, dtype="float32"))) < 0.02
 
 
+def test_a_file_whose_header_has_no_padding_can_be_quantized(dense, tmp_path):
+    data = (path := edited(dense, tmp_path) / "model.safetensors").read_bytes()
+    size = int.from_bytes(data[:8], "little")
+    path.write_bytes((size + 1).to_bytes(8, "little") + data[8 : 8 + size] + b" " + data[8 + size :])
+    models = (load(folder, quantization_config=QuantplanConfig("nf4")) for folder in (dense, tmp_path))
+    assert torch.equal(*map(logits, models))
+
+
 def test_packing_nothing_is_an_error(dense):
     with pytest.raises(qp.InvalidProblemError, match="expected dense layers to pack"):
         AutoModelForCausalLM.from_pretrained(dense, quantization_config=QuantplanConfig("nf4", skip="layers"))

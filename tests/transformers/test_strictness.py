@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
@@ -13,7 +14,7 @@ import quantplan as qp
 import quantplan.torch as qt
 from quantplan.checkpoints.folder import Folder
 from quantplan.checkpoints.repository import Repository
-from quantplan.checkpoints.scheme import schemes
+from quantplan.checkpoints.scheme import scheme_of, schemes
 from quantplan.torch.readers import read_awq, read_compressed_tensors, read_gptq
 from quantplan.transformers import load
 from tests.support.language_models import logits, tiny
@@ -89,6 +90,13 @@ def test_from_pretrained_is_as_strict_with_our_own(written, tmp_path):
     for changes in {"tensors": {f"{UP}.pre_quant_scale": torch.ones(64)}}, {"quantization": KEYS[0]}:
         with pytest.raises(qp.UnsupportedError, match=r"pre_quant_scale|rotation"):
             AutoModelForCausalLM.from_pretrained(edited(written("quantplan"), tmp_path, **changes))
+
+
+@pytest.mark.parametrize("kind", ["GPTQ", "Awq", "BitsAndBytes", "FineGrainedFP8", "Mxfp4", "AutoRound"])
+def test_every_key_that_transformers_writes_is_known(kind):
+    config = getattr(transformers, f"{kind}Config")(**{"bits": 4} if kind == "GPTQ" else {})
+    fields = json.loads(config.to_json_string(use_diff=False))
+    assert scheme_of(fields).method == fields["quant_method"]
 
 
 def test_a_reader_of_one_layer_is_as_strict():

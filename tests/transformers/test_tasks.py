@@ -105,6 +105,12 @@ def test_the_heads_of_pretraining_are_spare_but_a_tower_is_not(tmp_path):
         load(edited(tmp_path / "vl", tmp_path / "b", tensors={"model.audio_tower.weight": torch.ones(2)}))
 
 
+def test_a_speech_model_may_lack_what_only_training_uses(tmp_path):
+    theirs = small("Wav2Vec2ForCTC", tmp_path / "whole")
+    folder = edited(tmp_path / "whole", tmp_path / "tuned", tensors={"wav2vec2.masked_spec_embed": None})
+    assert torch.equal(output_of(load(folder)), output_of(theirs))
+
+
 def test_a_packed_weight_that_transformers_would_split_is_named(tmp_path):
     small("NomicBertModel", tmp_path / "dense")
 
@@ -131,9 +137,19 @@ def test_an_adapter_for_the_language_model_alone_is_an_error_until_it_is_renamed
 
     with pytest.raises(qp.InvalidProblemError, match=r"got those of its language model alone"):
         adapted()
+    with pytest.raises(qp.InvalidProblemError, match=r"got those of its language model alone"):
+        (whole := load(tmp_path / "dense")).load_adapter(str(adapter))
+    assert_close(logits(whole), before)
     state = load_file(path := adapter / "adapter_model.safetensors")
     save_file({key.replace(".layers.", ".language_model.layers."): one.clone() for key, one in state.items()}, path)
     assert_close(adapted()(input_ids=TOKENS).logits, logits(tuned), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "kind", ["AlbertModel", "AriaTextForCausalLM", "HYV4ForCausalLM", "Qwen3OmniMoeThinkerForConditionalGeneration"]
+)
+def test_architectures_with_unusual_names_or_experts(kind, tmp_path):
+    assert [*results_of(kind, tmp_path)][-1]["outcome"] == "runs"
 
 
 def test_the_sweep_tells_right_from_wrong(monkeypatch, tmp_path):

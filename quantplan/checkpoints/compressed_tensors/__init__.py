@@ -53,7 +53,7 @@ class CompressedTensors(Scheme):
         groups = {target: group for group in self.config_groups.values() for target in group.targets}
         names, patterns = (prefix[:-1], name), sorted(one for one in groups if one.startswith("re:"))
         matched = [one for one in patterns if any(matches(one[3:], each) for each in names)]
-        classes = ["Embedding"] if "embed" in name.rpartition(".")[2] else ["Linear"]
+        classes = ["Embedding"] * ("embed" in name.rpartition(".")[2]) + ["Linear"]
         if not (group := next(filter(None, map(groups.get, (*names, *matched, *classes))), None)):
             raise InvalidProblemError(f"{name}: expected floats, as it is no target of config_groups")
         return group.model_dump() | {"format": group.format or self.format}

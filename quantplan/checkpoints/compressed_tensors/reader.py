@@ -7,7 +7,7 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from quantplan.checkpoints.integers import affine_layer, as_bytes, codes_per_word, count_groups, unpack
+from quantplan.checkpoints.integers import affine_layer, as_bytes, codes_per_word, count_groups, pack, unpack
 from quantplan.checkpoints.scheme import Settings, expect
 from quantplan.checkpoints.stored import FLOATS, Stored, reading
 from quantplan.planning.granularity import ceil_div
@@ -84,9 +84,13 @@ def read_layer(stored: Stored, scheme: Mapping[str, Any]) -> AffineLinear | MxLi
         return _microscaled(stored, format, group_size)
     if kind not in (("int", 4), ("int", 8), ("float", 8)):
         raise UnsupportedError(f"weights: expected int4, int8, FP8, MXFP4, MXFP8 or NVFP4, got {weights}")
-    if inputs:
+    if inputs and weights.num_bits == 8:
         return _scaled(stored, weights, inputs)
-    is_packed = parsed.format == "pack-quantized" or weights.num_bits == 4 or stored.has("weight_packed")
+    if inputs:
+        if (inputs.num_bits, inputs.granularity, inputs.dynamic) != (8, "token", True):
+            raise UnsupportedError(f"input_activations: expected 8 bits with a dynamic scale per token, got {inputs}")
+        stored.unused.add("input_activations")
+    is_packed = parsed.format == "pack-quantized" or stored.has("weight_packed")
     return _packed(stored, weights) if is_packed else _bytes(stored, weights)
 
 
@@ -153,9 +157,12 @@ def _codes_and_scales(stored: Stored, weights: _Numbers) -> tuple[Tensor, Tensor
 def _bytes(stored: Stored, weights: _Numbers) -> AffineLinear:
     weight, scale, fields = _codes_and_scales(stored, weights)
     zero_point = None if weights.symmetric else stored.take("weight_zero_point", scale.shape, torch.int8).int()
-    return AffineLinear.from_codes(
-        weight, scale, zero_point, stored.bias(len(weight)), quantized=weight.dtype, **fields
-    )
+    quantized: Any = weight.dtype
+    if weights.num_bits == 4:  # which W4A8 stores in a byte each
+        if weight.shape[1] % 2 or ((weight < -8) | (weight > 7)).any():
+            raise InvalidProblemError(f"{stored.prefix}weight: expected an even number of codes from -8 to 7 in a row")
+        weight, quantized = pack(as_bytes(weight) & 15, 4), "s4"
+    return AffineLinear.from_codes(weight, scale, zero_point, stored.bias(len(weight)), quantized=quantized, **fields)
 
 
 def _scaled(stored: Stored, weights: _Numbers, inputs: _Numbers) -> ScaledLinear:
