@@ -1,5 +1,6 @@
 """What the commands do to whole models. This module needs torch and transformers, which the other commands do not."""
 
+import re
 from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
@@ -22,6 +23,7 @@ from quantplan.transformers.samples import checked, context_of, cut, tokenizer_o
 
 _HELD_BACK = 8  # samples at most, and a tenth of a short text
 _FEWEST_TOKENS = 20
+_ADVICE_FOR_PYTHON = re.compile(r"(:|, or) use save_pretrained$|, unless you pass .*")
 
 
 class Text(NamedTuple):
@@ -121,20 +123,15 @@ def _refuse_as_output(target: Path, *inputs: Path | None) -> None:
 
 def _write(model: Any, tokenizer: Any, folder: Path) -> dict[str, Any]:
     """As compressed-tensors where that can hold the model, and otherwise in our own scheme."""
+    found: dict[str, Any] = {"scheme": "compressed-tensors"}
     try:
         export(model, folder)
-        scheme = {"scheme": "compressed-tensors"}
     except UnsupportedError as error:
         model.save_pretrained(folder)
-        scheme = {
-            "scheme": "quantplan",
-            "reason": str(error).removesuffix(" use save_pretrained").removesuffix(", or").removesuffix(":"),
-        }
+        found = {"scheme": "quantplan", "reason": _ADVICE_FOR_PYTHON.sub("", str(error))}
     tokenizer.save_pretrained(folder)
-    return scheme | {
-        "bytes": sum(file.stat().st_size for file in folder.glob("*.safetensors")),
-        "weights": model.num_parameters(),
-    }
+    size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    return found | {"bytes": size, "weights": model.num_parameters()}
 
 
 def _figures(model: Any, reference: Any, samples: list[Tensor], device: torch.device) -> dict[str, Any]:

@@ -16,7 +16,6 @@ from quantplan.torch import PackedLinear, PackedWeight
 from quantplan.torch.formats import encoder
 from quantplan.torch.nn.base import making_state
 from quantplan.torch.nn.linear import linear_with
-from quantplan.torch.nn.unpacking import linear_of
 from quantplan.transformers import experts, layers, saving
 from quantplan.transformers.config import QuantplanConfig
 from quantplan.transformers.loading import load
@@ -82,17 +81,16 @@ def rounded(dense: Any, config: QuantplanConfig) -> Any:
 def matrices_of(dense: Any, model: Any, config: QuantplanConfig) -> Iterator[Matrix]:
     """Yield those of `dense` that are packed in `model`, and are written there.
 
-    An embedding has no Hessian, and a head that is tied to it must serve as both. What was merged from this very format
-    has been rounded so as to keep its tuning.
+    An embedding has no Hessian but that of a head which is tied to it, and which is the more sensitive of the two. What
+    was merged from this very format has been rounded so as to keep its tuning.
     """
 
     def matrix(label: str, source: Source, weight: Tensor, packed: PackedWeight) -> Matrix:
         return Matrix(label, source, lambda: weight, partial(_encoded, config, packed), partial(_overwrite, packed))
 
     modules, record = dict(layers.packed_modules(model)), merged_from(dense)
-    embeddings = {linear_of(one) for one in modules.values() if not isinstance(one, PackedLinear)}
     for name, module in modules.items():
-        if linear_of(module) in embeddings or was_merged_from(record, name, packed := module.packed):
+        if not isinstance(module, PackedLinear) or was_merged_from(record, name, packed := module.packed):
             continue
         if module.experts:
             owner, _, part = name.rpartition(".")

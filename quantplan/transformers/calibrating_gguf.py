@@ -17,7 +17,7 @@ from quantplan.interop.gguf_files import FLOATS, GgufModel, StoredTensor
 from quantplan.torch import GgufLinear, PackedWeight
 from quantplan.torch.nn.linear import linear_with
 from quantplan.transformers import experts
-from quantplan.transformers.naming import owner_of, some
+from quantplan.transformers.naming import ends_of, owner_of, some
 from quantplan.transformers.solving import Matrix, Source, solve_by_block
 
 _SAME_INPUT = (
@@ -43,6 +43,8 @@ def calibrated_blocks(
     unlike = []
     for key in (key for key, format in formats.items() if format not in FLOATS):
         name = _name_of(key, names)
+        if key == "token_embd.weight" and "output.weight" not in stored:
+            name = f"{ends_of(dense).head}.weight"
         module = modules[owner := owner_of(name, modules)]
         part = ("down" if name.endswith(".down.weight") else "gate_up") if experts.is_mixture(module) else ""
         if part or (isinstance(module, nn.Linear) and _has_its_columns(module, _read(stored[key], 0))):

@@ -87,16 +87,19 @@ def test_what_compressed_tensors_cannot_hold_is_written_as_our_own(command, dens
 @pytest.mark.parametrize("kind", ["llama", "mixtral"])
 def test_a_gguf_file_needs_no_importance(kind, command, text, tmp_path, monkeypatch, device):
     monkeypatch.setattr(models, "tokenizer_of", lambda name: bytewise_tokenizer())
-    source, options = tmp_path / "dense.gguf", ("--format", "q4_0", "--tensor-type", "embd=F16", "--device", device)
-    by_gguf(tiny(), source, lambda key: "F16") if kind == "llama" else as_gguf(kind, source, "F16")
+    source, options = tmp_path / "dense.gguf", ("--format", "q4_0", "--tensor-type", "attn_k=F16", "--device", device)
+    by_gguf(tiny(tie_word_embeddings=True), source, lambda key: "F16") if kind == "llama" else as_gguf(
+        kind, source, "F16"
+    )
     found = command(
         "quantize", source, tmp_path / "ours.gguf", *options, "--calibration", text, "--length", 64, "--json"
     )
     command("quantize", source, tmp_path / "plain.gguf", *options)
     ours, plain = (gguf.GGUFReader(tmp_path / f"{name}.gguf").tensors for name in ("ours", "plain"))
     for one, other in zip(ours, plain, strict=True):
+        is_multiplied = one.tensor_type.name == "Q4_0" and (kind == "llama" or one.name != "token_embd.weight")
         assert (one.name, one.tensor_type) == (other.name, other.tensor_type)
-        assert (one.data.tobytes() != other.data.tobytes()) == (one.tensor_type.name == "Q4_0"), one.name
+        assert (one.data.tobytes() != other.data.tobytes()) == is_multiplied, one.name
     ours, plain = (
         command("compare", tmp_path / f"{name}.gguf", source, "--text", text, "--length", 64, "--json")["kl"]
         for name in ("ours", "plain")

@@ -100,10 +100,14 @@ def test_experts_that_no_token_reaches_are_rounded_to_nearest_and_named():
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_a_head_is_calibrated_unless_it_is_the_embedding(tied, device):
-    dense, config = tiny(tie_word_embeddings=tied), QuantplanConfig("nf4", include="lm_head", skip="mlp")
+def test_a_head_is_calibrated_even_if_it_is_the_embedding(tied, device):
+    dense, config = tiny(tie_word_embeddings=tied), QuantplanConfig("nf4", include="lm_head", skip="layers")
     ours = calibrate(dense, config, SEEN, device=device)
-    assert torch.equal(ours.lm_head.dequantize(), rounded(dense, config).lm_head.dequantize()) == tied
+    with torch.no_grad():
+        x = dense.model(UNSEEN).last_hidden_state
+        lost, by_rounding = ((one.lm_head(x) - dense.lm_head(x)).norm() for one in (ours, rounded(dense, config)))
+    assert lost < 0.9 * by_rounding
+    assert (ours.lm_head is getattr(ours.model.embed_tokens, "layer", None)) == tied
     assert type(ours.model.layers[0].mlp.up_proj) is torch.nn.Linear
 
 
