@@ -45,6 +45,7 @@ SCHEMES = {
 }
 VARIANTS = {
     "gptq-v2-mixed": Case(stored("gptq-v2-mixed"), 4),
+    "calibrated": Case(models.calibrated, 8),
     "reordered-rows": Case(saved(models.falcon, "nf4"), 4),
     "conv1d": Case(saved(GPT_2, "nf4"), 8),
     "int8-experts": Case(models.int8_experts, 4),
@@ -96,5 +97,5 @@ _ITS_OWN = {"quantization": "compressed-tensors"}
 ON_ITS_OWN_KERNELS = {
     f"export-{format}": Case(exported(dense(), format), engine=_ITS_OWN, rounds_inputs=format in ("w8a8", "fp8"))
     for format in ("w4a16", "w8a16", "w8a8", "fp8", "nvfp4")
-}
+} | {"export-calibrated": Case(models.calibrated, engine=_ITS_OWN)}
 CASES = SCHEMES | VARIANTS | DUMMIES | REFUSALS | ON_TWO_RANKS | IN_TWO_STAGES | ON_ITS_OWN_KERNELS

@@ -9,7 +9,7 @@ from transformers import FalconConfig, FalconForCausalLM
 
 import quantplan.torch as qt
 from quantplan.torch.nn.linear import linear_with
-from quantplan.transformers import QuantplanConfig, export, load
+from quantplan.transformers import QuantplanConfig, calibrate, export, load
 from tests.support.language_models import tiny
 from tests.transformers.makers import STORED, by_compressed_tensors, by_gguf, edited
 from tests.transformers.test_mixtures import as_gguf, gguf_tensors
@@ -66,6 +66,12 @@ def changed(folder, make, **changes):
 @maker
 def compressed(folder, preset, **fields):
     by_compressed_tensors(model(**fields), folder, group_0=preset_name_to_scheme(preset, ["Linear"]))
+    return folder
+
+
+def calibrated(folder):
+    ids = torch.randint(SIZES["vocab_size"], (8, 64), generator=torch.Generator().manual_seed(0))
+    export(calibrate(model(), QuantplanConfig("w4a16"), ids), folder)
     return folder
 
 
