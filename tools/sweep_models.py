@@ -125,7 +125,7 @@ def _page(results: dict[str, dict[str, Any]]) -> str:
         `python -m tools.sweep_models` wrote this page with transformers {transformers.__version__}. It builds a small
         model of each type, with random weights that `w8a16` holds exactly. The model is opened with `load`, quantized
         while loading, saved, exported and opened again, and each time its outputs must be within {MOST_ERROR:.1%} of
-        the dense model's. Vision-language models are given only text. The tool could not make or feed a small model
+        the dense model's. Most vision-language models get only text. The tool could not make or feed a small model
         of the untried types, which says nothing of whether they open.
     """
     lines = ["# Model types", "", textwrap.fill(" ".join(about.split()), 124), ""]

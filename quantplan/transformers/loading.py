@@ -65,7 +65,7 @@ def load(
         "output_loading_info": True,
     }
     if kind.can_generate():
-        defaults["generation_config"] = generation_config_of(checkpoint, config, changes)
+        defaults["generation_config"] = generation_config_of(kind, checkpoint, config, changes)
     if attention := getattr(given, "_attn_implementation", None):
         defaults["attn_implementation"] = attention
     options = defaults | options | keywords

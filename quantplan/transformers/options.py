@@ -112,10 +112,12 @@ def class_of(config: Any, keywords: Mapping[str, Any]) -> Any:
     return found[0]
 
 
-def generation_config_of(checkpoint: Checkpoint, config: Any, changes: Mapping[str, Any]) -> Any:
+def generation_config_of(kind: Any, checkpoint: Checkpoint, config: Any, changes: Mapping[str, Any]) -> Any:
     """If it has none, or an empty one, that of the model's config, of which the file may hold more than the class."""
+    own, special = checkpoint.generation_config, getattr(kind, "generation_config_class", GenerationConfig)
     try:
-        own = checkpoint.generation_config
+        if special is not GenerationConfig:  # a diffusion model's, say, which has other fields
+            return special.from_dict({**own}) if own else None
         own = {**(own or GenerationConfig.from_model_config(checkpoint.config | config.to_dict()).to_diff_dict())}
         own |= {name: one for name, one in changes.items() if name in vars(GenerationConfig())}
         if not _is_token(own.get("pad_token_id"), config.get_text_config(decoder=True)):
