@@ -76,7 +76,7 @@ def _has_its_columns(layer: nn.Linear, stored: Tensor) -> bool:
     """The converter reorders the columns of a few matrices, though never of one that it splits or joins."""
     if stored.shape != layer.weight.shape:
         return stored.shape[1] == layer.in_features
-    return torch.allclose(*(one.abs().amax(0).float() for one in (stored, layer.weight)), rtol=2**-7)
+    return torch.allclose(stored.abs().amax(0).float(), layer.weight.abs().amax(0).float(), rtol=2**-7)
 
 
 def _read(stored: StoredTensor, number: int) -> Tensor:
