@@ -22,12 +22,15 @@ from benchmarks.rows import Options
 
 Run = dict[str, Any]
 
-_ON_A_GPU = [f"gemm-{part}" for part in ("bf16", "f16", "shapes", "formats", "f32", "backward", "select", "peers")]
+_ON_A_GPU = [f"gemm-{part}" for part in ("bf16", "f16", "shapes", "formats", "f32", "backward", "peers")]
 
 # The module of each has `measure(section, options)`, which yields rows, and may have `rehearsals(section, options)`.
 SECTIONS = {
     "host": "host",
-    **dict.fromkeys([*_ON_A_GPU, "gemm-cpu", "gemm-cpu-formats", "gemm-cpu-select"], "gemm.sections"),
+    **dict.fromkeys([*_ON_A_GPU, "gemm-cpu", "gemm-cpu-formats"], "gemm.sections"),
+    "gemm-select": "gemm.selection",
+    "gemm-block": "gemm.block",
+    "gemm-mixture": "gemm.mixture",
     "gemm-scaled": "gemm.scaled",
     "gemm-experts": "gemm.experts",
     "model": "model",
@@ -42,8 +45,8 @@ SECTIONS = {
 
 def on(device: str) -> list[str]:
     if device == "cpu":
-        others = *_ON_A_GPU, "gemm-scaled", "gemm-experts", "model", "vllm", "checkpoints", "calibrate"
-        return [name for name in SECTIONS if name not in others]
+        others = *_ON_A_GPU, "gemm-block", "gemm-mixture", "gemm-scaled", "gemm-experts"
+        return [name for name in SECTIONS if name not in (*others, "model", "vllm", "checkpoints", "calibrate")]
     return [name for name in SECTIONS if not name.startswith(("gemm-cpu", "encode-"))]
 
 

@@ -3,13 +3,16 @@
 from pathlib import Path
 
 import pytest
+import torch
 
 from benchmarks import report
-from benchmarks.gemm import targets
+from benchmarks.gemm import choices, targets
+from benchmarks.gemm.formats import decoded, layer_of, random_planes
 from benchmarks.gemm.operands import Dense, Packed
 from benchmarks.gemm.points import Point
 from benchmarks.rows import Notes, at_least, verdict
 from benchmarks.serving import section
+from tools.fit_cost_model import Sample, fit
 
 
 def test_a_verdict_needs_a_target_and_a_measurement() -> None:
@@ -33,12 +36,25 @@ def test_the_target_runs_straight_in_log_m() -> None:
     assert targets.four_bit_mean("A100", 128) is None
 
 
-def test_other_candidates_are_read_from_the_explanation() -> None:
-    point = Point("NF4", "bf16", 8, 4096, 4096)
-    others = point.other_variants("sm_90")
-    assert "cublas" in others
-    assert point.plan("sm_90").sku.variant not in others
-    assert [point.plan("sm_90", variant).sku.variant for variant in others] == others
+def test_the_fit_recovers_the_coefficients_that_made_the_times() -> None:
+    terms = [{"a": a, "b": b, "unused": 0} for a in (1, 5, 30) for b in (2, 9, 40)] * 5
+    assert fit([Sample(one, 2 * one["a"] + 0.5 * one["b"]) for one in terms]) == pytest.approx(
+        {"a": 2, "b": 0.5}, rel=0.01
+    )
+    assert fit([Sample(one, 50 * one["a"] - one["b"]) for one in terms])["b"] == 0
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_each_problem_that_judges_select_has_its_own_name(device: str) -> None:
+    assert len({choice.name for choice in choices.on(device)}) == len(choices.on(device))
+
+
+@pytest.mark.parametrize("format", ["NF4", "Q4_0", "u4", "mxfp4", "nvfp4"])
+def test_a_layer_has_the_values_of_its_planes(format: str) -> None:
+    planes = random_planes(format, 8, 256, torch.bfloat16, "cpu")
+    assert torch.equal(
+        layer_of(format, 8, 256, planes).dequantize(torch.float32), decoded(format, **planes).view(8, 256)
+    )
 
 
 @pytest.mark.parametrize("format", ["NF4", "Q4_0", "u4", "mxfp4", "nvfp4"])

@@ -19,7 +19,7 @@ from tempfile import TemporaryDirectory
 import quantplan as qp
 from quantplan.core.catalogue import Entry, entries
 from quantplan.interop.devices import open_device
-from quantplan.runtime.launch import Launch
+from quantplan.runtime.launch import launches_in
 from quantplan.verification.findings import examine
 
 TOOLS = "racecheck", "memcheck"
@@ -31,9 +31,10 @@ _SIZES = "format", "shared_limit", "threads", "registers", "block_m", "block_n" 
 def traits(plan: qp.Plan) -> Iterator[Hashable]:
     routed, family = getattr(plan.descriptor, "experts", None) is not None, type(plan).__name__
     yield family, plan.sku.variant, routed
-    for recipe in (step.recipe for step in plan._program.launches if isinstance(step, Launch)):
+    for recipe in (launch.recipe for launch in launches_in(plan._program.launches)):
         options = dict(recipe.job_options)
         yield recipe.schedule, recipe.job, options.get("manner"), "gemm" in recipe.job or options.get("format")
+        yield recipe.schedule, *(bool(options.get(name)) for name in ("gate", "quantized")), options.get("routing")
         yield from ((recipe.schedule, routed, *one) for one in recipe.schedule_options if one[0] not in _SIZES)
 
 

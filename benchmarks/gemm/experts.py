@@ -46,6 +46,12 @@ MIXTURES = (
 )
 
 
+def draw_ids(m: int, experts: int, top_k: int, routing: str, device: Any) -> torch.Tensor:
+    """Skewed routing follows Zipf's law, in an order of experts that differs from draw to draw."""
+    odds = 1 / (1 + (routing == "skewed") * torch.randperm(experts, device=device))
+    return torch.multinomial(odds.expand(m, -1), top_k).int()
+
+
 def _cases(mixture: Mixture, options: Options) -> list[tuple[int, str]]:
     return [case for case in product(_TOKENS, ("even", "skewed")) if options.wants(mixture.name(*case))]
 
@@ -99,9 +105,7 @@ class _Operands:
         return ids.view(-1).argsort(), ids.view(-1).bincount(minlength=self.mixture.experts).cumsum(0).int()
 
     def draw(self, m: int, routing: str) -> torch.Tensor:
-        """Skewed routing follows Zipf's law, in an order of experts that differs from draw to draw."""
-        odds = 1 / (1 + (routing == "skewed") * torch.randperm(self.mixture.experts, device=self.x.device))
-        return torch.multinomial(odds.expand(m, -1), self.mixture.top_k).int()
+        return draw_ids(m, self.mixture.experts, self.mixture.top_k, routing, self.x.device)
 
     def ours(self, plan: qp.Plan, draws: list[torch.Tensor]) -> Calls:
         x, y = self.x[: len(draws[0])], self.x.new_full(plan.operands["output"].shape, torch.nan)

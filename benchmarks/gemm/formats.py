@@ -48,3 +48,18 @@ def decoded(format: str, weight: torch.Tensor, **scales: torch.Tensor) -> torch.
 def function_of(format: str, element: str) -> Callable[..., Any]:
     stem, fields = gemm_of(format, element)
     return partial(getattr(qt, f"{stem.lower()}_gemm"), **fields)
+
+
+def layer_of(format: str, n: int, k: int, planes: Tensors, experts: int | None = None) -> qt.PackedLinear:
+    stem, fields = gemm_of(format, "bf16")
+    fields |= {"zero_point": True} if format == "u4" else {}
+    layer = getattr(qt, f"{stem}Linear")(k, n, False, **fields, experts=experts, device=planes["weight"].device)
+    own = layer.packed.planes
+    layer.load_state_dict({name: one.view(own[name].shape) for name, one in planes.items()}, strict=False, assign=True)
+    if "global_scale" in own:
+        own["global_scale"].fill_(1)
+    return layer
+
+
+def random_layer(format: str, n: int, k: int, device: str, experts: int | None = None) -> qt.PackedLinear:
+    return layer_of(format, n, k, random_planes(format, (experts or 1) * n, k, torch.bfloat16, device), experts)

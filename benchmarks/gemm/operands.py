@@ -7,8 +7,9 @@ import numpy as np
 import torch
 
 import quantplan as qp
+import quantplan.torch as qt
 from benchmarks.case import Tensors, torch_type
-from benchmarks.gemm.formats import decoded, function_of, random_planes
+from benchmarks.gemm.formats import decoded, function_of, layer_of, random_planes
 from benchmarks.gemm.points import Point, gemm_of
 from benchmarks.timing import PAST_CACHE, Calls, capture_stream
 
@@ -57,6 +58,13 @@ class Packed:
         calls = [partial(plan.run, args(**planes), workspace=workspace) for planes in self.copies]
         calls[0]()
         self.check(y)
+        return calls
+
+    def with_s8(self, m: int) -> Calls:
+        """As a layer has it, which quantizes its input."""
+        layers = (layer_of(self.format, self.dense.n, self.dense.k, planes) for planes in self.copies)
+        calls = [partial(qt.quantize_activations(layer, min_tokens=0), self.dense.x[:m]) for layer in layers]
+        self.check(calls[0](), 3e-2)
         return calls
 
     def backward(self, m: int) -> Calls:

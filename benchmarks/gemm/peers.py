@@ -15,6 +15,7 @@ from quantplan.checkpoints.integers import as_words, pack, unpack
 Layer = Callable[[torch.Tensor], torch.Tensor]
 
 _MARLIN_U4 = 4 << 8 | 1 << 50  # vLLM's number for the type
+_HUMMING_CODES = {"s8": "int8", "fp8e4m3": "float8e4m3"}
 _GEMLITE_TUNED = (14336, 4096), (4096, 14336)  # the shapes for which it ships configs; others take minutes to tune
 
 
@@ -41,13 +42,18 @@ def _marlin(weight: torch.Tensor, scale: torch.Tensor, zero_point: torch.Tensor)
     return lambda x: torch.ops._C.marlin_gemm(x, *operands, len(x), n, k, True, False, True, False)
 
 
-def humming(weight: torch.Tensor, scale: torch.Tensor, zero_point: torch.Tensor) -> Callable[..., torch.Tensor]:
-    """It takes a stack of experts too."""
+def humming(
+    weight: torch.Tensor, scale: torch.Tensor, zero_point: torch.Tensor, activations: str | None = None
+) -> Callable[..., torch.Tensor]:
+    """It takes a stack of experts too, and quantizes 8-bit activations itself."""
     from humming.layer import HummingLayer
 
     config = {"dtype": "uint4", "group_size": U4_GROUP, "has_zero_point": True}
     (n, row_bytes), experts = weight.shape[-2:], len(weight) if weight.dim() > 2 else None
-    layer = HummingLayer(n, 2 * row_bytes, config, num_experts=experts, torch_dtype=scale.dtype).to(weight.device)
+    inputs = {"dtype": _HUMMING_CODES[activations]} if activations else None
+    layer = HummingLayer(n, 2 * row_bytes, config, inputs, num_experts=experts, torch_dtype=scale.dtype).to(
+        weight.device
+    )
     zeros = as_words(pack(zero_point.mT, 4)).mT
     layer.load_from_tensors({"weight": as_words(weight), "weight_scale": scale, "zero_point": zeros})
     layer.transform()
@@ -71,7 +77,12 @@ def _torch_int4(weight: torch.Tensor, scale: torch.Tensor, zero_point: torch.Ten
     return lambda x: torch._weight_int4pack_mm(x, codes, U4_GROUP, groups)
 
 
-ON_U4 = {"Marlin": _marlin, "Humming": humming, "GemLite": _gemlite, "torch int4": _torch_int4}
+ON_U4: dict[str, Callable[..., Layer]] = {
+    "Marlin": _marlin,
+    "Humming": humming,
+    "GemLite": _gemlite,
+    "torch int4": _torch_int4,
+}
 
 
 def on_u4(peer: str, packed: Packed, m: int) -> Calls:
@@ -89,4 +100,5 @@ def _layers(peer: str, packed: Packed) -> list[Layer]:
 def rehearse(peer: str, point: Point, device: str) -> None:
     """Humming and GemLite compile at first use, into caches of their own."""
     dense = Dense(point.element, point.m, point.n, point.k, device)
-    ON_U4[peer](**Packed(point.format, dense).copies[0])(dense.x)
+    more = {"activations": point.activations} if point.activations else {}
+    ON_U4[peer](**Packed(point.format, dense).copies[0], **more)(dense.x)

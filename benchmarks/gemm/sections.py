@@ -13,7 +13,7 @@ from benchmarks.gemm.operands import Packed, rehearse_backward
 from benchmarks.gemm.points import MICROSCALED, Point
 from benchmarks.gemm.sweep import DENSE, OURS, Contender, Timed, sweep
 from benchmarks.precompile import Rehearsal
-from benchmarks.rows import Options, Row, Target, at_least, verdict
+from benchmarks.rows import Options, Row, Target, at_least, speed_over, verdict
 from benchmarks.timing import card
 
 FOUR_BIT = "NF4", "Q4_0", "Q4_K", "u4", *MICROSCALED
@@ -33,7 +33,6 @@ def _all_but(formats: tuple[str, ...]) -> list[str]:
     return [format for format in ("NF4", *map(str, qp.GgufBlockFormat)) if format not in formats]
 
 
-_THINNER = 1, 8, 16, 17, 32, 48, 64, 100, 128, 200, 256, 512, 1000, 2048
 POINTS = {
     "gemm-bf16": _grid(FOUR_BIT, "bf16", TOKENS, *SHAPES),
     "gemm-f16": _grid(FOUR_BIT, "f16", (1, 16, 64, 128, 256, 2048), *SHAPES),
@@ -41,19 +40,9 @@ POINTS = {
     "gemm-formats": _grid(_all_but(FOUR_BIT), "bf16", (1, 16, 64, 256), UP),
     "gemm-f32": _grid(FOUR_BIT, "f32", (1, 4, 16, 32, 64, 2048), UP, DOWN),
     "gemm-backward": _grid(FOUR_BIT, "bf16", (16, 128, 512, 2048), UP, DOWN),
-    "gemm-select": [
-        *_grid(("NF4", "Q4_K"), "bf16", _THINNER, UP, DOWN, UNEVEN, SQUARE),
-        *_grid(["NF4"], "f32", (4, 16, 28, 29, 48, 49, 64), UP, SQUARE),
-        *_grid(["NF4"], "bf16", (4, 5, 8, 9), (14336, 4099), (14336, 4104)),
-        *(one._replace(allow_sm90a=False) for one in _grid(["Q4_K"], "bf16", (16, 64, 65, 128, 129, 512), UP, SQUARE)),
-    ],
     "gemm-peers": _grid(["u4"], "bf16", (1, 8, 16, 32, 64, 128, 256, 512, 2048), *SHAPES),
     "gemm-cpu": _grid(ON_A_CPU, "f32", (1, 8, 128), UP),
     "gemm-cpu-formats": _grid(_all_but(ON_A_CPU), "f32", (1, 8, 128), SQUARE),
-    "gemm-cpu-select": [
-        *_grid(("Q4_K", "IQ2_XS"), "f32", (4, 16, 17, 32, 33, 256), SQUARE),
-        *_grid(["NF4"], "f32", [1], (4096, 4099)),
-    ],
 }
 _OVER_DENSE: dict[str, Callable[[str, int], float | None]] = {
     **dict.fromkeys(("gemm-bf16", "gemm-f16", "gemm-shapes"), targets.four_bit_shape),
@@ -70,16 +59,13 @@ def rehearsals(section: str, options: Options) -> Iterator[Rehearsal]:
             yield Rehearsal(("backward", point.format, point.m), partial(rehearse_backward, point, device))
         for peer in ("Humming", "GemLite") * (section == "gemm-peers"):
             yield Rehearsal((peer, point.m, point.n), partial(peers.rehearse, peer, point, device))
-        others = point.other_variants(architecture) if section.endswith("select") else []
-        yield from (point.rehearsal(device, architecture, variant) for variant in (None, *others))
+        yield point.rehearsal(device, architecture)
 
 
 def measure(section: str, options: Options) -> Iterator[Row]:
     device, backward, every = options.device, section == "gemm-backward", []
     for timed in sweep(_points(section, options), partial(_contenders, section, options), device, backward=backward):
         about = {} if backward or not timed.times[OURS] else {"kernel": timed.point.plan(device).sku.id}
-        if section.endswith("select"):
-            about = {"speed over the best other": _over_the_best_other(timed)} | about
         yield timed.cells() | about | verdict([*_targets(section, timed, card(device))], timed.notes)
         every.append(timed)
     if section in ("gemm-bf16", "gemm-f16"):
@@ -93,15 +79,14 @@ def _points(section: str, options: Options) -> list[Point]:
 
 
 def _contenders(section: str, options: Options, point: Point, packed: Packed) -> dict[str, Contender]:
-    def ours(variant: str | None = None) -> Contender:
-        return Contender(lambda: packed.forward(point, point.plan(options.device, variant)), ours=True)
+    def ours() -> Contender:
+        return Contender(lambda: packed.forward(point, point.plan(options.device)), ours=True)
 
     if section == "gemm-backward":
         return {OURS: Contender(partial(packed.backward, point.m), ours=True), "forward": ours()}
     found = {OURS: ours()}
-    if section.endswith("select"):
-        found |= {variant: ours(variant) for variant in point.other_variants(options.device)}
     if section == "gemm-cpu":
+        found["s8"] = Contender(partial(packed.with_s8, point.m), ours=True)
         found["ggml"] = Contender(partial(ggml.calls, options.ggml, packed, point.m))
     if section in ("gemm-bf16", "gemm-shapes") and point.format == "NF4":
         found["bitsandbytes"] = Contender(partial(peers.bitsandbytes, packed, point.m))
@@ -111,21 +96,17 @@ def _contenders(section: str, options: Options, point: Point, packed: Packed) ->
 
 
 def _targets(section: str, timed: Timed, card: str) -> Iterator[Target]:
-    format, _, m, n, k, _ = timed.point
+    format, _, m, n, k, *_ = timed.point
     if section in _OVER_DENSE and (n, k) != SQUARE and (least := _OVER_DENSE[section](card, m)):
         yield at_least(timed.over(DENSE), least, DENSE)
-    if card == "CPU" and format in FOUR_BIT and m == 1 and not section.endswith("select"):
+    if card == "CPU" and format in FOUR_BIT and m == 1:
         yield at_least(timed.over(DENSE), 1, DENSE)
     if "ggml" in timed.times and m <= 8:
         yield at_least(timed.over("ggml"), 0.8, "ggml")
     if "bitsandbytes" in timed.times and m <= 16:
         yield at_least(timed.over("bitsandbytes"), 1, "bitsandbytes")
-    if section.endswith("select") and (speed := _over_the_best_other(timed)):
-        yield Target("1.1× the time of the best other", speed >= 1 / 1.1)
-
-
-def _over_the_best_other(timed: Timed) -> float | None:
-    return min(filter(None, map(timed.over, timed.times.keys() - {OURS, DENSE})), default=None)
+    if "s8" in timed.times:
+        yield at_least(speed_over(timed.times["ggml"], timed.times["s8"]), 1, "ggml with s8")
 
 
 def _means(every: list[Timed], card: str) -> Iterator[Row]:

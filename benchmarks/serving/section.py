@@ -54,7 +54,7 @@ def _compile_kernels(engines: list[Engine], device: str) -> None:
     dense = [nn.Linear(*shape, bias=False, device=device, dtype=torch.bfloat16) for shape in shapes]
     formats = [(engine.options or {}).get("format") for engine in engines]
     encoders = [encoder(name) if name else encoder("w4a16", mode="symmetric") for name in formats]
-    qt.warm(nn.ModuleList(encode(layer) for encode in encoders for layer in dense), MAX_TOKENS)
+    qt.warm(nn.ModuleList(encode(layer) for encode in encoders for layer in dense), MAX_TOKENS, backward=False)
     del dense
     torch.cuda.empty_cache()
 

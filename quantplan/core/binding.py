@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from math import prod
 from typing import Any
 
@@ -23,10 +23,10 @@ def aligned(size: int) -> int:
     return size + -size % WORKSPACE_ALIGNMENT
 
 
-@cache
-def word_names(operand_names: tuple[str, ...]) -> tuple[str, ...]:
-    """The words of a call: each operand's address, its bits if a number or else its row gap, and the workspace."""
-    return (*operand_names, *(f"{name}_value" for name in operand_names), "workspace")
+def word_names(operands: Mapping[str, Operand]) -> tuple[str, ...]:
+    """Name the words of a call: each operand's address, then its padding or a number's bits, and the workspace."""
+    second = [f"{name}_padding" if one._rules.padded_rows else f"{name}_value" for name, one in operands.items()]
+    return *operands, *second, "workspace"
 
 
 class Binder:
@@ -51,8 +51,8 @@ class Binder:
         self._usual_forms = [(o.shape, TRAITS[o.element].dtype.name, self._place, None, True) for o in self._operands]
         self._address_masks = [TRAITS[operand.element].dtype.itemsize - 1 for operand in self._operands]
         rules = enumerate((operand._rules for operand in self._operands), len(operands))
-        self._gap_words = [word for word, one in rules if one.row_gaps or one.narrower]
-        self._with_gaps = lru_cache(maxsize=8)(self._spans_and_distances)
+        self._padding_words = [word for word, one in rules if one.padded_rows or one.narrower]
+        self._with_padding = lru_cache(maxsize=8)(self._spans_and_distances)
         self._shortcuts: list[Shortcut] = []
         self.latest: Shortcut = lambda args, workspace=None: None
 
@@ -152,14 +152,16 @@ class Binder:
 
     def _reach(self, words: list[int]) -> tuple[dict[str, int], list[Distances]]:
         """The bytes that each array of a call spans, and the distances at which two of them overlap."""
-        return self._with_gaps(*[words[word] for word in self._gap_words])
+        return self._with_padding(*[words[word] for word in self._padding_words])
 
-    def _spans_and_distances(self, *gaps: int) -> tuple[dict[str, int], list[Distances]]:
-        gap_of, operands = (
-            dict(zip(self._gap_words, gaps, strict=True)),
+    def _spans_and_distances(self, *paddings: int) -> tuple[dict[str, int], list[Distances]]:
+        padding_of, operands = (
+            dict(zip(self._padding_words, paddings, strict=True)),
             dict(zip(self._names, self._operands, strict=True)),
         )
-        spans = {name: span(operands[name], gap_of.get(word, 0)) for word, name in enumerate(operands, len(operands))}
+        spans = {
+            name: span(operands[name], padding_of.get(word, 0)) for word, name in enumerate(operands, len(operands))
+        }
         if self._workspace_size:
             spans["workspace"] = self._workspace_size
         pairs = [(a, b) for at, a in enumerate(self._written) for b in spans if b not in self._written[at:]]
@@ -169,8 +171,8 @@ class Binder:
         first, second = self._word_of[a], self._word_of[b]
         output, other, at, other_at = self._operands[first], self._operands[second], words[first], words[second]
         allowed = other.role == "input" and output._rules.in_place and other._rules.in_place
-        same_gaps = words[len(self._names) + first] == words[len(self._names) + second]
-        if at and other_at and not (allowed and at == other_at and output.nbytes == other.nbytes and same_gaps):
+        same_padding = words[len(self._names) + first] == words[len(self._names) + second]
+        if at and other_at and not (allowed and at == other_at and output.nbytes == other.nbytes and same_padding):
             place = b + " or exactly in its place" * allowed
             raise InvalidProblemError(f"{a}: expected to lie apart from {place}, got an overlap")
 

@@ -71,5 +71,8 @@ def list_skus(
     element: FloatLike | None = None,
     category: CategoryLike | None = None,
 ) -> list[KernelSku]:
-    """Every kernel that `select` could give on a device or an architecture, in order of `id`. It needs no GPU."""
+    """Every kernel that `select` could give on a device or an architecture, in order of `id`. It needs no GPU.
+
+    Of the GEMMs that have a gate or sum their experts, it lists only some tiles.
+    """
     return [entry.sku for entry in entries(device, op, element, category)]

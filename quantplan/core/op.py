@@ -58,13 +58,14 @@ class Backward(NamedTuple):
     # Over all axes but the last, added in f32 and given in the operand's own type. With an id for each row and a count,
     # there is a sum for each id below that.
     sum_rows: Callable[..., Any]
+    cast: Callable[[Any, Any], Any]  # gives the first in the type of the second
 
 
 class Gradient(NamedTuple):
     """In no framework's terms. An input that `of` leaves out is a constant."""
 
     of: Callable[[Backward], Mapping[str, Any]]
-    saves: Callable[[Fields], Collection[str]] = lambda fields: ()  # the inputs and results that `of` reads
+    saves: Callable[[Fields, Fields], Collection[str]] = lambda fields, inputs: ()  # inputs and results that `of` reads
     diagonal: bool = False  # an element of the result depends on just the same one of the first input
     result: str | None = None  # of several results, the only one that has a gradient. A call may lack it
 
@@ -86,7 +87,9 @@ class Function(NamedTuple):
     gradient: Gradient | None = None  # with none, results do not require one
     linear: bool = False  # as in a linear layer, results keep the first input's leading axes, and autocast applies
     per_row: tuple[str, ...] = ()  # a linear function's other inputs that have something for each row of the first
-    added: tuple[str, ...] = ()  # optional inputs that came after the op's release, and so are not in its torch schema
+    added: tuple[
+        str, ...
+    ] = ()  # optional inputs that came after the op's release, and so have defaults in its torch schema
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,12 +20,13 @@ class OperandRules(NamedTuple):
     unit_axes: bool = False  # axes of extent 1 are ignored
     any_shape: bool = False  # only the number of elements counts
     any_rows: bool = False  # the axes before the last count only by their product
-    row_gaps: bool = False  # rows of the last axis may lie any fixed distance apart
+    padded_rows: bool = False  # rows of the last axis may lie any fixed distance apart
     other_dtype: str | None = None  # a second name for the same bytes
     narrower: ElementKind | None = None  # it may be of this type instead, which kernels are told by a value word of 1
     in_place: bool = False  # an output may be exactly an input, if both have this
     number: Callable[[Any], int] | None = None  # it may be a Python number, which this checks and turns into bits
     absent: int = 0  # the bits that stand in for an optional argument
+    axes_of: Literal["weight", "activation", "output"] = "weight"  # in a GEMM, whose leading axes it has with experts
 
 
 EXACTLY = OperandRules()
@@ -61,15 +62,15 @@ class Operand:
         return prod(self.shape) * TRAITS[self.element].dtype.itemsize
 
 
-def span(operand: Operand, gap: int) -> int:
+def span(operand: Operand, padding: int) -> int:
     """The bytes from the first element to the last, given what `check` returned."""
-    if gap and operand._rules.narrower:
+    if padding and operand._rules.narrower:
         return prod(operand.shape) * TRAITS[operand._rules.narrower].dtype.itemsize
-    return operand.nbytes + gap * (prod(operand.shape[:-1]) - 1) * TRAITS[operand.element].dtype.itemsize
+    return operand.nbytes + padding * (prod(operand.shape[:-1]) - 1) * TRAITS[operand.element].dtype.itemsize
 
 
 def check(name: str, operand: Operand, place: int, address: int, form: Form, owner: object) -> int:
-    """Raise the error that an array deserves as the argument `name` of a plan on `place`, or return its row gap."""
+    """Raise the error that an array deserves as the argument `name` of a plan on `place`, or return its padding."""
     dtype, rules = TRAITS[operand.element].dtype, operand._rules
     if rules.narrower and form.dtype == TRAITS[rules.narrower].dtype.name:
         narrow = Operand(operand.shape, rules.narrower, operand.role, False, rules._replace(narrower=None))
@@ -88,25 +89,25 @@ def check(name: str, operand: Operand, place: int, address: int, form: Form, own
         raise InvalidProblemError(f"{name}: expected a writable array, got a read-only one")
     if not operand.nbytes:
         return 0
-    gap = _row_gap(form)
-    if gap is None or (gap and not rules.row_gaps):
+    padding = _row_padding(form)
+    if padding is None or (padding and not rules.padded_rows):
         strides = ", ".join(f"{stride:g}" for stride in form.strides or ())
-        layout = "dense rows a fixed distance apart" if rules.row_gaps else "a dense row-major array"
+        layout = "dense rows a fixed distance apart" if rules.padded_rows else "a dense row-major array"
         raise UnsupportedError(f"{name}: expected {layout}, got strides ({strides}): make it contiguous")
-    if isinstance(owner, TensorRef) and owner.byte_length < span(operand, gap):
-        raise BufferTooSmallError(name, span(operand, gap), owner.byte_length)
+    if isinstance(owner, TensorRef) and owner.byte_length < span(operand, padding):
+        raise BufferTooSmallError(name, span(operand, padding), owner.byte_length)
     if not address:
         raise InvalidProblemError(f"{name}: expected an array with memory behind it, got a null address")
     if address % dtype.itemsize:
         raise MisalignedOperandError(f"{name}: expected an address divisible by {dtype.itemsize}, got {address:#x}")
-    return gap
+    return padding
 
 
 def has_dense_rows(array: Any) -> bool:
     """False, too, for an array that cannot be read as it is."""
     framework = framework_of(type(array))
     try:
-        return framework is not None and _row_gap(Form(*framework.view(array, 0)[1])) is not None
+        return framework is not None and _row_padding(Form(*framework.view(array, 0)[1])) is not None
     except UnsupportedError:
         return False
 
@@ -121,11 +122,15 @@ def _significant(shape: tuple[int, ...], operand: Operand) -> list[int]:
     return [extent for extent in shape if extent != 1 or not operand._rules.unit_axes]
 
 
-def _row_gap(form: Form) -> int | None:
+def _row_padding(form: Form) -> int | None:
     """The elements between one dense row and the next, or `None` if no one number says it."""
     if not form.strides:
         return 0
     *outer, width = form.shape
     pitches = {form.strides[axis] / prod(outer[axis + 1 :]) for axis, extent in enumerate(outer) if extent > 1}
-    gap = max(pitches, default=width) - width
-    return int(gap) if len(pitches) < 2 and gap >= 0 == gap % 1 and (width == 1 or form.strides[-1] == 1) else None
+    padding = max(pitches, default=width) - width
+    return (
+        int(padding)
+        if len(pitches) < 2 and padding >= 0 == padding % 1 and (width == 1 or form.strides[-1] == 1)
+        else None
+    )

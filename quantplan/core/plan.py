@@ -1,12 +1,11 @@
 """`Plan`, the base of every op, and `select`, which makes one."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import product
 from math import prod
 from types import MappingProxyType
 from typing import Any, Generic, NoReturn, Self, TypeVar
-from warnings import warn
 
 from quantplan.core import saved
 from quantplan.core.binding import Binder, word_names
@@ -15,9 +14,12 @@ from quantplan.core.operands import Operand
 from quantplan.core.schema import Model
 from quantplan.core.selection import (
     Cost,
+    Outcome,
     Program,
     SelectContext,
     choose,
+    named,
+    outcomes,
     sm_number,
     verdicts,
     workspace_size,
@@ -28,7 +30,7 @@ from quantplan.interop.devices import Device, device_name, open_device
 from quantplan.runtime import cpu, cuda
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError, WorkspaceTooSmallError
 from quantplan.runtime.forking import lazy
-from quantplan.runtime.launch import Execute, Launch, packing
+from quantplan.runtime.launch import Execute, launches_in
 
 D = TypeVar("D", bound=Model)
 A = TypeVar("A")
@@ -70,10 +72,12 @@ class Plan(Generic[D, A]):
         plan: Self = select(desc, preference, device=device)  # type: ignore[arg-type]
         return plan
 
-    def __init__(self, desc: D, preference: PlanPreference | None, device: str) -> None:
+    def __init__(self, desc: D, preference: PlanPreference | None, device: str, variant: str | None = None) -> None:
+        """`variant` names the candidate, if that has been chosen already."""
         context = SelectContext(open_device(device), preference or _NO_PREFERENCE)
         op, state = op_of(desc), self.__dict__
-        operands, program = op.operands(desc), choose(op.candidates(desc), op.make_problem(desc, context), context)
+        operands, table, problem = op.operands(desc), op.candidates(desc), op.make_problem(desc, context)
+        program = named(table, variant, context).build(problem) if variant else choose(table, problem, context)
         state |= {
             "descriptor": desc,
             "preference": context.preference,
@@ -85,10 +89,10 @@ class Plan(Generic[D, A]):
             "_context": context,
             "_program": program,
         }
-        words, gpu = word_names(tuple(operands)), context.device.gpu
+        words, gpu = word_names(operands), context.device.gpu
         if (row_counts := op.row_counts(desc)) is not None:
-            state["_fixed"] = fixed = lru_cache(_MOST_ROW_COUNTS)(partial(_with_rows, desc, preference, device))
-            state["_ranges"] = tuple(map(fixed, row_counts))
+            state["_ranges"] = ranges = tuple(_with_rows(desc, preference, device, (), m) for m in row_counts)
+            state["_fixed"] = lru_cache(_MOST_ROW_COUNTS)(partial(_with_rows, desc, preference, device, ranges))
             state["workspace_size"] = max(plan.workspace_size for plan in self._ranges)
         elif gpu is not None:
             state["_execute"] = cuda.prepare(program.launches, words, gpu, sm_number(program.sku.arch))
@@ -126,19 +130,12 @@ class Plan(Generic[D, A]):
             return self._for_rows_of(args).run(args, stream=stream, workspace=workspace)
         binder = self._binder
         bound = stream is None and type(args) is self._op.args and binder.latest(args, workspace)
-        try:
-            words, handle, owners = bound or binder.bind(args, stream, workspace)
-        except WorkspaceTooSmallError:
-            if workspace is not None or not self._without_workspace:
-                raise
-            warn("run: with no workspace this plan takes a slower kernel: give it `workspace_size` bytes", stacklevel=2)
-            self._without_workspace.run(args, stream=stream)
-            return None
+        words, handle, owners = bound or binder.bind(args, stream, workspace)
         self._execute(words, handle, owners)
 
     def explain(self) -> str:
-        """The kernel that was chosen, and why each other candidate was not."""
-        lines = (f"  {variant} ({method}): {outcome}" for variant, method, outcome in self._outcomes())
+        """The kernel that was chosen, why each other candidate was not, and for a GEMM their estimated times."""
+        lines = (f"  {one.variant} ({one.method}): {one.text(self.sku.variant)}" for one in self._outcomes())
         return "\n".join([f"{self.sku.id} on {self.device}", *lines])
 
     def _for_rows_of(self, args: Any) -> Self:
@@ -149,35 +146,21 @@ class Plan(Generic[D, A]):
             raise InvalidProblemError(f"{name}: expected at most {most} rows, got {rows}")
         return self._fixed(rows)
 
-    def _outcomes(self) -> Iterator[tuple[str, str, str]]:
-        problem = self._op.make_problem(self.descriptor, self._context)
-        for candidate, outcome in verdicts(self._op.candidates(self.descriptor), problem, self._context):
-            if candidate.variant == self.sku.variant:
-                outcome = "chosen"
-            elif not isinstance(outcome, str):
-                outcome = f"would serve, but {candidate.drawback(problem) or 'is slower'}"
-            yield candidate.variant, candidate.method, outcome
+    def _outcomes(self) -> Iterator[Outcome]:
+        return outcomes(
+            self._op.candidates(self.descriptor), self._op.make_problem(self.descriptor, self._context), self._context
+        )
 
     def _compile_for_the_cache(self) -> None:
         """What `select` would compile on any card of this plan's architecture."""
-        op, words, (device, preference) = self._op, word_names(tuple(self.operands)), self._context
+        op, (device, preference) = self._op, self._context
         kernels, descs = set(), [plan.descriptor for plan in self._ranges] or [self.descriptor]
         for desc, sm_count in product(descs, _SM_COUNTS):
             context = SelectContext(device._replace(sm_count=sm_count), preference)
             program = choose(op.candidates(desc), op.make_problem(desc, context), context)
-            launches = (step for step in program.launches if isinstance(step, Launch))
-            kernels |= {(one.recipe, packing(one, words)[0].layout, sm_number(program.sku.arch)) for one in launches}
+            kernels |= {(one.recipe, one.layout, sm_number(program.sku.arch)) for one in launches_in(program.launches)}
         for kernel in kernels:
             cuda.cubin(*kernel, device.sm)
-
-    @lazy
-    def _without_workspace(self) -> "Plan[D, A] | None":
-        """The first candidate that needs none and keeps this plan's guarantee."""
-        frugal = self.preference.model_copy(update={"max_workspace_bytes": 0})
-        for sku in skus_for(self.descriptor, frugal, self._context.device) if self._program.can_do_without else ():
-            if (sku.precision_guarantee.max_relative_error or 0) <= (self.precision_guarantee.max_relative_error or 0):
-                return type(self)(self.descriptor, frugal.model_copy(update={"variant": sku.variant}), self.device)
-        return None
 
     @lazy
     def _binder(self) -> Binder:
@@ -224,14 +207,20 @@ def read_descriptor(text: str | bytes) -> Descriptor[Any]:
 def skus_for(desc: Model, preference: PlanPreference, device: Device) -> list[KernelSku]:
     """The SKU of each candidate that could serve. Nothing is compiled."""
     op, context = op_of(desc), SelectContext(device, preference)
-    outcomes = verdicts(op.candidates(desc), op.make_problem(desc, context), context)
-    return [outcome.sku for _, outcome in outcomes if not isinstance(outcome, str)]
+    judged = verdicts(op.candidates(desc), op.make_problem(desc, context), context)
+    return [outcome.sku for _, outcome in judged if not isinstance(outcome, str)]
 
 
-def _with_rows(desc: Model, preference: PlanPreference | None, device: str, m: int) -> Any:
-    """With no rows nothing is launched, so no preference can be broken."""
-    preference = preference if m else None
-    return op_of(desc).plan(desc.model_copy(update={"m": m, "variable_m": False}), preference, device)
+def _with_rows(desc: Model, preference: PlanPreference | None, device: str, ranges: Sequence[Any], m: int) -> Any:
+    """Take the candidate of the first of the `ranges` that has as many rows, or with none select one.
+
+    With no rows nothing is launched, so no preference can be broken.
+    """
+    like = next((plan for plan in ranges if plan.descriptor.m >= m), None)
+    if like and like.descriptor.m == m:
+        return like
+    fixed = desc.model_copy(update={"m": m, "variable_m": False})
+    return op_of(desc).plan(fixed, preference if m else None, device, like and like.sku.variant)
 
 
 @lru_cache(maxsize=1024)

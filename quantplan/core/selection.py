@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from math import inf
 from typing import Generic, NamedTuple, TypeVar
 
 from quantplan.core.binding import WORKSPACE_ALIGNMENT
@@ -10,7 +11,7 @@ from quantplan.core.sku import KernelSku, PlanPreference
 from quantplan.core.vocabulary import ArchSku, BackendKind
 from quantplan.interop.devices import Device
 from quantplan.runtime.errors import UnsupportedError
-from quantplan.runtime.launch import Launch, Step
+from quantplan.runtime.launch import Step, launches_in
 
 Problem = TypeVar("Problem")
 
@@ -57,12 +58,11 @@ class Program(NamedTuple):
     operations: int
     scratch_bytes: int = 0
     bytes_read_again: int = 0
-    can_do_without: bool = False  # given no workspace, `run` warns and turns to a kernel that needs none
 
 
 class Candidate(NamedTuple, Generic[Problem]):
-    """A row of a family's table. The first row with neither an objection nor a drawback wins, or else the first
-    with no objection.
+    """A row of a family's table. Of those with no objection, `select` prefers one with no drawback, then the one with
+    the least estimate, and then the first.
     """
 
     variant: str
@@ -70,7 +70,8 @@ class Candidate(NamedTuple, Generic[Problem]):
     method: str
     objection: Callable[[Problem], str | None]
     build: Callable[[Problem], Program]
-    drawback: Callable[[Problem], str | None] = lambda problem: None  # why it is slow here, though it serves
+    drawback: Callable[[Problem], str | None] = lambda problem: None  # why it is a poor choice, though it serves
+    estimate: Callable[[Problem], float] | None = None  # its time in microseconds, if it has no objection
 
 
 @cache
@@ -86,18 +87,60 @@ def verdicts(
         yield candidate, judge(candidate, problem, context.preference)
 
 
+class Outcome(NamedTuple):
+    """What `explain` says of a candidate."""
+
+    variant: str
+    method: str
+    serves: bool
+    reason: str | None  # its objection, or its drawback if it serves
+    time: float = 0  # estimated, in microseconds
+
+    def text(self, chosen: str) -> str:
+        if not self.serves:
+            return str(self.reason)
+        verdict = "chosen" if self.variant == chosen else f"would serve, but {self.reason or 'is slower'}"
+        return f"{verdict} (estimated {self.time:,.1f} µs)" if self.time else verdict
+
+
+def outcomes(table: Sequence[Candidate[Problem]], problem: Problem, context: SelectContext) -> Iterator[Outcome]:
+    for one, verdict in verdicts(table, problem, context):
+        if isinstance(verdict, str):
+            yield Outcome(one.variant, one.method, False, verdict)
+        else:
+            yield Outcome(
+                one.variant, one.method, True, one.drawback(problem), one.estimate(problem) if one.estimate else 0
+            )
+
+
 def choose(table: Sequence[Candidate[Problem]], problem: Problem, context: SelectContext) -> Program:
-    slow = []
-    for candidate in _on_device(table, context):
-        if candidate.drawback(problem):
-            slow.append(candidate)
-        elif isinstance(outcome := judge(candidate, problem, context.preference), Program):
-            return outcome
-    for candidate in slow:
+    for candidate in _by_preference(_on_device(table, context), problem):
         if isinstance(outcome := judge(candidate, problem, context.preference), Program):
             return outcome
     reasons = "".join(f"\n  {row.variant}: {outcome}" for row, outcome in verdicts(table, problem, context))
     raise UnsupportedError(f"no kernel serves this problem on {context.device.name}:{reasons}")
+
+
+def best(table: Sequence[Candidate[Problem]], problem: Problem, context: SelectContext) -> Candidate[Problem]:
+    """Return the candidate that `choose` would try first, if the preference pinned none."""
+    return next(one for one in _by_preference(_on_device(table, context), problem) if not one.objection(problem))
+
+
+def named(table: Sequence[Candidate[Problem]], variant: str, context: SelectContext) -> Candidate[Problem]:
+    return next(one for one in _on_device(table, context) if one.variant == variant)
+
+
+def _by_preference(table: Sequence[Candidate[Problem]], problem: Problem) -> Iterator[Candidate[Problem]]:
+    def time(candidate: Candidate[Problem]) -> float:
+        return candidate.estimate(problem) if candidate.estimate and not candidate.objection(problem) else inf
+
+    poor = []
+    for candidate in sorted(table, key=time):
+        if candidate.drawback(problem):
+            poor.append(candidate)
+        else:
+            yield candidate
+    yield from poor
 
 
 def workspace_size(program: Program) -> int:
@@ -120,7 +163,7 @@ def judge(candidate: Candidate[Problem], problem: Problem, preference: PlanPrefe
     program, limit = candidate.build(problem), preference.max_workspace_bytes
     if limit is not None and workspace_size(program) > limit:
         return f"it needs a workspace of {workspace_size(program)} bytes, and the preference allows {limit}"
-    for step in () if candidate.backend is BackendKind.CPU else program.launches:
-        if isinstance(step, Launch) and step.work > _MOST_CTAS:
-            return f"{step.work} CTAs are too many for one launch"
+    for launch in () if candidate.backend is BackendKind.CPU else launches_in(program.launches):
+        if launch.work > _MOST_CTAS:
+            return f"{launch.work} CTAs are too many for one launch"
     return program

@@ -32,6 +32,8 @@ class PrecisionGuarantee(Model):
     """For a GEMM or another sum: the error as a share of the sum of the terms' magnitudes."""
     bit_stable_at_any_address: bool | None = None
     """For a GEMM: the bits are the same whatever the operands' alignment and row strides."""
+    batch_invariant: bool | None = None
+    """For a GEMM: a row's bits depend on neither `m` nor the other rows."""
 
 
 class KernelSku(Model):

@@ -10,9 +10,10 @@ import numpy as np
 
 from quantplan.core.op import Fields, Like, Op
 from quantplan.core.operands import Operand
-from quantplan.core.plan import Plan, select
+from quantplan.core.plan import Plan
 from quantplan.core.shortcut import Shortcut, keep
 from quantplan.core.sku import PlanPreference
+from quantplan.core.warming import warmed_or_selected
 from quantplan.functional.fitting import fitted, named_outputs, vet
 from quantplan.interop.allocation import Arrays, arrays_of, mark_written
 from quantplan.interop.devices import device_name
@@ -142,7 +143,7 @@ def _prepared(
     op: Op, arrays: Arrays, likes: tuple[Like, ...], device: str, preference: PlanPreference | None, /, **fields: Any
 ) -> _Prepared:
     assert op.function
-    plan = select(op.descriptor(**op.function.infer(fields, *likes)), frugal(preference), device=device)
+    plan = warmed_or_selected(op.descriptor(**op.function.infer(fields, *likes)), frugal(preference), device)
     results = op.results(plan.operands, likes[0])
     allocators = {name: arrays.allocator(one.shape, one.element, device) for name, one in results.items()}
     if plan.workspace_size:

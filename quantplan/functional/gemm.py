@@ -9,23 +9,35 @@ from quantplan.core.vocabulary import QuantizeKindLike
 from quantplan.functional.calls import call
 from quantplan.interop.elements import ElementLike, FloatLike
 from quantplan.ops import gemm
+from quantplan.ops.gated import GatedKindLike, GatePlace
+from quantplan.ops.gemm.definition import ADDED
 from quantplan.ops.microscaling import MxFormat
 from quantplan.ops.nf4 import Levels
 from quantplan.ops.quantized_gemm import AFFINE_GEMM, MX_GEMM
 
 
-class ExpertFields(TypedDict, total=False):
-    experts: int | None
-    top_k: int
-    shared_activation: bool
+class ProductFields(TypedDict, total=False):
+    gated: GatedKindLike | None
+    gate: GatePlace
+    alpha: float | None
+    limit: float | None
+    constant_weight: bool
 
 
-class GemmFields(ExpertFields, total=False):
+class AnyGemmFields(ProductFields, total=False):
     element: FloatLike
     m: int
     n: int
     k: int
+    experts: int | None
+    top_k: int
+    shared_activation: bool
+    sum_experts: bool
+
+
+class GemmFields(AnyGemmFields, total=False):
     transposed: bool
+    activation_quantized: ElementLike | None
 
 
 class Nf4GemmFields(GemmFields, total=False):
@@ -55,6 +67,11 @@ class MxGemmFields(GemmFields, total=False):
     format: Required[MxFormat]
 
 
+def added(*operands: Any) -> dict[str, Any]:
+    """Name the keyword operands that all these functions have."""
+    return dict(zip(ADDED, operands, strict=True))
+
+
 def nf4_gemm(
     activation: Any,
     weight: Any,
@@ -62,13 +79,22 @@ def nf4_gemm(
     bias: Any = None,
     *,
     expert_ids: Any = None,
+    routing_weights: Any = None,
+    activation_scale: Any = None,
+    row_scale: Any = None,
     out: Any = None,
     preference: PlanPreference | None = None,
     **fields: Unpack[Nf4GemmFields],
 ) -> Any:
     """`activation @ weight.T + bias`, with any leading axes. `n` follows from the size of `weight`."""
     operands = {"activation": activation, "weight": weight, "absmax": absmax, "bias": bias}
-    return call(gemm.NF4_GEMM, {**operands, "expert_ids": expert_ids}, fields, out, preference)["output"]
+    return call(
+        gemm.NF4_GEMM,
+        {**operands, **added(expert_ids, routing_weights, activation_scale, row_scale)},
+        fields,
+        out,
+        preference,
+    )["output"]
 
 
 def gguf_gemm(
@@ -77,13 +103,22 @@ def gguf_gemm(
     bias: Any = None,
     *,
     expert_ids: Any = None,
+    routing_weights: Any = None,
+    activation_scale: Any = None,
+    row_scale: Any = None,
     out: Any = None,
     preference: PlanPreference | None = None,
     **fields: Unpack[GgufGemmFields],
 ) -> Any:
     """`activation @ weight.T + bias`, with any leading axes. `n` follows from the size of `weight`."""
     operands = {"activation": activation, "weight": weight, "bias": bias}
-    return call(gemm.GGUF_GEMM, {**operands, "expert_ids": expert_ids}, fields, out, preference)["output"]
+    return call(
+        gemm.GGUF_GEMM,
+        {**operands, **added(expert_ids, routing_weights, activation_scale, row_scale)},
+        fields,
+        out,
+        preference,
+    )["output"]
 
 
 def affine_gemm(
@@ -95,6 +130,9 @@ def affine_gemm(
     *,
     column_order: Any = None,
     expert_ids: Any = None,
+    routing_weights: Any = None,
+    activation_scale: Any = None,
+    row_scale: Any = None,
     out: Any = None,
     preference: PlanPreference | None = None,
     **fields: Unpack[AffineGemmFields],
@@ -102,7 +140,11 @@ def affine_gemm(
     """`activation @ weight.T + bias` on what `quantize` gave. s4 and u4 need `quantized`, and groups their size."""
     operands = {"activation": activation, "weight": weight, "scale": scale, "zero_point": zero_point, "bias": bias}
     return call(
-        AFFINE_GEMM, {**operands, "column_order": column_order, "expert_ids": expert_ids}, fields, out, preference
+        AFFINE_GEMM,
+        {**operands, "column_order": column_order, **added(expert_ids, routing_weights, activation_scale, row_scale)},
+        fields,
+        out,
+        preference,
     )["output"]
 
 
@@ -114,10 +156,19 @@ def mx_gemm(
     bias: Any = None,
     *,
     expert_ids: Any = None,
+    routing_weights: Any = None,
+    activation_scale: Any = None,
+    row_scale: Any = None,
     out: Any = None,
     preference: PlanPreference | None = None,
     **fields: Unpack[MxGemmFields],
 ) -> Any:
     """`activation @ weight.T + bias` on what `mx_quantize` gave."""
     operands = {"activation": activation, "weight": weight, "scale": scale, "global_scale": global_scale, "bias": bias}
-    return call(MX_GEMM, {**operands, "expert_ids": expert_ids}, fields, out, preference)["output"]
+    return call(
+        MX_GEMM,
+        {**operands, **added(expert_ids, routing_weights, activation_scale, row_scale)},
+        fields,
+        out,
+        preference,
+    )["output"]

@@ -5,16 +5,12 @@ from typing import Any, Unpack
 from quantplan.core.sku import PlanPreference
 from quantplan.core.vocabulary import QuantizeKindLike
 from quantplan.functional.calls import call
-from quantplan.functional.gemm import ExpertFields
-from quantplan.interop.elements import ElementLike, FloatLike
+from quantplan.functional.gemm import AnyGemmFields
+from quantplan.interop.elements import ElementLike
 from quantplan.ops.scaled_gemm import SCALED_GEMM
 
 
-class ScaledGemmFields(ExpertFields, total=False):
-    element: FloatLike
-    m: int
-    n: int
-    k: int
+class ScaledGemmFields(AnyGemmFields, total=False):
     quantized: ElementLike
     activation_kind: QuantizeKindLike
     weight_kind: QuantizeKindLike
@@ -29,6 +25,7 @@ def scaled_gemm(
     *,
     activation_zero_point: Any = None,
     expert_ids: Any = None,
+    routing_weights: Any = None,
     out: Any = None,
     preference: PlanPreference | None = None,
     **fields: Unpack[ScaledGemmFields],
@@ -45,5 +42,6 @@ def scaled_gemm(
         "bias": bias,
         "activation_zero_point": activation_zero_point,
         "expert_ids": expert_ids,
+        "routing_weights": routing_weights,
     }
     return call(SCALED_GEMM, operands, fields, out, preference)["output"]

@@ -28,6 +28,7 @@ class Device(NamedTuple):
     sm: int = 0
     sm_count: int = 0
     shared_bytes: int = 0  # that a CTA may ask for
+    model: str = ""  # such as "NVIDIA H200"
 
 
 CPU = Device("cpu")

@@ -51,14 +51,14 @@ def call(op: Op, given: Mapping[str, Any], fields: Fields, preference: PlanPrefe
     def save(primals: dict[str, CustomVJPPrimal]) -> tuple[Arrays, Any]:
         values = {name: one.value for name, one in primals.items()}
         done = differentiable(values)
-        saved = {name: one for name, one in (values | done).items() if name in gradient.saves(fields)}
+        saved = {name: one for name, one in (values | done).items() if name in gradient.saves(fields, given)}
         return done, (saved, {name: None for name, one in primals.items() if one.perturbed})
 
     def derive(kept: Any, cotangents: Arrays) -> tuple[dict[str, Any]]:
         (saved, wanted), dy = kept, cotangents[result]
         if isinstance(dy, SymbolicZero):
             return (dict.fromkeys(types),)
-        saved = {name: numbers[name] for name in gradient.saves(fields) if name in numbers} | saved
+        saved = {name: numbers[name] for name in gradient.saves(fields, given) if name in numbers} | saved
         shapes = {first: types[first].shape}
         found = gradient.of(Backward(dy, saved, fields, shapes, wanted, inner, *_HELPERS))
         for name in wanted:
@@ -112,4 +112,4 @@ def _sum_rows(x: jax.Array, ids: jax.Array | None = None, count: int = 0) -> jax
     return jax.ops.segment_sum(x.reshape(ids.size, -1).astype(jnp.float32), places, count).astype(x.dtype)
 
 
-_HELPERS = jnp.zeros_like, _scatter_add, _sum_rows
+_HELPERS = jnp.zeros_like, _scatter_add, _sum_rows, lambda x, like: x.astype(like.dtype)

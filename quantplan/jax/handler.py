@@ -64,7 +64,7 @@ def _ready(text: bytes, device: str) -> _Ready:
     if plan.workspace_size > workspace_size:  # the program was made for another kind of device
         raise WorkspaceTooSmallError("workspace", plan.workspace_size, workspace_size)
     values = {name: operand._rules.absent for name, operand in plan.operands.items()} | dict(numbers)
-    names, words = word_names(tuple(values)), [0] * len(values) + [*values.values(), 0, 0]
+    names, words = word_names(plan.operands), [0] * len(values) + [*values.values(), 0, 0]
     buffers = *arrays, *problem.outputs(), *["workspace"] * bool(workspace_size)
     return _Ready(plan._execute, words, [*map(names.index, buffers)])
 

@@ -266,7 +266,7 @@ DEQUANTIZE = _define(
 FAKE_QUANTIZE = _define(
     FakeQuantizePlan,
     Formula("fake_quantize", ("input",), "output", None, True, 7),
-    _FORWARD._replace(gradient=Gradient(_straight_through, lambda fields: _FORWARD.inputs, diagonal=True)),
+    _FORWARD._replace(gradient=Gradient(_straight_through, lambda *_: _FORWARD.inputs, diagonal=True)),
     learnable=[False, True],
 )
 _define(QuantizeBackwardPlan, Formula("quantize_backward", ("input", "d_output"), "d_input", None, True, 6))

@@ -161,7 +161,11 @@ class _Kernel(NamedTuple):
 
 
 def _source_words(activation: str | None) -> dict[str, str]:
-    return words("gate", "up") | {"gate_gap": "gate_value", "up_gap": "up_value"} if activation else STRIDED_INPUT
+    return (
+        words("gate", "up") | {"gate_padding": "gate_padding", "up_padding": "up_padding"}
+        if activation
+        else STRIDED_INPUT
+    )
 
 
 @cache

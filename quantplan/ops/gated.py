@@ -40,6 +40,8 @@ GatedKindLike: TypeAlias = (
     GatedActivationKind | Literal["glu", "reglu", "swiglu", "geglu", "geglu_tanh", "swiglu_clamped"]
 )
 GatePlace: TypeAlias = Literal["second", "first", "even"]
+Alpha: TypeAlias = Annotated[float | None, Field(ge=ALPHA_RANGE[0], le=ALPHA_RANGE[1])]
+Limit: TypeAlias = Annotated[float | None, Field(gt=0)]
 
 
 class GatedActivation(Model):
@@ -57,9 +59,9 @@ class GatedActivation(Model):
     """The axis that is split. It must be even."""
     gate: Annotated[GatePlace, AnyCase, Since("0.2")] = "second"
     """Where `b` lies along `axis`: in the second half, in the first, or at the even indices."""
-    alpha: Annotated[float | None, Field(ge=ALPHA_RANGE[0], le=ALPHA_RANGE[1]), Since("0.2")] = None
+    alpha: Annotated[Alpha, Since("0.2")] = None
     """For `swiglu_clamped`, whose gate is `b * sigmoid(alpha * b)`. By default 1.702."""
-    limit: Annotated[float | None, Field(gt=0), Since("0.2")] = None
+    limit: Annotated[Limit, Since("0.2")] = None
     """For `swiglu_clamped`: `b` is kept below it, and `a` within ± it before 1 is added. By default 7."""
 
     @model_validator(mode="after")
@@ -72,13 +74,18 @@ class GatedActivation(Model):
 
     @model_validator(mode="after")
     def _check_parameters(self) -> Self:
-        defaults = {one.name: one.default for one in GATES[self.kind].parameters}
-        for name in ("alpha", "limit"):
-            if value := defaults.get(name):
-                self._default(name, float(value))
-            elif getattr(self, name) is not None:
-                raise ValueError(f"{self.kind} does not use {name}")
+        fill_in_parameters(self, self.kind)
         return self
+
+
+def fill_in_parameters(desc: Model, kind: GatedActivationKind | None) -> None:
+    """Give `alpha` and `limit` the gate's defaults, and refuse them where it has no use for them."""
+    defaults = {one.name: one.default for one in GATES[kind].parameters} if kind else {}
+    for name in ("alpha", "limit"):
+        if value := defaults.get(name):
+            desc._default(name, float(value))
+        elif getattr(desc, name) is not None:
+            raise ValueError(f"{kind or 'a GEMM with no gate'} does not use {name}")
 
 
 class GatedActivationDescriptor(GatedActivation, Descriptor["GatedActivationPlan"]):
@@ -169,8 +176,8 @@ def _build(variant: str, problem: _Problem) -> Program:
     walk, tiling = partial(flat.FlatProblem, op, job, elements), _tiling(variant, problem)
     if variant == "pairs":
         return flat.program(walk(parameters), variant, tiling)
-    gaps = {f"{name}_gap": width for name, whole in job.operands.items() if whole in ("x", "dx")}
-    constants = {"width": divisor(width or 1), **gaps, **parameters}
+    paddings = {f"{name}_padding": width for name, whole in job.operands.items() if whole in ("x", "dx")}
+    constants = {"width": divisor(width or 1), **paddings, **parameters}
     return flat.program(walk(constants), variant, tiling, ragged=variant == "ragged")
 
 
@@ -222,7 +229,7 @@ def _gradient(backward: Backward) -> Fields:
 
 
 GATED_ACTIVATION = _define(
-    "gated_activation", GatedActivationPlan, Function(("x",), ("y",), gradient=Gradient(_gradient, lambda _: ("x",)))
+    "gated_activation", GatedActivationPlan, Function(("x",), ("y",), gradient=Gradient(_gradient, lambda *_: ("x",)))
 )
 GATED_ACTIVATION_BACKWARD = _define(
     "gated_activation_backward",

@@ -105,14 +105,14 @@ class _Encoding(NamedTuple):
     arch: ArchSku
 
 
-_WORDS = {"input": "input", "input_gap": "input_value", "importance": "importance", "output": "output"}
+_WORDS = {"input": "input", "input_padding": "input_padding", "importance": "importance", "output": "output"}
 _CPU_LANES, _THREADS = 16, 64
 _SEARCH_OPERATIONS = 1000  # for each weight, roughly: a grid takes ten times as many, and a plain rule a hundredth
 
 
 def _encoding_operands(desc: GgufQuantizeDescriptor) -> dict[str, Operand]:
     return {
-        "input": Operand(desc.shape, desc.element, "input", False, OperandRules(row_gaps=True)),
+        "input": Operand(desc.shape, desc.element, "input", False, OperandRules(padded_rows=True)),
         "importance": Operand(desc.shape[-1:], ElementKind.F32, "input", True, OperandRules("scale")),
         **weight_operands(WEIGHT_FORMATS[desc.format], desc.shape, "output", codes="output"),
     }

@@ -90,7 +90,7 @@ def _operands(desc: RmsNormQuantizeDescriptor) -> dict[str, Operand]:
     narrower = {ElementKind.F32: None, ElementKind.F64: ElementKind.F32}.get(element, element)
     roles: dict[str, Role] = {} if desc.with_residual is False else {"residual": "input", "residual_output": "output"}
     return {
-        "input": Operand(shape, element, "input", False, IN_PLACE._replace(row_gaps=True)),
+        "input": Operand(shape, element, "input", False, IN_PLACE._replace(padded_rows=True)),
         **{name: Operand(shape, element, role, not desc.with_residual, IN_PLACE) for name, role in roles.items()},
         "weight": Operand(shape[-1:], wide, "input", False, OperandRules("scale", narrower=narrower)),
         **scale_operands(desc, desc.dynamic),
@@ -104,7 +104,7 @@ def _kernel(affine: AffineKernel, dynamic: bool) -> tuple[KernelOp, NormJobs]:
     details = "dynamic" if dynamic else "static", f"{scale_type}_scale", division
     op = KernelOp("rms_norm_quantize", element, quantized, arch, exact_guarantee(element), details, 10)
     rows = words("input", "residual", "weight", "residual_output")
-    rows |= {"input_gap": "input_value", "weight_is_narrow": "weight_value"}
+    rows |= {"input_padding": "input_padding", "weight_is_narrow": "weight_value"}
     stored, workspace = words(numbers=("scale", "zero_point", "scale_ub")), words("workspace")
     source, bits = {"element": element.value}, TRAITS[element].bits
     rule = {"quantized": quantized.value if quantized in FP8 else "i32", "scale_element": scale_type.value}

@@ -167,7 +167,7 @@ def _probes(element: ElementKind, device: Device) -> Iterator[Probes]:
         yield Probes([{"kind": kind, "params": params}], [{"shape": (2**16,)}])
 
 
-def _saves(fields: Fields) -> tuple[str, ...]:
+def _saves(fields: Fields, inputs: Fields) -> tuple[str, ...]:
     row = KINDS[UnaryKind(fields["kind"])]
     return (row.saves,) if row.saves else ()
 

@@ -16,8 +16,8 @@ from quantplan.interop.elements import FP8, TRAITS, ElementKind, FloatLike, arit
 from quantplan.planning.granularity import Granularity, scale_shape
 from quantplan.runtime.launch import Constants, divisor
 
-IN_PLACE, STRIDED = OperandRules(in_place=True), OperandRules(row_gaps=True)
-STRIDED_INPUT = {"input": "input", "input_gap": "input_value"}  # as `Launch` takes it, beside `row_width`
+IN_PLACE, STRIDED = OperandRules(in_place=True), OperandRules(padded_rows=True)
+STRIDED_INPUT = {"input": "input", "input_padding": "input_padding"}  # as `Launch` takes it, beside `row_width`
 SCALE, ZERO_POINT = OperandRules("scale", unit_axes=True), OperandRules("zero_point", unit_axes=True)
 Division: TypeAlias = Literal["exact", "reciprocal"]
 Rounding: TypeAlias = Literal["nearest", "stochastic"]

@@ -76,7 +76,11 @@ def decode_columns(
     """The same for some columns of every row."""
     recipe, tiling = _decoder(format.name, element, arch, "dequantize_columns")
     work, constants = tiling.walk(shape[0] * len(columns))
-    constants |= {"first_column": columns.start, "width": divisor(len(columns)), "weight_gap": shape[1] - len(columns)}
+    constants |= {
+        "first_column": columns.start,
+        "width": divisor(len(columns)),
+        "weight_padding": shape[1] - len(columns),
+    }
     return Launch(recipe, work, operands, constants | format_arguments(format))
 
 

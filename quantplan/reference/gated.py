@@ -20,7 +20,7 @@ GATES = {
 _UNCHANGED = Function(lambda a: a, np.ones_like)
 
 
-def _functions(desc: GatedActivation) -> tuple[Function, Function]:
+def functions(desc: GatedActivation) -> tuple[Function, Function]:
     """Those of `a` and of `b`."""
     if desc.kind in GATES:
         return _UNCHANGED, GATES[desc.kind]
@@ -34,7 +34,7 @@ def _functions(desc: GatedActivation) -> tuple[Function, Function]:
     return up, Function(gate, lambda b: silu_slope(alpha * b), flat=lambda b: ~(b <= limit))
 
 
-def _places(desc: GatedActivation) -> tuple[Array, Array]:
+def places(desc: GatedActivation) -> tuple[Array, Array]:
     """The indices along the axis of `a` and of `b`."""
     every = np.arange(desc.shape[desc.axis])
     first, second = np.split(every, 2)
@@ -43,15 +43,15 @@ def _places(desc: GatedActivation) -> tuple[Array, Array]:
 
 @truth.register
 def _(desc: GatedActivationDescriptor, x: Array) -> dict[str, Truth]:
-    (up, gate), (a, b) = _functions(desc), (widen(x).take(place, desc.axis) for place in _places(desc))
+    (up, gate), (a, b) = functions(desc), (widen(x).take(place, desc.axis) for place in places(desc))
     factor, function = up.value(a), gate.value(b)
     return {"y": Truth(factor * function, function, factor, is_gate=True)}
 
 
 @truth.register
 def _(desc: GatedActivationBackwardDescriptor, dy: Array, x: Array) -> dict[str, Truth]:
-    (up, gate), (a, b) = _functions(desc), (widen(x).take(place, desc.axis) for place in _places(desc))
-    dy, opened, order = widen(dy), gate.value(b), np.argsort(np.concatenate(_places(desc)))
+    (up, gate), (a, b) = functions(desc), (widen(x).take(place, desc.axis) for place in places(desc))
+    dy, opened, order = widen(dy), gate.value(b), np.argsort(np.concatenate(places(desc)))
     da = gradient(up, dy * opened, a)
     halves = zip((da.value, opened, dy * da.function), gradient(gate, dy * up.value(a), b), strict=False)
     value, function, factor = (np.concatenate(pair, desc.axis).take(order, desc.axis) for pair in halves)

@@ -1,8 +1,7 @@
 """The reference for the GEMMs: f64 arithmetic on the decoded weights."""
 
-from collections.abc import Callable, Sequence
 from functools import singledispatch
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -11,19 +10,9 @@ from quantplan.ops.affine import DequantizeDescriptor
 from quantplan.ops.gemm import Gemm, GgufGemmDescriptor, Nf4GemmDescriptor
 from quantplan.ops.microscaling import MxDequantizeDescriptor
 from quantplan.ops.quantized_gemm import AFFINE_GEMM, MX_GEMM, AffineGemmDescriptor, MxGemmDescriptor
-from quantplan.reference import codes, gguf, nf4
+from quantplan.reference import codes, gguf, nf4, scaled_gemm
 from quantplan.reference.dispatch import Array, rule
-
-
-class Truth(NamedTuple):
-    value: Array
-    magnitude: Array  # of the terms: what `max_relative_error` is relative to
-
-    def error(self, output: Array) -> float:
-        """The largest relative error of a kernel's output. Where every term is 0, any error is infinite."""
-        distance = np.abs(output.astype(np.float64) - self.value)
-        with np.errstate(all="ignore"):
-            return float(np.where(distance == 0, 0, distance / self.magnitude).max(initial=0))
+from quantplan.reference.epilogue import Truth, with_epilogue
 
 
 @singledispatch
@@ -115,44 +104,50 @@ def _plausible_fp8(rng: np.random.Generator, shape: tuple[int, ...], element: El
     return np.asarray(rng.choice([-1, 1], shape) * 2 ** rng.uniform(-4, 4, shape)).astype(TRAITS[element].dtype)
 
 
-def of_one_expert(desc: Any, m: int) -> Any:
-    return desc.model_copy(update={"m": m, "experts": None, "top_k": 1, "shared_activation": True})
+def requantized(desc: Gemm, row_scale: Array, **planes: Any) -> Array:
+    """Return the weight as `activation_quantized` codes: what `Quantize` gives by channel, under a reciprocal."""
+    assert desc.activation_quantized
+    with np.errstate(all="ignore"):
+        scaled = decoded_weight(desc, **planes).reshape(desc.n, desc.k).astype(np.float32) * (
+            np.float32(1) / row_scale[:, None]
+        )
+    if desc.activation_quantized is ElementKind.S8:
+        return np.rint(np.nan_to_num(scaled)).clip(-128, 127).astype(np.int8)
+    return scaled.clip(-448, 448).astype(TRAITS[desc.activation_quantized].dtype)
 
 
-def routed(dense: Callable[..., Sequence[Array]], desc: Any, expert_ids: Array, **inputs: Any) -> list[Array]:
-    """The results of `dense(desc, **inputs)`, expert by expert. Where there is none, they are 0."""
-    results: list[Array] = []
-    for expert in range(desc.experts):
-        tokens, places = np.nonzero(expert_ids == expert)
-        rows = tokens if desc.shared_activation else (tokens, places)
-        own = {
-            name: one[rows if name.startswith("activation") else expert] if np.ndim(one) else one
-            for name, one in inputs.items()
-        }
-        parts = dense(of_one_expert(desc, len(tokens)), **own)
-        results = results or [np.zeros((*expert_ids.shape, part.shape[1]), part.dtype) for part in parts]
-        for result, part in zip(results, parts, strict=True):
-            result[tokens, places] = part
-    return results
+def _as_codes(
+    desc: Gemm,
+    activation: Array,
+    activation_scale: Array,
+    row_scale: Array,
+    bias: Any = None,
+    column_order: Any = None,
+    **planes: Any,
+) -> dict[str, Any]:
+    """Return the inputs of the GEMM of codes that one expert's comes to."""
+    weight = requantized(desc, row_scale, **planes)
+    weight, weight_scale = (weight.T, np.ones(desc.k, np.float32)) if desc.transposed else (weight, row_scale)
+    own = {"activation": _reordered(activation, column_order), "activation_scale": activation_scale, "bias": bias}
+    return {**own, "weight": weight, "weight_scale": weight_scale}
 
 
-def plausible_ids(desc: Any, rng: np.random.Generator) -> Array:
-    """Some are out of range at either end, but not the first."""
-    ids = rng.integers(-1, desc.experts + 1, (desc.m, desc.top_k), np.int32)
-    ids.flat[:1] = desc.experts - 1
-    return ids
+def _reordered(activation: Array, column_order: Any) -> Any:
+    if column_order is None:
+        return activation
+    inside = (column_order >= 0) & (column_order < len(column_order))
+    return np.where(inside, activation[..., column_order * inside], np.zeros((), activation.dtype))
 
 
 def truth(desc: Gemm, **inputs: Any) -> Truth:
-    return Truth(*routed(_dense_truth, desc, **inputs)) if desc.experts else _dense_truth(desc, **inputs)
+    if desc.activation_quantized:
+        return with_epilogue(lambda one, **own: scaled_gemm.linear(**_as_codes(one, **own)), desc, **inputs)
+    return with_epilogue(_linear, desc, **inputs)
 
 
-def _dense_truth(desc: Gemm, activation: Array, bias: Any = None, column_order: Any = None, **planes: Any) -> Truth:
+def _linear(desc: Gemm, activation: Array, bias: Any = None, column_order: Any = None, **planes: Any) -> Truth:
     decoded = decoded_weight(desc, **planes)
-    x, w = activation.astype(np.float64), decoded.reshape(desc.n, desc.k).astype(np.float64)
-    if column_order is not None:
-        inside = (column_order >= 0) & (column_order < desc.k)
-        x = np.where(inside, x[..., column_order * inside], 0)
+    x, w = _reordered(activation, column_order).astype(np.float64), decoded.reshape(desc.n, desc.k).astype(np.float64)
     w = w.T if desc.transposed else w
     b = np.zeros(len(w)) if bias is None else bias.astype(np.float64)
     return Truth(x @ w.T + b, np.abs(x) @ np.abs(w).T + np.abs(b))
@@ -160,4 +155,6 @@ def _dense_truth(desc: Gemm, activation: Array, bias: Any = None, column_order: 
 
 @rule.register
 def _(desc: Gemm, **inputs: Any) -> dict[str, Array]:
+    if desc.activation_quantized is ElementKind.S8 and not desc.gated:
+        return {"output": scaled_gemm.exact(desc, _as_codes, **inputs)}
     return {"output": truth(desc, **inputs).value.astype(TRAITS[desc.element].dtype)}

@@ -9,7 +9,7 @@ from quantplan.ops.learnable import LearnableFakeQuantizeBackwardDescriptor
 from quantplan.reference.affine import Quantizer
 from quantplan.reference.blocks import block_extents, totals
 from quantplan.reference.dispatch import Array, rule
-from quantplan.reference.gemm import Truth
+from quantplan.reference.epilogue import Truth
 
 
 def sums(

@@ -1,5 +1,6 @@
 """The reference for the GEMM of codes: f64 arithmetic, in which sums of s8 products are exact."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from quantplan.core.op import op_of
 from quantplan.interop.elements import TRAITS, ElementKind
 from quantplan.ops.scaled_gemm import ScaledGemmDescriptor
 from quantplan.reference.dispatch import Array, rule
-from quantplan.reference.gemm import Truth, plausible_ids, routed
+from quantplan.reference.epilogue import Truth, plausible_ids, routed, weights_in_use, with_epilogue
 
 
 def _widened(scale: Any) -> Array:
@@ -21,26 +22,26 @@ def _centred(activation: Array, zero_point: Any) -> Any:
 
 
 def truth(desc: ScaledGemmDescriptor, **inputs: Any) -> Truth:
-    return Truth(*routed(_dense_truth, desc, **inputs)) if desc.experts else _dense_truth(desc, **inputs)
+    return with_epilogue(lambda one, **own: linear(**own, blockwise=desc.weight_kind == "per_block"), desc, **inputs)
 
 
-def _dense_truth(
-    desc: ScaledGemmDescriptor,
+def linear(
     activation: Array,
     activation_scale: Any,
     weight: Array,
     weight_scale: Any,
     activation_zero_point: Any = None,
     bias: Any = None,
+    blockwise: bool = False,
 ) -> Truth:
     of_x, of_w = _widened(activation_scale), _widened(weight_scale)
-    if desc.weight_kind == "per_block":
-        groups, blocks = np.arange(desc.k) // 128, np.arange(desc.n) // 128
+    if blockwise:
+        blocks, groups = (np.arange(extent) // 128 for extent in weight.shape)
         of_x, of_w = of_x[:, groups], of_w[blocks][:, groups]
     else:
         of_x, of_w = of_x.reshape(-1, 1), of_w.reshape(-1, 1)
     x, w = _centred(activation, activation_zero_point) * of_x, weight.astype(np.float64) * of_w
-    b = np.zeros(desc.n) if bias is None else bias.astype(np.float64)
+    b = np.zeros(len(w)) if bias is None else bias.astype(np.float64)
     return Truth(x @ w.T + b, np.abs(x) @ np.abs(w).T + np.abs(b))
 
 
@@ -54,17 +55,33 @@ def _fused(a: Array, b: Array, c: Array) -> Any:
     return np.where(moves, np.nextafter(total, np.copysign(np.inf, lost)), total).astype(np.float32)
 
 
+def exact(desc: Any, as_codes: Callable[..., dict[str, Any]], routing_weights: Any = None, **inputs: Any) -> Array:
+    """Follow the rule for s8 to the bit. `as_codes` gives the inputs of one expert's GEMM of codes."""
+
+    def dense(one: Any, **given: Any) -> list[Array]:
+        own = as_codes(one, **given)
+        sums = _centred(own["activation"], own.get("activation_zero_point")) @ own["weight"].astype(np.float64).T
+        scaled = _widened(_widened(sums + 0.0) * _widened(own["activation_scale"]).reshape(-1, 1))
+        bias = _widened(-0.0 if own.get("bias") is None else own["bias"])
+        return [_fused(scaled, _widened(own["weight_scale"]).reshape(-1), bias).astype(TRAITS[desc.element].dtype)]
+
+    (output,) = routed(dense, desc, **inputs) if desc.experts else dense(desc, **inputs)
+    if not desc.sum_experts:
+        return output
+    total, weights = (
+        np.zeros(output.shape[::2], np.float32),
+        weights_in_use(desc, inputs["expert_ids"], routing_weights),
+    )
+    for place in range(desc.top_k):
+        total = _fused(output[:, place].astype(np.float64), weights[:, place], _widened(total))
+    return total.astype(output.dtype)
+
+
 @rule.register
 def _(desc: ScaledGemmDescriptor, **inputs: Any) -> dict[str, Array]:
-    dtype = TRAITS[desc.element].dtype
-    if desc.quantized is not ElementKind.S8 or desc.weight_kind == "per_block":
-        return {"output": truth(desc, **inputs).value.astype(dtype)}
-    if desc.experts:
-        return {"output": routed(lambda one, **own: [rule(one, **own)["output"]], desc, **inputs)[0]}
-    sums = _centred(inputs["activation"], inputs.get("activation_zero_point")) @ inputs["weight"].astype(np.float64).T
-    scaled = _widened(_widened(sums + 0.0) * _widened(inputs["activation_scale"]).reshape(-1, 1))
-    bias = _widened(-0.0 if inputs.get("bias") is None else inputs["bias"])
-    return {"output": _fused(scaled, _widened(inputs["weight_scale"]).reshape(-1), bias).astype(dtype)}
+    if desc.quantized is ElementKind.S8 and desc.weight_kind != "per_block" and not desc.gated:
+        return {"output": exact(desc, lambda one, **own: own, **inputs)}
+    return {"output": truth(desc, **inputs).value.astype(TRAITS[desc.element].dtype)}
 
 
 def plausible_inputs(desc: ScaledGemmDescriptor, rng: np.random.Generator) -> dict[str, Array]:
@@ -75,8 +92,10 @@ def plausible_inputs(desc: ScaledGemmDescriptor, rng: np.random.Generator) -> di
             return plausible_ids(desc, rng)
         if name == "bias":
             return rng.normal(0, 10, shape)
+        if name == "routing_weights":
+            return rng.uniform(-0.25, 1, shape)
         if name.endswith("scale"):
-            return rng.uniform(0.002, 0.02, shape)
+            return rng.uniform(0.002, 0.02, shape) / (8 if desc.gated else 1)
         if element is ElementKind.FP8E4M3:
             return (rng.integers(0, 127, shape, np.uint8) | rng.integers(0, 2, shape, np.uint8) << 7).view(
                 TRAITS[element].dtype
@@ -94,6 +113,8 @@ def with_single_terms(inputs: dict[str, Array], rng: np.random.Generator) -> dic
     """Each sum cut down to one term, in which no error can hide. The term is large enough not to underflow."""
     *rows, terms = inputs["activation"].shape
     picked = np.arange(terms) == rng.integers(0, terms, (*rows, 1))
-    single = {name: inputs[name] for name in inputs.keys() & {"weight", "weight_scale", "expert_ids"}}
+    single = {
+        name: inputs[name] for name in inputs.keys() & {"weight", "weight_scale", "expert_ids", "routing_weights"}
+    }
     single["activation"] = (picked * rng.integers(64, 128, picked.shape)).astype(inputs["activation"].dtype)
     return {**single, "activation_scale": np.asarray(inputs["activation_scale"] * np.float32(128))}

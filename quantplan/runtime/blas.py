@@ -20,11 +20,11 @@ def _prepare(panel: Panel, tokens: int, word_names: tuple[str, ...], index: int)
 
     @np.errstate(all="ignore")
     def execute(words: Words, stream: int, owners: object) -> None:
-        activation, bias, output, workspace, activation_gap, output_gap = pick(words)
+        activation, bias, output, workspace, activation_padding, output_padding = pick(words)
         weights = host_array(workspace, _F32, k, rows).T if transposed else host_array(workspace, _F32, rows, k)
         inputs, outputs = (
-            host_array(activation, dtype, m, k, activation_gap),
-            host_array(output, dtype, m, n, output_gap)[:, first:last],
+            host_array(activation, dtype, m, k, activation_padding),
+            host_array(output, dtype, m, n, output_padding)[:, first:last],
         )
         for start in range(0, m, tokens or m):
             x, y = inputs[start : start + (tokens or m)], outputs[start : start + (tokens or m)]

@@ -9,7 +9,7 @@ from llvmlite import binding
 
 from quantplan.runtime import cache
 from quantplan.runtime.float_mode import in_default_mode
-from quantplan.runtime.launch import Call, Execute, Launch, Step, Words, packing
+from quantplan.runtime.launch import Call, Execute, Rebound, Step, Words, packing
 from quantplan.runtime.threads import share_out
 from quantplan_kernels.compile.recipe import ArgumentNames, Recipe
 from quantplan_kernels.dsl.cpu.machine import ENTRY, host_cpu, target_machine
@@ -27,12 +27,7 @@ class _Kernel(NamedTuple):
 
 def prepare(launches: Sequence[Step], word_names: tuple[str, ...], effort: int) -> Execute:
     """A function that runs the launches in order. `effort` is the bytes that they move plus their operations."""
-    steps = [
-        in_default_mode(launch.prepare(word_names, 0))
-        if isinstance(launch, Call)
-        else _step(launch, word_names, effort // len(launches))
-        for launch in launches
-    ]
+    steps = [_step(launch, word_names, effort // len(launches)) for launch in launches]
 
     def execute(words: Words, stream: int, owners: object) -> None:
         for step in steps:
@@ -41,7 +36,11 @@ def prepare(launches: Sequence[Step], word_names: tuple[str, ...], effort: int) 
     return steps[0] if len(steps) == 1 else execute
 
 
-def _step(launch: Launch, word_names: tuple[str, ...], effort: int) -> Execute:
+def _step(launch: Step, word_names: tuple[str, ...], effort: int) -> Execute:
+    if isinstance(launch, Call):
+        return in_default_mode(launch.prepare(word_names, 0))
+    if isinstance(launch, Rebound):
+        return launch.around(partial(prepare, effort=effort), word_names)
     signature, constants = packing(launch, word_names)
     layout, struct, pick = signature.layout, signature.struct, signature.pick
     function = cache.once(("cpu", launch.recipe, layout), lambda: _load(launch.recipe, layout)).function

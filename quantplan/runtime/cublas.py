@@ -64,7 +64,7 @@ def _prepare(panel: Panel, scratch_start: int, scratch_bytes: int, word_names: t
     longest = _LONGEST_F32_SUM if is_f32 else k
 
     def execute(words: Words, stream: int, owners: object) -> None:
-        activation, bias, output, workspace, activation_gap, output_gap = pick(words)
+        activation, bias, output, workspace, activation_padding, output_padding = pick(words)
         try:
             with lock:
                 api.set_stream(handle, stream)
@@ -73,9 +73,9 @@ def _prepare(panel: Panel, scratch_start: int, scratch_bytes: int, word_names: t
                     shape = last - first, m, min(longest, k - column)
                     a, b = (
                         (workspace + column * step * size, kind, pitch),
-                        (activation + column * size, kind, k + activation_gap),
+                        (activation + column * size, kind, k + activation_padding),
                     )
-                    c = _ONE if bias or column else _ZERO, output + first * size, kind, n + output_gap
+                    c = _ONE if bias or column else _ZERO, output + first * size, kind, n + output_padding
                     api.gemm_ex_64(handle, order, as_is, *shape, _ONE, *a, *b, *c, compute, algorithm)
         except api.cuBLASError as error:
             raise DriverError(f"cublasGemmEx failed with {error}") from error

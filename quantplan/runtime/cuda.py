@@ -3,7 +3,7 @@
 import ctypes
 import threading
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from struct import Struct, pack
 from typing import Any, NamedTuple
@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 from quantplan.runtime import driver, tensor_maps
 from quantplan.runtime.cache import binary, once, versions
 from quantplan.runtime.errors import UnsupportedError
-from quantplan.runtime.launch import Call, Execute, Launch, Signature, Step, Words, packing
+from quantplan.runtime.launch import Call, Execute, Launch, Rebound, Signature, Step, Words, packing
 from quantplan_kernels.compile.recipe import ArgumentNames, Recipe
 from quantplan_kernels.compile.toolchain import toolkit_fingerprint
 from quantplan_kernels.dsl.cuda.tma import MAP_BYTES, MOST_MAPS
 
 _ASSEMBLERS = "nvidia-cuda-nvcc", "nvidia-cuda-nvcc-cu12"
 TOOLS = ("numba", "llvmlite", "numba-cuda", "nvidia-nvvm", *_ASSEMBLERS)
-_MOST_WORDS = 128
+_MOST_WORDS = 160
 _GEOMETRY = Struct("7I4x")  # of a `CUlaunchConfig`: the grid, the CTA and the shared bytes
 _CONFIG = Struct(f"{_GEOMETRY.size}sQ16s")  # all of it: then come the stream, and where the attributes are
 _ATTRIBUTE = Struct("I4x3I52x")  # a `CUlaunchAttribute`
@@ -48,6 +48,8 @@ def prepare(steps: Sequence[Step], word_names: tuple[str, ...], index: int, inst
     def part(step: Step) -> tuple[int | None, Execute]:
         if isinstance(step, Call):
             return None, step.prepare(word_names, index)
+        if isinstance(step, Rebound):
+            return None, step.around(partial(prepare, index=index, instructions=instructions), word_names)
         needed = word_names.index(step.only_with) if step.only_with else None
         return needed, _launcher([step], word_names, index, instructions)
 

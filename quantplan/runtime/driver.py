@@ -19,6 +19,7 @@ class Gpu(NamedTuple):
     sm: int
     sm_count: int
     shared_bytes: int  # that a CTA may ask for
+    model: str
 
 
 @cache
@@ -70,10 +71,11 @@ def gpu(index: int) -> Gpu:
         raise UnsupportedError(f"there is no cuda:{index}: this process sees {count} GPU{'s' * (count != 1)}")
     device, names = call("cuDeviceGet", index), api().CUdevice_attribute
     wanted = "COMPUTE_CAPABILITY_MAJOR COMPUTE_CAPABILITY_MINOR MULTIPROCESSOR_COUNT MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"
-    major, minor, *sizes = (
+    major, minor, sm_count, shared_bytes = (
         call("cuDeviceGetAttribute", getattr(names, f"CU_DEVICE_ATTRIBUTE_{name}"), device) for name in wanted.split()
     )
-    return Gpu(call("cuDevicePrimaryCtxRetain", device), 10 * major + minor, *sizes)
+    model = call("cuDeviceGetName", 256, device).split(b"\0")[0].decode()
+    return Gpu(call("cuDevicePrimaryCtxRetain", device), 10 * major + minor, sm_count, shared_bytes, model)
 
 
 def describe(index: int) -> str:

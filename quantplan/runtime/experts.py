@@ -17,14 +17,14 @@ class Rows(NamedTuple):
 
     name: str
     row_bytes: int
-    element_bytes: int  # 0 if its rows can have no gaps
+    element_bytes: int  # 0 if its rows cannot be padded
     start: int
 
 
 class ByExpert(NamedTuple):
     experts: int
     slots: int
-    fan_out: int
+    slots_per_row: int
     strides: Mapping[str, int]
     inputs: Sequence[Rows]
     output: Rows
@@ -51,21 +51,21 @@ class ByExpert(NamedTuple):
     ) -> None:
         def whole(one: Rows, count: int) -> np.ndarray[tuple[int, ...], np.dtype[np.uint8]]:
             return host_array(
-                word[one.name], _BYTE, count, one.row_bytes, word[f"{one.name}_value"] * one.element_bytes
+                word[one.name], _BYTE, count, one.row_bytes, word.get(f"{one.name}_padding", 0) * one.element_bytes
             )
 
         word = dict(zip(names, given, strict=False))
         workspace, ids = word["workspace"], host_array(word["expert_ids"], _ID, 1, self.slots)[0].copy()
         inputs = {
-            one: whole(one, self.slots // self.fan_out) for one in self.inputs if word[one.name] and one.row_bytes
+            one: whole(one, self.slots // self.slots_per_row) for one in self.inputs if word[one.name] and one.row_bytes
         }
         output, batch = whole(self.output, self.slots), {**word, "workspace": workspace + self.scratch_start}
         for one in (*inputs, self.output):
-            batch |= {one.name: workspace + one.start, f"{one.name}_value": 0}
+            batch |= {one.name: workspace + one.start} | ({f"{one.name}_padding": 0} if one.element_bytes else {})
         output[ids >= self.experts] = 0
         for expert, slots in self._batches(ids):
             for one, rows in inputs.items():
-                host_array(batch[one.name], _BYTE, len(slots), one.row_bytes)[...] = rows[slots // self.fan_out]
+                host_array(batch[one.name], _BYTE, len(slots), one.row_bytes)[...] = rows[slots // self.slots_per_row]
             batch |= {name: word[name] and word[name] + expert * stride for name, stride in self.strides.items()}
             ready(len(slots))([*batch.values(), 0], 0, owners)
             output[slots] = host_array(batch["output"], _BYTE, len(slots), self.output.row_bytes)

@@ -1,6 +1,6 @@
 """A kernel launch as plain data, and its arguments as the 64-bit words that both back ends take."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from operator import itemgetter
@@ -18,10 +18,25 @@ Execute: TypeAlias = Callable[[Words, int, object], None]  # takes the words, th
 _word = Struct("Q").pack
 
 
-class Divisor(bytes):
-    """The words of a positive integer and of what a kernel needs to divide by it in a multiplication and a shift."""
+class Record(bytes):
+    """Several words, which a kernel takes as one named tuple."""
+
+    FIELDS: tuple[str, ...] = ()
+
+
+class Divisor(Record):
+    """A positive integer, and what a kernel needs to divide by it in a multiplication and a shift."""
 
     FIELDS = "value", "multiplier32", "multiplier64", "shift"
+
+
+def record(**values: int) -> Record:
+    return _record_type((*values,))(pack(f"{len(values)}Q", *values.values()))
+
+
+@cache
+def _record_type(names: tuple[str, ...]) -> type[Record]:
+    return type("Record", (Record,), {"FIELDS": names})
 
 
 @lru_cache(maxsize=1024)
@@ -30,18 +45,27 @@ def divisor(value: int) -> Divisor:
     return Divisor(pack("4Q", value, (1 << 31 + shift) // value + 1, (1 << 63 + shift) // value + 1, shift))
 
 
-Constants: TypeAlias = Mapping[str, int | Divisor]  # none is negative
+Constants: TypeAlias = Mapping[str, int | Record]  # none is negative
+
+
+class Axis(NamedTuple):
+    """An outer axis of a tensor map."""
+
+    extent: int
+    box: int
+    stride: int  # in bytes
+    padding: int = 0  # the bytes that each element of the operand's padding adds to that
 
 
 class TensorMap(NamedTuple):
-    """How TMA reads a matrix of 32-bit words, in boxes. The matrix's address comes with each call."""
+    """How TMA reads an operand, in boxes. Its address comes with each call."""
 
     operand: str
-    rows: int
-    row_bytes: int
-    box_rows: int
-    box_bytes: int
+    row_bytes: int  # of the innermost axis. With 0 there is no map
+    box_bytes: int  # which may be more
+    axes: tuple[Axis, ...]
     swizzled: bool = False
+    word_bytes: int = 4  # or 8. A box has at most 256 words across
 
 
 class Launch(NamedTuple):
@@ -56,6 +80,11 @@ class Launch(NamedTuple):
     pdl: bool = False  # the kernel may start before the one ahead of it ends, since it waits for that itself
     tensor_maps: tuple[TensorMap, ...] = ()
 
+    @property
+    def layout(self) -> ArgumentNames:
+        """The names of the kernel's arguments. With the recipe, they are all that it is compiled from."""
+        return packing(self, ())[0].layout
+
 
 class Call(NamedTuple):
     """A step that a library does. `prepare` takes the names of a call's words and the GPU's index."""
@@ -63,12 +92,38 @@ class Call(NamedTuple):
     prepare: Callable[[tuple[str, ...], int], Execute]
 
 
-Step: TypeAlias = Launch | Call
+class Rebound(NamedTuple):
+    """Steps that see other words than the call's, such as an output that lies in the workspace."""
+
+    steps: Sequence["Step"]
+    words: Mapping[str, Callable[[Mapping[str, int]], int]]  # each from the call's own, by their names
+
+    def around(
+        self, prepare: Callable[[Sequence["Step"], tuple[str, ...]], Execute], names: tuple[str, ...]
+    ) -> Execute:
+        run, rules = prepare(self.steps, (*dict.fromkeys((*names, *self.words)),)), self.words.items()
+
+        def execute(given: Words, stream: int, owners: object) -> None:
+            word = dict(zip(names, given, strict=False))
+            run([*(word | {name: rule(word) for name, rule in rules}).values(), 0], stream, owners)
+
+        return execute
 
 
-def host_array(address: int, dtype: np.dtype[Any], rows: int, columns: int, gap: int = 0) -> np.ndarray[Any, Any]:
-    """For a `Call` on the CPU: the matrix at an address, with a gap of so many elements after each row."""
-    size, strides = dtype.itemsize, ((columns + gap) * dtype.itemsize, 1)
+Step: TypeAlias = Launch | Call | Rebound
+
+
+def launches_in(steps: Sequence[Step]) -> Iterator[Launch]:
+    for step in steps:
+        if isinstance(step, Rebound):
+            yield from launches_in(step.steps)
+        elif isinstance(step, Launch):
+            yield step
+
+
+def host_array(address: int, dtype: np.dtype[Any], rows: int, columns: int, padding: int = 0) -> np.ndarray[Any, Any]:
+    """For a `Call` on the CPU: the matrix at an address, with so many elements of padding after each row."""
+    size, strides = dtype.itemsize, ((columns + padding) * dtype.itemsize, 1)
     interface = {
         "version": 3,
         "typestr": "|u1",
@@ -92,8 +147,8 @@ class Panel(NamedTuple):
 
     @staticmethod
     def addresses(word_names: tuple[str, ...]) -> Callable[[Words], tuple[int, ...]]:
-        """Of the activation, the bias, the output and the workspace; then the gaps after rows of the two matrices."""
-        names = "activation", "bias", "output", "workspace", "activation_value", "output_value"
+        """Of the activation, the bias, the output and the workspace; then the padding of the two matrices' rows."""
+        names = "activation", "bias", "output", "workspace", "activation_padding", "output_padding"
         return itemgetter(*map(word_names.index, names))
 
 
@@ -111,14 +166,16 @@ def packing(launch: Launch, word_names: tuple[str, ...]) -> tuple[Signature, byt
     constants = launch.constants
     types = (*map(type, constants.values()),)
     signature = _signature((*launch.operands.items(),), (*constants,), types, word_names)
-    return signature, b"".join([value if type(value) is Divisor else _word(value) for value in constants.values()])
+    return signature, b"".join([value if isinstance(value, bytes) else _word(value) for value in constants.values()])
 
 
 @cache
 def _signature(
     operands: tuple[tuple[str, str], ...], names: tuple[str, ...], types: tuple[type, ...], word_names: tuple[str, ...]
 ) -> Signature:
-    constants = [(name, Divisor.FIELDS if kind is Divisor else ()) for name, kind in zip(names, types, strict=True)]
+    constants = [
+        (name, kind.FIELDS if issubclass(kind, Record) else ()) for name, kind in zip(names, types, strict=True)
+    ]
     size = sum(8 * (len(fields) or 1) for _, fields in constants)
     pick = itemgetter(*(word_names.index(word) if word in word_names else -1 for _, word in operands))
     return Signature((*((name, ()) for name, _ in operands), *constants), Struct(f"{len(operands)}Q{size}s"), pick)

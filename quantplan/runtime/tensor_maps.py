@@ -13,34 +13,34 @@ from quantplan_kernels.dsl.cuda.tma import MAP_BYTES
 def getter(launch: Launch, word_names: tuple[str, ...]) -> Callable[[Words], bytes] | None:
     if not (maps := launch.tensor_maps):
         return None
-    places = itemgetter(*(word_names.index(one.operand + part) for one in maps for part in ("", "_value")))
+    names = (one.operand + part for one in maps for part in ("", "_padding"))
+    places = itemgetter(*(word_names.index(name) if name in word_names else -1 for name in names))
     return lambda words: _encoded(maps, places(words))
 
 
 @lru_cache(maxsize=2**14)
 def _encoded(maps: tuple[TensorMap, ...], places: tuple[int, ...]) -> bytes:
-    """Nothing, where a kernel will find that it has to do without TMA.
-
-    `places` has each matrix's address and its row gap. Only a matrix of bytes may have a gap.
-    """
-    if any(place % 16 for place in places) or any(one.row_bytes % 16 or not one.row_bytes for one in maps):
-        return b""
+    """`places` has each operand's address and its rows' padding."""
     return b"".join(map(_encode, maps, places[0::2], places[1::2]))
 
 
 @lru_cache(maxsize=2**14)
-def _encode(one: TensorMap, address: int, gap: int) -> bytes:
+def _encode(one: TensorMap, address: int, padding: int) -> bytes:
+    """Return zeros where a kernel will find that it has to do without TMA."""
+    strides = [axis.stride + axis.padding * padding for axis in one.axes]
+    if not one.row_bytes or any(size % 16 for size in (address, *strides)):
+        return bytes(MAP_BYTES)
     api = driver.api()
     wide, narrow, swizzles = api.cuuint64_t, api.cuuint32_t, api.CUtensorMapSwizzle
     made = driver.call(
         "cuTensorMapEncodeTiled",
-        api.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT32,
-        2,
+        getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * one.word_bytes}"),
+        1 + len(one.axes),
         address,
-        [wide(one.row_bytes // 4), wide(one.rows)],
-        [wide(one.row_bytes + gap)],
-        [narrow(one.box_bytes // 4), narrow(one.box_rows)],
-        [narrow(1)] * 2,
+        [wide(one.row_bytes // one.word_bytes), *(wide(axis.extent) for axis in one.axes)],
+        [*map(wide, strides)],
+        [narrow(one.box_bytes // one.word_bytes), *(narrow(axis.box) for axis in one.axes)],
+        [narrow(1)] * (1 + len(one.axes)),
         api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         swizzles.CU_TENSOR_MAP_SWIZZLE_128B if one.swizzled else swizzles.CU_TENSOR_MAP_SWIZZLE_NONE,
         api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,

@@ -26,6 +26,7 @@ from quantplan.torch.integrations.ddp import watch_for_ddp
 from quantplan.torch.integrations.peft import watch_for_adapters
 from quantplan.torch.integrations.saving import watch_for_transformers
 from quantplan.torch.integrations.sharding import shardable
+from quantplan.torch.nn.activations import quantize_activations
 from quantplan.torch.nn.embedding import PackedEmbedding
 from quantplan.torch.nn.experts import PackedExperts
 from quantplan.torch.nn.linear import PackedLinear
@@ -68,6 +69,7 @@ __all__ = [
     "nf4_quantize",
     "packed_linear",
     "quantize",
+    "quantize_activations",
     "rms_norm_quantize",
     "scaled_gemm",
     "shardable",

@@ -76,8 +76,8 @@ class PreroutedExperts(qt.PackedExperts):
         each = super().forward(hidden.index_select(0, chosen), ids, hidden.new_ones(ids.shape), adapters)
         return each.new_zeros(hidden.shape).index_copy_(0, chosen, each)
 
-    def _calls(self, tokens: int, top_k: int, dtype: torch.dtype) -> Any:
-        return super()._calls(tokens * top_k, 1, dtype)
+    def _calls(self, tokens: int, top_k: int, dtype: torch.dtype, backward: bool) -> Any:
+        return super()._calls(tokens * top_k, 1, dtype, backward)
 
 
 def assembled(stacks: Stacks, settings: Mapping[str, Any], dense: Any) -> qt.PackedExperts:

@@ -20,7 +20,8 @@ from quantplan.ops.scaled_gemm import ScaledGemmDescriptor
 from quantplan.reference import accuracy, codes, evaluate, gguf, gptq, learnable, scaled_gemm
 from quantplan.reference.accuracy import error_shares
 from quantplan.reference.dispatch import Array
-from quantplan.reference.gemm import of_one_expert, plausible_ids, plausible_weight, truth
+from quantplan.reference.epilogue import of_one_expert, plausible_ids
+from quantplan.reference.gemm import decoded_weight, plausible_weight, truth
 from quantplan.verification import samples
 from quantplan.verification.running import StrayWriteError, outputs_of
 from quantplan.verification.samples import Random
@@ -169,11 +170,23 @@ def _neighbouring_codes(desc: Any, plan: Plan[Any, Any], rng: Random, run: Run) 
 
 def _relative_error(desc: Gemm, plan: Plan[Any, Any], rng: Random, run: Run) -> Finding:
     inputs = gemm_inputs(rng, desc)
+    if plan.precision_guarantee.max_ulp == 0:
+        return _exactly(desc, inputs, run)
     *rows, terms = inputs["activation"].shape
     picking = np.arange(terms) == rng.integers(0, terms, (*rows, 1))  # in a sum of one term no error can hide
     single = {name: value for name, value in inputs.items() if name != "bias"}
-    single["activation"] = samples.cast(picking * rng.uniform(1, 2, picking.shape), desc.element)  # so no underflow
-    error = float(np.max([truth(desc, **one).error(run(one)["output"]) for one in (inputs, single)]))
+    large = rng.uniform(1, 2, picking.shape) * (32 if desc.activation_quantized else 1)  # so that none underflows
+    single["activation"] = (picking * large).astype(inputs["activation"].dtype)
+    return _worst_share(plan, [truth(desc, **one).error(run(one)["output"]) for one in _tried(desc, inputs, single)])
+
+
+def _tried(desc: Any, inputs: Arrays, single: Arrays) -> list[Arrays]:
+    """A product of single terms, under a gate or a small routing weight, would underflow f16."""
+    return [inputs] if desc.element is ElementKind.F16 and (desc.gated or desc.sum_experts) else [inputs, single]
+
+
+def _worst_share(plan: Plan[Any, Any], errors: list[float]) -> Finding:
+    error = float(np.max(errors))
     return Finding(
         inf if np.isnan(error) else error / (plan.precision_guarantee.max_relative_error or 0), f"{error:.1e}"
     )
@@ -183,25 +196,33 @@ def _scaled_error(desc: ScaledGemmDescriptor, plan: Plan[Any, Any], rng: Random,
     inputs, guarantee = scaled_gemm.plausible_inputs(desc, rng), plan.precision_guarantee
     if guarantee.max_ulp == 0:
         return _exactly(desc, inputs, run)
-    error = float(
-        np.max(
-            [
-                scaled_gemm.truth(desc, **one).error(run(one)["output"])
-                for one in (inputs, scaled_gemm.with_single_terms(inputs, rng))
-            ]
-        )
-    )
-    return Finding(inf if np.isnan(error) else error / (guarantee.max_relative_error or 0), f"{error:.1e}")
+    tried = _tried(desc, inputs, scaled_gemm.with_single_terms(inputs, rng))
+    return _worst_share(plan, [scaled_gemm.truth(desc, **one).error(run(one)["output"]) for one in tried])
 
 
 def gemm_inputs(rng: Random, desc: Gemm) -> Arrays:
-    operands = op_of(desc).operands(desc)
-    activation = samples.cast(rng.normal(0, 1, operands["activation"].shape), desc.element)
+    operands, dense = op_of(desc).operands(desc), of_one_expert(desc, 1)
+    inputs = {"activation": rng.normal(0, 1, operands["activation"].shape)}
+    each = [_weight_inputs(rng, dense) for _ in range(desc.experts or 1)]
+    planes = {name: np.stack([one[name] for one in each]) for name in each[0]} if desc.experts else each[0]
     if desc.experts:
-        each = [plausible_weight(of_one_expert(desc, 1), rng) for _ in range(desc.experts)]
-        planes = {name: np.stack([one[name] for one in each]) for name in each[0]}
         planes["expert_ids"] = plausible_ids(desc, rng)
-    else:
-        planes = plausible_weight(desc, rng)
-    bias = samples.cast(rng.normal(0, 10, operands["bias"].shape), desc.element)
-    return {"activation": activation, **planes, "bias": bias}
+    inputs["bias"] = rng.normal(0, 10, operands["bias"].shape)
+    if desc.activation_quantized:
+        inputs["activation"] = (inputs["activation"] * 40).clip(-128, 127)
+        inputs["activation_scale"] = rng.uniform(0.02, 0.03, operands["activation_scale"].shape)
+    if desc.sum_experts:
+        inputs["routing_weights"] = rng.uniform(-0.25, 1, operands["routing_weights"].shape)
+    if desc.gated:  # whose product must stay within f16's range
+        inputs["activation_scale" if desc.activation_quantized else "activation"] /= 16
+    return planes | {name: one.astype(samples.dtype_of(operands[name].element)) for name, one in inputs.items()}
+
+
+def _weight_inputs(rng: Random, desc: Gemm) -> Arrays:
+    """A `row_scale` is about the one that fits its row, so that some weights saturate."""
+    planes = plausible_weight(desc, rng)
+    if not desc.activation_quantized:
+        return planes
+    largest = np.abs(decoded_weight(desc, **planes).reshape(desc.n, desc.k)).max(1, initial=1e-3)
+    fitting = largest / (127 if desc.activation_quantized is ElementKind.S8 else 448)
+    return planes | {"row_scale": (fitting * rng.uniform(0.9, 1.1, desc.n)).astype(np.float32)}

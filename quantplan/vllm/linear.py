@@ -47,7 +47,7 @@ class FusedLinear(nn.Module):
 
 def _multiply(part: Any, input: Tensor, bias: Tensor | None, out: Tensor | None) -> Any:
     if isinstance(part, PackedLinear):
-        return packed_linear(input, part.packed, bias, out=out)
+        return packed_linear(input, part.packed, bias, out=out, constant_weight=True)
     product = nn.functional.linear(input, part.weight, bias)
     return product if out is None else out.copy_(product)
 

@@ -104,7 +104,7 @@ def _make_ready(model: nn.Module, config: Any, device: torch.device) -> None:
     packed = {name: one for name, one in model.named_modules() if isinstance(one, qt.PackedLinear)}
     _refuse_adapters_on_experts(model, config.lora_config)
     tokens = config.scheduler_config.max_num_batched_tokens
-    qt.warm(model, tokens)
+    qt.warm(model, tokens, backward=False, constant_weight=True)
     for layer in model.modules():
         if isinstance(layer, VocabParallelEmbedding) and not isinstance(layer, ParallelLMHead):
             for count in token_buckets(tokens):

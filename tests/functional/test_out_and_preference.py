@@ -125,7 +125,7 @@ def test_a_large_head_takes_no_more_than_256_mib_unless_allowed(limit, monkeypat
         head = qp.Nf4GemmDescriptor(element="bf16", m=4096, n=128256, k=4096)
         raise Selected(qp.select(head, preference, device="sm_90").workspace_size)
 
-    monkeypatch.setattr(calls, "select", select)
+    monkeypatch.setattr(qp.core.warming, "select", select)
     preference = qp.PlanPreference(variant="cublas", max_workspace_bytes=limit)
     with pytest.raises(Selected) as caught:
         F.unary(X, kind="neg", preference=preference)

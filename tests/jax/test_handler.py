@@ -72,7 +72,7 @@ def test_a_gpu_call_gets_xlas_stream_device_and_buffers(monkeypatch):
 
     handler._run(True, Frame)
     ((device, words, stream, _),) = launched
-    names = qp.core.binding.word_names(tuple(qp.select(desc, device="sm_90").operands))
+    names = qp.core.binding.word_names(qp.select(desc, device="sm_90").operands)
     assert (device, stream) == ("cuda:3", 77)
     assert {name: word for name, word in zip(names, words, strict=False) if word} == {
         "input": 1000,

@@ -9,6 +9,7 @@ import quantplan as qp
 from quantplan import functional as F
 from quantplan.reference import gemm, scaled_gemm
 from quantplan.verification.findings import gemm_inputs
+from tests.ops.test_gemm_tiles import serving
 from tests.support.frameworks import to_numpy, to_torch
 from tests.support.harness import HAS_GPU, args_for, assert_same_bits, needs_gpu, run, variants
 from tests.support.ptx import checked_ptx
@@ -104,7 +105,10 @@ def test_many_experts_and_many_rounds(device, format):
 def test_workers_share_the_tiles_of_any_routing(format, m, n, preference):
     """There are fewer tiles than workers, more, or none."""
     desc = describe(format, m, n, 4096, top_k=4)
-    assert qp.select(desc, preference, device="cuda")._program.launches[-1].constants["shared_tiles"]
+    preference = (preference or qp.PlanPreference()).model_copy(
+        update={"variant": "persistent_mma" if preference else "wgmma"}
+    )
+    assert serving(desc, preference)._program.launches[-1].constants["streamed_tiles"]
     inputs = random_inputs(desc)
     for routed in (inputs | {"expert_ids": ids} for ids in routings(desc)):
         output = assert_keeps_guarantee(desc, "cuda", preference, routed)

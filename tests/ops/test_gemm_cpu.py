@@ -4,7 +4,6 @@ import mmap
 import os
 import platform
 import threading
-from contextlib import nullcontext
 from ctypes import CDLL, c_size_t, c_void_p
 
 import numpy as np
@@ -75,16 +74,6 @@ def test_many_tokens_need_no_more_workspace_than_one_block_of_them():
         qp.select(describe("Q4_0", "bf16", m, 64, 1024), OURS[1], device="cpu").workspace_size for m in (128, 5000)
     ]
     assert sizes[0] == sizes[1] < 128 * 1024 * 4 + 256
-
-
-def test_up_to_32_tokens_still_run_with_no_workspace():
-    desc = describe("Q4_0", "bf16", 32, 37, 256)
-    inputs = random_inputs(desc)
-    expected = run(desc, "cpu", OURS[0], **inputs)["output"]
-    args = args_for(desc, **inputs, output=np.zeros_like(expected))
-    with pytest.warns(UserWarning, match="slower kernel") if cpu_has("avx2") else nullcontext():
-        qp.select(desc, device="cpu").run(args)
-    assert_same_bits(args.output, expected)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or not cpu_has("avx2"), reason="runs the code of older x86 CPUs")

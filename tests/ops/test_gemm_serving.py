@@ -9,6 +9,7 @@ import quantplan as qp
 from quantplan.interop import devices
 from quantplan.reference.gemm import truth
 from quantplan.runtime import cache, cuda
+from quantplan.runtime.launch import launches_in
 from tests.ops.test_gemm import describe, random_inputs
 from tests.support.frameworks import to_numpy, to_torch
 from tests.support.harness import args_for, assert_same_bits, variants
@@ -102,35 +103,18 @@ def test_warming_an_architecture_serves_all_its_cards(sm, sm_counts, monkeypatch
                     "quantplan.core.plan.open_device", lambda name, count=sm_count: typical._replace(sm_count=count)
                 )
                 steps = qp.Nf4GemmPlan(desc, None, f"sm_{sm}")._program.launches
-            assert {step.recipe for step in steps if hasattr(step, "recipe")} <= warmed
+            assert {launch.recipe for launch in launches_in(steps)} <= warmed
 
 
-@pytest.mark.parametrize(("m", "n", "k"), [(32, 256, 4096), (100, 14336, 1024)])
-def test_a_program_that_gives_a_few_tokens_no_workspace_still_runs(device, m, n, k):
-    desc = describe("NF4", "bf16", m, n, k)
-    limit = qp.PlanPreference(max_workspace_bytes=2**24 if device == "cpu" and m > 32 else None)
-    plan, arrays = qp.select(desc, limit, device=device), random_inputs(desc)
-    args = args_for(desc, **on(device, arrays), output=nans(m, n, device=device))
+def test_a_run_with_no_workspace_is_refused_and_a_preference_does_without(device):
+    desc = describe("NF4", "bf16", 100, 14336, 1024)
+    arrays, plan = random_inputs(desc), qp.select(desc, device=device)
+    args = args_for(desc, **on(device, arrays), output=nans(100, 14336, device=device))
     with pytest.raises(qp.WorkspaceTooSmallError):
-        plan.run(args, workspace=torch.empty(8, dtype=torch.uint8, device=device))
-    with pytest.warns(UserWarning, match="with no workspace this plan takes a slower kernel"):
         plan.run(args)
+    assert args.output.isnan().all()
+    (plan := qp.select(desc, qp.PlanPreference(max_workspace_bytes=0), device=device)).run(args)
     assert truth(desc, **arrays).error(to_numpy(args.output)) <= plan.precision_guarantee.max_relative_error
-
-
-@pytest.mark.parametrize(
-    ("card", "element", "m", "n", "backend", "variant"),
-    [
-        ("sm_80", "bf16", 128, 14336, None, "mma"),
-        ("sm_90", "bf16", 32, 256, None, "dot"),
-        ("sm_90", "f32", 33, 256, None, "dot"),
-        ("sm_90", "bf16", 512, 4096, "cuda", "dot"),
-    ],
-)
-def test_what_once_needed_no_workspace_has_a_stand_in(card, element, m, n, backend, variant):
-    plan = qp.select(describe("NF4", element, m, n, 4096), qp.PlanPreference(prefer_backend=backend), device=card)
-    assert plan.workspace_size
-    assert plan._without_workspace.sku.variant == variant
 
 
 def test_a_variable_plan_needs_its_workspace_for_any_number_of_rows(device):

@@ -126,7 +126,7 @@ def test_any_problem_layout_and_variant_keeps_the_guarantee(device, op, seed):
             desc, able = first, [served(first, target)[0].variant]
         plan = qp.select(desc, qp.PlanPreference(variant=rng.choice(able)), device=device)
         offsets = {name: rng.choice([0, 0, 1, 3, 8]) for name in (*plan.operands, "workspace") if rng.random() < 0.5}
-        strided = [name for name, one in plan.operands.items() if one._rules.row_gaps and len(one.shape) > 1]
+        strided = [name for name, one in plan.operands.items() if one._rules.padded_rows and len(one.shape) > 1]
         gaps = {name: rng.choice([1, 3, 8, 64]) for name in strided if rng.random() < 0.6}
         data = np.random.default_rng(rng.getrandbits(32))
         finding = trial(plan, data, lambda inputs: run_with_gaps(plan, inputs, offsets, gaps))  # noqa: B023

@@ -181,7 +181,7 @@ def test_the_decoders_of_torchao_and_compressed_tensors_agree():
 def test_the_function_infers_types_and_channels():
     desc = describe("s8", 5, 9, 96, element="f32")
     inputs = random_inputs(desc)
-    x, weight, scale, zero_point, bias = inputs.values()
+    x, weight, scale, zero_point, bias = map(inputs.get, ("activation", "weight", "scale", "zero_point", "bias"))
     assert truth(desc, **inputs).error(functional.affine_gemm(x, weight, scale[:, None], zero_point, bias)) < 1e-4
     single = describe("s8", 5, 9, 96, element="f32", kind="per_tensor")
     expected = x @ decoded_weight(single, weight, 0.5, 3).T

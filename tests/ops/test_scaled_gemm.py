@@ -69,10 +69,9 @@ def test_a_tile_is_chosen_to_fill_one_wave(tile):
     assert qp.select(describe(*WIDE_TILES[tile], 1040), device="sm_90").sku.id.endswith(f".{tile}.wgmma.sm_90a")
 
 
-@pytest.mark.parametrize("quantized", ["s8", "fp8e4m3"])
-def test_a_few_tokens_take_tiles_only_if_those_fill_the_card(quantized):
-    plans = [qp.select(describe(8, n, 1040, quantized), device="sm_90") for n in (2048, 14336)]
-    assert [plan.sku.variant for plan in plans] == ["mma", "wgmma"]
+def test_a_few_fp8_tokens_are_summed_in_f32_unless_tiles_fill_the_card():
+    texts = [qp.select(describe(8, n, 14336, "fp8e4m3"), device="sm_90").explain() for n in (2048, 14336)]
+    assert ["promised sums in full f32" in text for text in texts] == [True, False]
 
 
 @needs_gpu
@@ -84,10 +83,10 @@ def test_wide_tiles_with_ragged_edges(tile, quantized, kinds):
         assert_keeps_guarantee(desc, "cuda", None, inputs_for(desc), offsets)
 
 
-def test_s8_is_exact_everywhere_unless_it_is_grouped():
+def test_s8_is_exact_everywhere_unless_it_is_grouped_or_gated():
     for target in ("cpu", "sm_80", "sm_90"):
         for sku in qp.list_skus(target, op="scaled_gemm", element="bf16"):
-            exact = sku.aux_element == "s8" and "grouped" not in sku.id
+            exact = sku.aux_element == "s8" and "grouped" not in sku.id and "swiglu" not in sku.id
             assert (sku.precision_guarantee.max_ulp == 0) is sku.precision_guarantee.bit_exact_across_backends is exact
 
 

@@ -18,6 +18,7 @@ from tools.public_interface import OPTIONAL, REQUIRED, build, commands, describe
 FOLDER = Path(__file__).parent
 VERSIONS = sorted(path.parent.name for path in FOLDER.glob("*/interface.json"))
 AT_LEAST = {"f16": {"f16", "f32", "f64"}, "bf16": {"bf16", "f32", "f64"}, "f32": {"f32", "f64"}, "f64": {"f64"}}
+AT_LEAST["fp8e4m3"] = {"fp8e4m3", *AT_LEAST["f16"]}
 
 each_version = pytest.mark.parametrize("version", VERSIONS)
 
@@ -116,11 +117,24 @@ def test_commands_keep_their_flags(name, old):
     assert_takes_the_same_calls(commands()[name], old)
 
 
+def arguments_of(schema):
+    """The positional arguments, and those that are only keywords."""
+    return [
+        [(one.name, str(one.type), one.default_value) for one in schema.arguments if one.kwarg_only == kind]
+        for kind in (False, True)
+    ]
+
+
 @each_version
 def test_torch_ops_keep_their_schemas(version):
     current, parse = schemas(), torch._C.parse_schema
     for name, old in pinned(version, "schemas.json").items():
-        assert parse(current[name]).is_backward_compatible_with(parse(old)), f"{old} became {current[name]}"
+        now, then = parse(current[name]), parse(old)
+        (new, keywords), (kept, kept_keywords) = map(arguments_of, (now, then))
+        assert (new[: len(kept)], {*keywords} >= {*kept_keywords}) == (kept, True), f"{old} became {current[name]}"
+        known = {one.name for one in then.arguments}
+        assert all(one.has_default_value() for one in now.arguments if one.name not in known), current[name]
+        assert [str(one.type) for one in now.returns] == [str(one.type) for one in then.returns]
 
 
 @each_entry("descriptors.json")

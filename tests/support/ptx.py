@@ -6,9 +6,8 @@ from itertools import cycle
 import pytest
 
 import quantplan as qp
-from quantplan.core.binding import word_names
 from quantplan.core.selection import sm_number
-from quantplan.runtime.launch import packing
+from quantplan.runtime.launch import launches_in
 from quantplan_kernels.compile.cuda import compile_ptx, link
 
 WIDE_ACCESS = r"\b(ld|st)\.global\S*\.(v4\.[bufs]32|v2\.[bufs]64)\b|\bcp\.async\.cg\b"
@@ -21,9 +20,8 @@ def on_alternate_architectures(cases):
 def checked_ptx(desc, preference, sm, wide=True):
     """The PTX of each kernel, which links, has no local memory, and has no f64 unless the data is f64."""
     plan, texts = qp.select(desc, preference, device=f"sm_{sm}"), []
-    for launch in plan._program.launches:
-        layout = packing(launch, word_names(tuple(plan.operands)))[0].layout
-        text = compile_ptx(launch.recipe, layout, sm_number(plan.sku.arch), "kernel")
+    for launch in launches_in(plan._program.launches):
+        text = compile_ptx(launch.recipe, launch.layout, sm_number(plan.sku.arch), "kernel")
         assert link(text, sm).startswith(b"\x7fELF")
         assert ".local" not in text
         assert desc.element == "f64" or ".f64" not in text

@@ -32,7 +32,7 @@ class Recipe(NamedTuple):
 
     def build(self, backend: str) -> Callable[..., None]:
         """The Python function for numba to compile."""
-        module, function = self.job.split(".")
+        module, _, function = self.job.rpartition(".")
         job = getattr(import_module(f"quantplan_kernels.jobs.{module}"), function)(**dict(self.job_options))
         schedule = import_module(f"quantplan_kernels.schedules.{backend}.{self.schedule}").schedule
         kernel: Callable[..., None] = schedule(job, **dict(self.schedule_options))

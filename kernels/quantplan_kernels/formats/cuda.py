@@ -82,6 +82,16 @@ def _encode_clamped(whole: Lanes, low: Lanes, high: Lanes, codes: NumberFormat) 
     return (permute(total[0::2], total[1::2], 0x6420) ^ excess * EACH_BYTE).view(u8)
 
 
+@numbers.to_s8.overload("cuda")
+def _to_s8(x: Lanes) -> Lanes | None:
+    """ptxas makes one instruction of each two conversions and their packing."""
+    if len(x) % 4:
+        return None
+    rounded = " ".join(f"cvt.rni.s32.f32 i{lane}, ${lane + 1};" for lane in range(4))
+    packed = "cvt.pack.sat.s8.s32.b32 i2, i3, i2, 0; cvt.pack.sat.s8.s32.b32 $0, i1, i0, i2;"
+    return ptx(f"{{.reg .s32 i<4>; {rounded} {packed}}}", u32, *(x[lane::4] for lane in range(4))).view(u8)
+
+
 @numbers.to_fp4.overload("cuda")
 def _to_fp4(x: Lanes) -> Lanes | None:
     """The code rises in three straight ramps. The sum starts at 2^23, so the one that is under way is rounded."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from quantplan_kernels.dsl.lanes import DType, Lanes, f32, f64, i8, i32, i64, interleave, u8, u16, u32
-from quantplan_kernels.dsl.primitives import clamp, extend, low_bytes
+from quantplan_kernels.dsl.primitives import clamp, extend, low_bytes, replace_nan
 from quantplan_kernels.dsl.target import Primitive
 from quantplan_kernels.formats import minifloat
 from quantplan_kernels.formats.minifloat import Minifloat
@@ -49,6 +49,12 @@ def _twos_complement(whole: Lanes, excess: int = 0) -> Lanes:
 def encode_clamped(whole: Lanes, low: Lanes, high: Lanes, codes: NumberFormat) -> Lanes:
     """Whole floats of any size as integer codes, within bounds that are the same in every lane."""
     return codes.encode(clamp(whole, low, high))
+
+
+@Primitive
+def to_s8(x: Lanes) -> Lanes:
+    """Round any f32 to the nearest s8, with ties to even. NaN gives 0."""
+    return low_bytes(_twos_complement(clamp(replace_nan(x, 0), -128, 127)))
 
 
 def pack_nibbles(codes: Lanes) -> Lanes:

@@ -12,7 +12,7 @@ from quantplan_kernels.formulas.unary import KINDS, at_precision
 from quantplan_kernels.jobs.elementwise import Elementwise
 from quantplan_kernels.jobs.lookup import LOOKUPS
 from quantplan_kernels.jobs.scaling import Source
-from quantplan_kernels.jobs.tensors import GappedTensor, OptionalTensor, SeldomGappedTensor, Tensor
+from quantplan_kernels.jobs.tensors import OptionalTensor, PaddedTensor, SeldomPaddedTensor, Tensor
 from quantplan_kernels.math.precision import APPROXIMATE_BITS
 
 
@@ -64,9 +64,9 @@ def source(element: str, activation: str | None) -> Source:
     """`input`, or with an activation `activation(gate) * up`."""
     data = FORMATS[element]
     if activation is None:
-        return Source([SeldomGappedTensor("input", data)], data.arithmetic)
+        return Source([SeldomPaddedTensor("input", data)], data.arithmetic)
     function = at_precision(KINDS[activation].forward, APPROXIMATE_BITS)
-    halves = [GappedTensor("gate", data), GappedTensor("up", data)]
+    halves = [PaddedTensor("gate", data), PaddedTensor("up", data)]
     return Source(halves, data.arithmetic, lambda gate, up: function(gate) * up)
 
 
@@ -90,7 +90,7 @@ def mapping(
         quantized, scale_element, division, single=lookup == "tensor", learnable=manner == "learnable"
     )
     *inputs, output = {
-        "quantize": (SeldomGappedTensor("input", data), scales.output),
+        "quantize": (SeldomPaddedTensor("input", data), scales.output),
         "dequantize": (Tensor("input", codes), y),
         "fake_quantize": (x, y),
         "quantize_backward": (x, dy, dx),

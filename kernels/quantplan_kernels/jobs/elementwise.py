@@ -1,7 +1,7 @@
 """The job of computing each output element from the input elements at its index."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, reduce
 from operator import or_
 from typing import Any, Protocol
@@ -51,6 +51,10 @@ class Elementwise:
     def unit(self) -> int:
         """The fewest elements that can be worked on alone."""
         return max(tensor.format.per_byte for tensor in (*self.inputs, *self.outputs))
+
+    def streaming(self) -> "Elementwise":
+        """The same job, with stores that bypass the CPU's caches."""
+        return replace(self, outputs=[replace(tensor, streaming=True) for tensor in self.outputs])
 
     def vector_end(self, p: Arguments, lanes: int) -> Lanes:
         """The elements before this index can be taken `lanes` at a time."""

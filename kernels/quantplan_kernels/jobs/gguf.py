@@ -17,7 +17,7 @@ from quantplan_kernels.formats.numbers import FORMATS
 from quantplan_kernels.formats.weights.blocks import BlockFormat, BlockWriter
 from quantplan_kernels.formats.weights.registry import WEIGHT_FORMATS
 from quantplan_kernels.formats.weights.search.sub_blocks import Column, SubBlocks, larger, ratio, repeat
-from quantplan_kernels.jobs.tensors import GappedTensor, Tensor
+from quantplan_kernels.jobs.tensors import PaddedTensor, Tensor
 from quantplan_kernels.math.division import divide
 
 Fetch: TypeAlias = Callable[[Lanes, Lanes, int], Lanes]  # of a lane's sub-block, from a place on, so many f32
@@ -145,4 +145,4 @@ def quantize(format: str, element: str, tables: str | None) -> Encode:
     """`tables` names the release that the code books come from, so that a cached kernel never has another's."""
     blocks = WEIGHT_FORMATS[format]
     assert isinstance(blocks, BlockFormat)
-    return Encode(blocks, GappedTensor("input", FORMATS[element]))
+    return Encode(blocks, PaddedTensor("input", FORMATS[element]))

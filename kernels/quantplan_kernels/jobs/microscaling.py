@@ -10,7 +10,7 @@ from quantplan_kernels.formulas import stochastic
 from quantplan_kernels.jobs.elementwise import Elementwise
 from quantplan_kernels.jobs.lookup import LOOKUPS
 from quantplan_kernels.jobs.scaling import MAGNITUDE, Amaxes, Scaling, Source
-from quantplan_kernels.jobs.tensors import SeldomGappedTensor, Tensor, single_value
+from quantplan_kernels.jobs.tensors import SeldomPaddedTensor, Tensor, single_value
 
 _E4M3 = FORMATS["fp8e4m3"]
 _CODES = {"mxfp8": _E4M3, "mxfp4": FORMATS["fp4e2m1"], "nvfp4": FORMATS["fp4e2m1"]}
@@ -73,7 +73,7 @@ class _BothWays:
 
 def quantize(format: str, element: str, scale_rounding: str | None, manner: str | None = None) -> Scaling:
     """`manner` may be `stochastic`."""
-    source, codes = Source([SeldomGappedTensor("input", FORMATS[element])], f32), _CODES[format]
+    source, codes = Source([SeldomPaddedTensor("input", FORMATS[element])], f32), _CODES[format]
 
     def noisily(factor: Lanes, x: Lanes, noise: Lanes) -> Lanes:
         return stochastic.to_codes(factor * x, noise, codes)

@@ -71,7 +71,7 @@ class Norm:
         """Zero if `lanes` elements can be moved at once, from any column that is a multiple of `lanes`."""
         weight = where(p.weight_is_narrow != 0, *(t.misalignment(p, lanes) for t in (self.narrow_weight, self.weight)))
         tensors = [tensor.misalignment(p, lanes) for tensor in (self.input, self.residual, self.kept)]
-        rows: Lanes = self.input.drift(p, lanes, p.input_gap) | p.width.value & lanes - 1
+        rows: Lanes = self.input.drift(p, lanes, p.input_padding) | p.width.value & lanes - 1
         return reduce(or_, tensors, weight | rows)
 
     def add(self, p: Arguments, parts: Sequence[Part]) -> tuple[Lanes, ...]:
@@ -112,7 +112,7 @@ class Norm:
         return [formulas.normalize(self.data.decode(h), inverse, w) for h, w in zip(hidden, found, strict=True)]
 
     def _sums(self, p: Arguments, parts: Sequence[Part]) -> tuple[Lanes, ...]:
-        data, inputs = self.data, tuple(part.load(p, self.input, part.place(p, p.input_gap)) for part in parts)
+        data, inputs = self.data, tuple(part.load(p, self.input, part.place(p, p.input_padding)) for part in parts)
 
         def with_residual() -> tuple[Lanes, ...]:
             others = [part.load(p, self.residual, part.place(p)) for part in parts]

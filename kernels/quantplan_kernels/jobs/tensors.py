@@ -65,41 +65,43 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class GappedTensor(Tensor):
-    """An operand whose rows of `width` elements each have `<name>_gap` more before the next."""
+class PaddedTensor(Tensor):
+    """An operand whose rows of `width` elements each have `<name>_padding` more before the next."""
 
-    after_gap: bool = False  # the gaps come first: this is the other half of a tensor that is split down its rows
+    after_padding: bool = (
+        False  # the padding comes first: this is the other half of a tensor that is split down its rows
+    )
 
     def address(self, p: Arguments, index: Lanes) -> Lanes:
         row = divide(index.to(u64), p.width)[0].to(i64)
-        return super().address(p, index + (row + self.after_gap) * self._gap(p))
+        return super().address(p, index + (row + self.after_padding) * self._padding(p))
 
     def misalignment(self, p: Arguments, lanes: int) -> Lanes:
-        spans_a_gap = where(self._gap(p) == 0, 0, p.width.value & (lanes - 1))
-        return super().misalignment(p, lanes) | super().drift(p, lanes, self._gap(p)) | spans_a_gap
+        spans_padding = where(self._padding(p) == 0, 0, p.width.value & (lanes - 1))
+        return super().misalignment(p, lanes) | super().drift(p, lanes, self._padding(p)) | spans_padding
 
     def drift(self, p: Arguments, lanes: int, offset: Lanes) -> Lanes:
-        return where(self._gap(p) == 0, super().drift(p, lanes, offset), offset & (lanes - 1))
+        return where(self._padding(p) == 0, super().drift(p, lanes, offset), offset & (lanes - 1))
 
-    def _gap(self, p: Arguments) -> Lanes:
-        gap: Lanes = getattr(p, f"{self.name}_gap")
+    def _padding(self, p: Arguments) -> Lanes:
+        gap: Lanes = getattr(p, f"{self.name}_padding")
         return gap
 
 
-class SmallGappedTensor(GappedTensor):
+class SmallPaddedTensor(PaddedTensor):
     """The same for one that ends within 2^31 elements."""
 
     def address(self, p: Arguments, index: Lanes) -> Lanes:
-        row = divide(index.to(u32), p.width)[0] + self.after_gap
-        return Tensor.address(self, p, (index.to(u32) + row * self._gap(p).to(u32)).to(i64))
+        row = divide(index.to(u32), p.width)[0] + self.after_padding
+        return Tensor.address(self, p, (index.to(u32) + row * self._padding(p).to(u32)).to(i64))
 
 
-class SeldomGappedTensor(GappedTensor):
+class SeldomPaddedTensor(PaddedTensor):
     """The same for one that is mostly dense, and then spares each address a division."""
 
     def for_many(self, p: Arguments, use: Callable[[Tensor], T]) -> T:
-        dense, gapped = (partial(use, kind(self.name, self.format)) for kind in (Tensor, GappedTensor))
-        return branch(self._gap(p) == 0, dense, gapped)
+        dense, padded = (partial(use, kind(self.name, self.format)) for kind in (Tensor, PaddedTensor))
+        return branch(self._padding(p) == 0, dense, padded)
 
     def address(self, p: Arguments, index: Lanes) -> Lanes:
         return self.for_many(p, lambda tensor: tensor.address(p, index))

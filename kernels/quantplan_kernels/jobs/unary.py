@@ -12,13 +12,13 @@ from quantplan_kernels.dsl.target import target
 from quantplan_kernels.formats.numbers import FORMATS
 from quantplan_kernels.formulas.unary import GATES, KINDS, UPS, Formula, Up, at_precision
 from quantplan_kernels.jobs.elementwise import Elementwise, Parameters
-from quantplan_kernels.jobs.tensors import GappedTensor, SmallGappedTensor, Tensor
+from quantplan_kernels.jobs.tensors import PaddedTensor, SmallPaddedTensor, Tensor
 from quantplan_kernels.math.division import divide
 
 SIGNIFICAND_BITS = {"bf16": 8, "f16": 11, "f32": 24, "f64": 53}
 
 
-class RaggedTensor(GappedTensor):
+class RaggedTensor(PaddedTensor):
     """For the CPU and rows of any width: a vector that passes the end of its row is moved element by element."""
 
     def misalignment(self, p: Arguments, lanes: int) -> Lanes:
@@ -46,7 +46,7 @@ class _Singly(Elementwise):
 
     def apply(self, p: Arguments, indices: Sequence[Lanes], lanes: int, *, one_context: bool = False) -> None:
         def small(tensors: Sequence[Tensor]) -> list[Tensor]:
-            return [SmallGappedTensor(**vars(one)) if isinstance(one, GappedTensor) else one for one in tensors]
+            return [SmallPaddedTensor(**vars(one)) if isinstance(one, PaddedTensor) else one for one in tensors]
 
         in_32_bits = replace(self, inputs=small(self.inputs), outputs=small(self.outputs))
         branch(p.count <= 2**30, *(partial(Elementwise.apply, job, p, indices, lanes) for job in (in_32_bits, self)))
@@ -111,8 +111,8 @@ def gating(kind: str, element: str, backward: bool, ragged: bool, gate: str = "s
     """
     data, later = FORMATS[element], "b" if gate == "second" else "a"
     on_cpu = target().backend == "cpu"
-    half = RaggedTensor if ragged and on_cpu else GappedTensor
-    a, b, da, db = (half(name, data, after_gap=name.endswith(later)) for name in ("a", "b", "da", "db"))
+    half = RaggedTensor if ragged and on_cpu else PaddedTensor
+    a, b, da, db = (half(name, data, after_padding=name.endswith(later)) for name in ("a", "b", "da", "db"))
     inputs, outputs = ([Tensor("dy", data), a, b], [da, db]) if backward else ([a, b], [Tensor("y", data)])
     job = _job(_gated_formula(kind, backward), element, len(GATES[kind].parameters), inputs, outputs)
     return _Singly(**vars(job)) if ragged and not on_cpu else job

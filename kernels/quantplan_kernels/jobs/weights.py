@@ -32,18 +32,18 @@ def dequantize(format: str, element: str, tables: str | None) -> Decode:
 
 @dataclass(frozen=True)
 class _Columns:
-    """`width` weights of each row from `first_column` on. A row has `weight_gap` more."""
+    """`width` weights of each row from `first_column` on. A row has `weight_padding` more."""
 
     format: WeightFormat
 
     def misalignment(self, p: Arguments, lanes: int) -> Lanes:
-        of_rows: Lanes = (p.first_column | p.width.value | p.weight_gap) & lanes - 1
+        of_rows: Lanes = (p.first_column | p.width.value | p.weight_padding) & lanes - 1
         return self.format.misalignment(p, lanes) | of_rows
 
     def fetch(self, p: Arguments, index: Lanes, lanes: int, further: Lanes) -> Iterator[Lanes]:
         index += further
         row = divide(index.to(u64), p.width)[0].to(i64)
-        return self.format.fetch(p, p.first_column + index + row * p.weight_gap, lanes)
+        return self.format.fetch(p, p.first_column + index + row * p.weight_padding, lanes)
 
 
 def dequantize_columns(format: str, element: str, tables: str | None) -> Decode:

@@ -13,9 +13,9 @@ import quantplan.torch as qt
 from quantplan.checkpoints.compressed_tensors.reader import ACTIVATION_KINDS, WEIGHT_KINDS
 from quantplan.checkpoints.compressed_tensors.siblings import siblings
 from quantplan.checkpoints.integers import as_bytes, as_words, flip_signs, pack
-from quantplan.ops.scaled_gemm.problem import GROUP
 from quantplan.runtime.errors import UnsupportedError
 from quantplan.torch.nn.linear import PackedLinear
+from quantplan_kernels.jobs.gemm import GROUP
 
 _Written: TypeAlias = tuple[dict[str, Any], dict[str, Tensor]]  # a layer's scheme, and its tensors
 _STRATEGIES = {kind: strategy for strategy, kind in (ACTIVATION_KINDS | WEIGHT_KINDS).items()}

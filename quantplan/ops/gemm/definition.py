@@ -5,24 +5,27 @@ from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
-from quantplan.core.op import Backward, Fields, Function, Gradient, Like, Op, Probes
+from quantplan.core.op import Fields, Function, Gradient, Like, Op, Probes
 from quantplan.core.operands import Operand, OperandRules
-from quantplan.core.selection import Candidate, SelectContext
+from quantplan.core.selection import SelectContext
 from quantplan.interop.devices import Device
-from quantplan.interop.elements import ElementKind
-from quantplan.ops.gemm import cost_model, cpu
-from quantplan.ops.gemm.descriptor import Gemm
-from quantplan.ops.gemm.probes import problems
+from quantplan.interop.elements import TRAITS, ElementKind, dtype_name
+from quantplan.ops.gemm import candidates, gradient, probes
+from quantplan.ops.gemm.descriptor import CODES
+from quantplan.ops.gemm.experts import OF_TOKENS, infer_routed, routed_operands
 from quantplan.ops.gemm.problem import GemmProblem, token_buckets
-from quantplan.planning.experts import bias_gradient, infer_routed, routed_operands
-from quantplan.planning.routing import Routing
 from quantplan.planning.weights import weight_operands
 from quantplan.runtime.errors import InvalidProblemError
 from quantplan_kernels.formats.weights.format import Plane, WeightFormat
 
-_CANDIDATES = (*cost_model.CANDIDATES, *cpu.CANDIDATES)
-_FOR_EXPERTS = (*cost_model.FOR_EXPERTS, *cpu.FOR_EXPERTS)
-_ROWS, _BIAS = OperandRules(any_rows=True, row_gaps=True), OperandRules("bias")
+ADDED = "expert_ids", "routing_weights", "activation_scale", "row_scale"  # the last inputs of each function
+TOKEN_SCALES = OperandRules("scale", any_shape=True, axes_of="activation")
+CODES_OF_DTYPE = {TRAITS[one].dtype.name: one for one in CODES}
+
+_ACTIVATION, _OUTPUT = (
+    OperandRules(any_rows=True, padded_rows=True, axes_of=side) for side in ("activation", "output")
+)
+_BIAS, _ROW_SCALES = OperandRules("bias"), OperandRules("scale")
 
 
 class Packing(NamedTuple):
@@ -50,72 +53,83 @@ class Packing(NamedTuple):
         return cls(("activation", "weight", *scales, "bias"), lambda desc: format_of(vars(desc)), operands, infer)
 
 
-def define_gemm(name: str, plan: type[Any], packing: Packing, settings: Sequence[Fields]) -> Op:
-    """Each of the `settings`, which are the format's own fields, has kernels of its own."""
+def matrices(
+    desc: Any, quantized: ElementKind | None, others: dict[str, Operand], transposed: bool = False
+) -> dict[str, Operand]:
+    """Return one expert's operands: the activation, the `others`, the bias and the output."""
+    gemm_n, gemm_k = (desc.k, desc.n) if transposed else (desc.n, desc.k)
+    return {
+        "activation": Operand((desc.m, gemm_k), quantized or desc.element, "input", False, _ACTIVATION),
+        **others,
+        "bias": Operand((gemm_n,), desc.element, "input", True, _BIAS),
+        "output": Operand((desc.m, gemm_n // 2 if desc.gated else gemm_n), desc.element, "output", False, _OUTPUT),
+    }
 
-    def dense_operands(desc: Any) -> dict[str, Operand]:
-        outputs, terms = (desc.k, desc.n) if desc.transposed else (desc.n, desc.k)
-        return {
-            "activation": Operand((desc.m, terms), desc.element, "input", False, _ROWS),
-            **packing.operands(desc),
-            "bias": Operand((outputs,), desc.element, "input", True, _BIAS),
-            "output": Operand((desc.m, outputs), desc.element, "output", False, _ROWS),
-        }
 
-    def make_problem(desc: Any, context: SelectContext) -> GemmProblem:
-        format, m, n, k, routing = packing.format(desc), desc.m, desc.n, desc.k, Routing.of(desc, dense_operands)
-        if desc.transposed and not m * n * k:  # no weight is read, so any candidate will do
-            return GemmProblem(format, desc.element, m, k, 0, context, False, routing)
-        return GemmProblem(format, desc.element, m, n, k, context, desc.transposed, routing)
-
-    def probes(element: ElementKind, device: Device) -> list[Probes]:
-        return [] if element is ElementKind.F64 else [Probes(settings, problems(element, device.sm_count))]
-
-    def infer(given: Fields, activation: Like | None, weight: Like | None, *others: Like | None) -> Fields:
-        if not (activation and activation.shape and weight and weight.shape):
-            lacking = "weight" if activation and activation.shape else "activation"
-            raise InvalidProblemError(f"{lacking}: expected an array with at least one axis")
-        if given.get("variable_m"):
-            raise InvalidProblemError("variable_m: expected it only of a plan, as a function takes any rows anyway")
-        known = "n" if given.get("transposed") else "k"
-        fields = {"element": activation.dtype, "m": prod(activation.shape[:-1]), known: activation.shape[-1], **given}
-        return packing.infer(fields, dict(zip(packing.inputs, (activation, weight, *others), strict=False)))
-
-    def gradient(backward: Backward) -> Fields:
-        dy, found, saved = backward.dy, {}, dict(backward.saved)
-        shape, transposed, ids = backward.shapes["activation"], backward.fields.get("transposed"), saved["expert_ids"]
-        outputs, terms = dy.shape[-1], shape[-1]
-        if "activation" in backward.wanted:
-            own = {field: value for field, value in backward.fields.items() if field not in Gemm.model_fields}
-            n, k = (terms, outputs) if transposed else (outputs, terms)
-            fields, order = {**own, "n": n, "k": k, "transposed": not transposed}, saved.pop("column_order", None)
-            dx = backward.call(op, {"activation": dy, **saved}, fields)
-            if order is not None:
-                dx = backward.scatter_add(dx, order if ids is None else order[ids.clip(0, order.shape[0] - 1)])
-            found["activation"] = dx if ids is None or len(shape) == len(dy.shape) else dx.sum(-2)
-        if "bias" in backward.wanted:
-            found["bias"] = bias_gradient(backward)
-        return found
+def define_any_gemm(
+    name: str,
+    plan: type[Any],
+    dense_operands: Callable[[Any], dict[str, Operand]],
+    make_problem: Callable[[Any, SelectContext], GemmProblem],
+    tables: Callable[[Any], tuple[candidates.Table, candidates.Table]],
+    probes: Callable[[ElementKind, Device], list[Probes]],
+    function: Function,
+) -> Op:
+    """`function` infers the fields of one expert's GEMM, from those given and its inputs' `Like`s by name."""
+    inputs = function.inputs
+    function = function._replace(
+        infer=partial(infer_routed, function.infer, inputs),
+        gradient=Gradient(lambda backward: gradient.gradients(op, backward), partial(gradient.saved_for, inputs)),
+        linear=True,
+        per_row=tuple(one for one in inputs[1:] if one in OF_TOKENS),
+    )
 
     def operands(desc: Any) -> dict[str, Operand]:
         return routed_operands(desc, dense_operands(desc))
 
-    def candidates(desc: Any) -> Sequence[Candidate[GemmProblem]]:
-        return _CANDIDATES if desc.experts is None else _FOR_EXPERTS
+    def table(desc: Any) -> candidates.Table:
+        return tables(desc)[desc.experts is not None]
 
-    inputs = *packing.inputs, "expert_ids"
-    constants = tuple(one for one in inputs if one not in ("activation", "bias"))
-    function = Function(
-        inputs,
-        infer=partial(infer_routed, infer, inputs),
-        numbers=packing.numbers,
-        gradient=Gradient(gradient, lambda fields: constants),
-        linear=True,
-        per_row=("expert_ids",),
-        added=("expert_ids",),
-    )
-    op = Op(name, plan, operands, make_problem, candidates, probes, function, row_counts=_row_counts)
+    op = Op(name, plan, operands, make_problem, table, probes, function, row_counts=_row_counts)
     return op
+
+
+def define_gemm(name: str, plan: type[Any], packing: Packing, settings: Sequence[Fields]) -> Op:
+    """Each of the `settings`, which are the format's own fields, has kernels of its own."""
+
+    def dense_operands(desc: Any) -> dict[str, Operand]:
+        others = packing.operands(desc)
+        if desc.activation_quantized:
+            others["activation_scale"] = Operand((desc.m,), ElementKind.F32, "input", False, TOKEN_SCALES)
+            others["row_scale"] = Operand((desc.n,), ElementKind.F32, "input", False, _ROW_SCALES)
+        return matrices(desc, desc.activation_quantized, others, desc.transposed)
+
+    def make_problem(desc: Any, context: SelectContext) -> GemmProblem:
+        scaled = dict.fromkeys(("per_token", "per_channel"), bool(desc.activation_quantized))
+        problem = GemmProblem.of(
+            desc, context, dense_operands, format=packing.format(desc), quantized=desc.activation_quantized, **scaled
+        )
+        if desc.transposed and not problem.operations:  # no weight is read, so any candidate will do
+            return problem._replace(n=desc.k, k=0, per_channel=False)
+        return problem._replace(transposed=True) if desc.transposed else problem
+
+    def infer(given: Fields, likes: Mapping[str, Like | None]) -> Fields:
+        activation, weight = likes["activation"], likes["weight"]
+        if not (activation and activation.shape and weight and weight.shape):
+            lacking = "weight" if activation and activation.shape else "activation"
+            raise InvalidProblemError(f"{lacking}: expected an array with at least one axis")
+        codes = likes["activation_scale"] and CODES_OF_DTYPE.get(dtype_name(activation.dtype))
+        types = {"element": "bf16", "activation_quantized": codes} if codes else {"element": activation.dtype}
+        known = "n" if given.get("transposed") else "k"
+        return packing.infer({**types, "m": prod(activation.shape[:-1]), known: activation.shape[-1], **given}, likes)
+
+    def tables(desc: Any) -> tuple[candidates.Table, candidates.Table]:
+        return candidates.REQUANTIZED if desc.activation_quantized else candidates.FLOATS
+
+    function = Function((*packing.inputs, *ADDED), infer=infer, numbers=packing.numbers, added=ADDED)
+    return define_any_gemm(
+        name, plan, dense_operands, make_problem, tables, partial(probes.for_packed, settings), function
+    )
 
 
 def _row_counts(desc: Any) -> Iterator[int] | None:

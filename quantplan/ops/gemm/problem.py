@@ -1,40 +1,34 @@
-"""A GEMM as its candidates take it, and what each of them can promise."""
+"""Any GEMM as its candidates take it: the activation, the weight, the routing of experts, and the epilogue."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from quantplan.core import scalars
 from quantplan.core.binding import WORKSPACE_ALIGNMENT, aligned
+from quantplan.core.operands import Operand
 from quantplan.core.selection import SelectContext
-from quantplan.core.sku import KernelSku, PrecisionGuarantee, name_kernel
-from quantplan.core.vocabulary import ArchSku, BackendKind, MathPrecision, OpCategory
 from quantplan.interop.elements import TRAITS, ElementKind
+from quantplan.ops.gemm.descriptor import AnyGemm
+from quantplan.ops.gemm.routing import Routing, SortedTable
 from quantplan.planning.granularity import ceil_div
 from quantplan.planning.jobs import words
-from quantplan.planning.routing import Routing, Table
-from quantplan.planning.weights import decode, decode_columns, format_arguments, job_options, plane_words
-from quantplan.runtime.launch import Call, Constants, Launch, Panel, Step
+from quantplan.planning.weights import format_arguments, job_options, plane_words
+from quantplan.runtime.launch import Axis, Constants, Launch, TensorMap
 from quantplan_kernels.compile.recipe import Recipe
 from quantplan_kernels.formats.weights.format import WeightFormat
+from quantplan_kernels.formulas.unary import GATES
+from quantplan_kernels.jobs.gemm import GROUP
 
-ROW_GAPS = {"activation_gap": "activation_value", "output_gap": "output_value"}
+SCALES = "activation_scale", "weight_scale", "activation_zero_point"  # where there is one, it may be a Python number
 
-_ROUNDING = {ElementKind.F16: 2**-11, ElementKind.BF16: 2**-8, ElementKind.F32: 0}
-_F32_SUMS = 1e-4  # for chains of up to 1,600 additions that round to nearest
-_TENSOR_CORE_SUMS = 4.5e-4  # tensor cores truncate, once for each 16 terms
-
-
-_FEW_TOKENS = 0, 1, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256
-_NARROWEST_PANEL = 32  # panels of a multiple of this start on a whole vector of codes and of output
-_MOST_PANELS = 4096
-_LARGEST_EXTENT = 2**31 - 1
-_LONGEST_ROW = 2**22  # so that a CTA's rows are within 2^31 bytes
-_MOST_ROW_SCALED = 2**36
+_FEW_TOKENS = 0, 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256
+_MATRICES = words("activation", "activation_padding", "bias", "output", "output_padding", "workspace")
+_NO_OPTIONS = dict.fromkeys(("format", "element", "tables", "quantized", "scales", "gate", "routing"))
 
 
 def token_bucket(m: int) -> int:
-    """`m` rounded up to one of a few values, and past those to one of eight for each doubling."""
+    """Round `m` up to one of a few values, and past those to one of eight for each doubling."""
     if m <= _FEW_TOKENS[-1]:
         return _FEW_TOKENS[bisect_left(_FEW_TOKENS, m)]
     step = 1 << (m - 1).bit_length() - 4
@@ -42,7 +36,7 @@ def token_bucket(m: int) -> int:
 
 
 def token_buckets(most: int) -> Iterator[int]:
-    """An `m` in each bucket, up to `most`."""
+    """Yield an `m` in each bucket, up to `most`."""
     m = 0
     while m < most:
         yield m
@@ -50,39 +44,124 @@ def token_buckets(most: int) -> Iterator[int]:
     yield most
 
 
+def recipe(job: str, schedule: str, schedule_options: dict[str, Any], **options: Any) -> Recipe:
+    """Name a kernel of `jobs/gemm`. Leaving out the options that it does not read lets more plans share it."""
+    return Recipe.of(f"gemm.{job}", _NO_OPTIONS | options, schedule, schedule_options)
+
+
+class Gate(NamedTuple):
+    kind: str
+    place: str
+    parameters: tuple[tuple[str, int], ...]  # as the bits of f32
+
+    @classmethod
+    def of(cls, desc: AnyGemm) -> "Gate | None":
+        if desc.gated is None:
+            return None
+        names = (one.name for one in GATES[desc.gated].parameters)
+        return cls(
+            desc.gated.value,
+            desc.gate,
+            (*((name, scalars.bits(getattr(desc, name), ElementKind.F32)) for name in names),),
+        )
+
+    def pairs(self, n: int) -> tuple[int, int]:
+        """Return the weight's rows from one output's pair to the next, and those between the two of a pair."""
+        return (2, 1) if self.place == "even" else (1, n // 2)
+
+    def arguments(self, n: int) -> Constants:
+        pitch, distance = self.pairs(n)
+        own = {"pair_pitch": pitch, "pair_distance": distance, "gate_is_second": int(self.place == "second")}
+        return own | dict(self.parameters)
+
+
 class GemmProblem(NamedTuple):
-    format: WeightFormat
-    element: ElementKind
+    """`n` and `k` are the extents of the stored weight, whether or not it is transposed."""
+
     m: int
     n: int
     k: int
+    element: ElementKind
     context: SelectContext
-    transposed: bool = False
     routing: Routing | None = None
+    gate: Gate | None = None
+    sums_experts: bool = False
+    constant_weight: bool = False
+    format: WeightFormat | None = None  # of a packed weight; with none, the weight is codes like the activation's
+    transposed: bool = False
+    quantized: ElementKind | None = None  # the activation's codes
+    per_token: bool = False  # codes have a scale for each token, and not one for all
+    per_channel: bool = False
+    blockwise: bool = False  # or else they have scales for each `GROUP` of K
+    reserved: int = 0  # bytes of the workspace that a pass before or after it has taken
+
+    @classmethod
+    def of(
+        cls, desc: AnyGemm, context: SelectContext, dense_operands: Callable[[Any], Mapping[str, Operand]], **own: Any
+    ) -> "GemmProblem":
+        shared = Routing.of(desc, dense_operands), Gate.of(desc), desc.sum_experts, desc.constant_weight
+        return cls(desc.m, desc.n, desc.k, desc.element, context, *shared, **own)
+
+    @property
+    def weights(self) -> WeightFormat:
+        assert self.format
+        return self.format
+
+    @property
+    def top_k(self) -> int:
+        return self.routing.top_k if self.routing else 1
 
     @property
     def slots(self) -> int:
-        """The rows of the output."""
-        return self.m * (self.routing.top_k if self.routing else 1)
+        return self.m * self.top_k
 
     @property
-    def outputs(self) -> int:
-        """For each token."""
+    def gemm_n(self) -> int:
         return self.k if self.transposed else self.n
 
     @property
-    def terms(self) -> int:
-        """In each sum."""
+    def gemm_k(self) -> int:
         return self.n if self.transposed else self.k
 
     @property
+    def columns(self) -> int:
+        """Those of the output."""
+        return self.gemm_n // (2 if self.gate else 1)
+
+    @property
+    def operations(self) -> int:
+        return 2 * self.slots * self.n * self.k
+
+    @property
+    def element_bytes(self) -> int:
+        return TRAITS[self.element].dtype.itemsize
+
+    @property
+    def activation_bytes(self) -> int:
+        """Those of one element."""
+        return 1 if self.quantized else self.element_bytes
+
+    @property
+    def weight_bytes(self) -> int:
+        """Those of one expert's planes."""
+        if not self.format:
+            return self.n * self.k
+        sizes = ((one, TRAITS[ElementKind(one.element)].dtype.itemsize) for one in self.format.planes)
+        return sum(self.n * self.k // one.weights * one.items * size for one, size in sizes)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the sum over all of K is an integer."""
+        return self.quantized is ElementKind.S8 and not self.blockwise
+
+    @property
     def raggedness(self) -> str | None:
-        return self.format.raggedness(self.k)
+        return self.format.raggedness(self.k) if self.format else None
 
     @property
     def reorders(self) -> bool:
         """Whether a call may bring a `column_order`."""
-        return self.format.reorders and not self.transposed
+        return bool(self.format and self.format.reorders) and not self.transposed
 
     @property
     def on_hopper(self) -> bool:
@@ -94,148 +173,95 @@ class GemmProblem(NamedTuple):
         return token_bucket(self.m)
 
     @property
-    def most_roundings(self) -> int:
-        """How often `select` lets a weight be rounded to `element`. Guarantees only tighten, so no figure may rise."""
-        if self.element is ElementKind.F32:
-            return 0
-        if self.raggedness:
-            return int(self.transposed or self.m > (4 if self.k % 8 else 8))
-        return 1 if self.transposed or self.m > (128 if self.context.has_sm90 or self.n > 8192 else 64) else 4
-
-    @property
-    def can_do_without(self) -> bool:
-        """Whether a program written for 0.1 may give it no workspace."""
-        few, preference = self.bucket <= (128 if self.context.device.sm else 32), self.context.preference
-        confined = preference.max_workspace_bytes is not None or preference.prefer_backend is BackendKind.CUDA
-        return not (self.transposed or self.routing) and (few or confined)
+    def largest(self) -> "GemmProblem":
+        """The problem of its bucket's largest `m`, on which all choices are made."""
+        return self._replace(m=self.bucket)
 
     @property
     def room(self) -> int:
         """The bytes of workspace that it may have."""
         limit = self.context.preference.max_workspace_bytes
-        return 2**62 if limit is None else limit - (WORKSPACE_ALIGNMENT - 1)
+        return 2**62 if limit is None else limit - (WORKSPACE_ALIGNMENT - 1) - self.reserved
 
-    @property
-    def reordered_tokens(self) -> int:
-        """How many a library takes at a time, if they may have to be copied into the weight's order first."""
-        fitting = self.room // 2 // (self.k * self.element_bytes or 1)
-        return max(1, min(self.bucket, fitting)) if self.reorders else 0
+    def reserving(self, size: int) -> "GemmProblem":
+        """Leave room for so many bytes after its own part of the workspace."""
+        return self._replace(reserved=self.reserved + aligned(size) + WORKSPACE_ALIGNMENT)
 
-    @property
-    def reordered_bytes(self) -> int:
-        return aligned(self.reordered_tokens * self.k * self.element_bytes)
+    def m_tiles(self, block_m: int) -> int:
+        """With experts, this is for a kernel that takes the slots one by one."""
+        return self.slots if self.routing else ceil_div(self.m, block_m)
 
-    @property
-    def element_bytes(self) -> int:
-        return TRAITS[self.element].dtype.itemsize
+    def token_bytes(self) -> dict[str, tuple[int, int]]:
+        """Return for each input that has a row for each token the bytes of that row, and of one element of padding."""
+        rows = {"activation": (self.gemm_k * self.activation_bytes, self.activation_bytes)}
+        if self.blockwise or self.per_token:
+            rows["activation_scale"] = 4 * (ceil_div(self.k, GROUP) if self.blockwise else 1), 0
+        if self.is_exact and self.per_token and not self.format:
+            rows["activation_zero_point"] = 4, 0
+        return rows
 
-    @property
-    def weight_bytes(self) -> int:
-        return sum(
-            self.n * self.k // one.weights * one.items * TRAITS[ElementKind(one.element)].dtype.itemsize
-            for one in self.format.planes
-        )
+    def job_options(self) -> dict[str, Any]:
+        own = job_options(self.format, self.element) if self.format else {"element": self.element.value}
+        if self.quantized:
+            own |= {"quantized": self.quantized.value, "scales": "blockwise" if self.blockwise else "rowwise"}
+        return own | {"gate": self.gate and self.gate.kind}
 
-    @property
-    def operations(self) -> int:
-        return 2 * self.slots * self.n * self.k
-
-    def token_tiles(self, tokens: int) -> int:
-        """With experts, for a kernel that takes the slots one by one."""
-        return self.slots if self.routing else ceil_div(self.m, tokens)
-
-    def tiles(self, rows: int, tokens: int) -> int:
-        return ceil_div(self.outputs, rows) * self.token_tiles(tokens)
+    def job_arguments(self) -> tuple[dict[str, str], Constants]:
+        """Return the job's operands and constants, as a `Launch` takes them."""
+        operands = _MATRICES | (plane_words(self.format) if self.format else words("weight"))
+        constants: dict[str, Any] = {
+            "m": self.m,
+            "n": self.n,
+            "k": self.k,
+            "gemm_n": self.gemm_n,
+            "gemm_k": self.gemm_k,
+        }
+        if self.format:
+            operands |= words("column_order") if self.format.reorders else {}
+            constants |= format_arguments(self.format)
+        if self.quantized:
+            operands |= words(numbers=SCALES) | ({"weight_scale": "row_scale"} if self.format else {})
+            constants |= {
+                "per_token": int(self.per_token),
+                "per_channel": int(self.per_channel),
+                "k_groups": ceil_div(self.k, GROUP),
+            }
+        return operands, {**constants, **(self.gate.arguments(self.n) if self.gate else {})}
 
     def launch(
-        self, schedule: str, options: dict[str, Any], work: int, own: Constants, table: Table | None = None, **how: Any
+        self,
+        schedule: str,
+        options: dict[str, Any],
+        work: int,
+        own: Constants,
+        table: SortedTable | None = None,
+        **how: Any,
     ) -> Launch:
-        """Of the GEMM's job on a schedule, which has constants of its `own`."""
-        recipe = Recipe.of("gemm.multiply", job_options(self.format, self.element), schedule, options)
-        operands = words("activation", "bias", "output", "workspace") | plane_words(self.format) | ROW_GAPS
-        operands |= words("column_order") if self.format.reorders else {}
-        constants = {"m": self.m, "n": self.n, "k": self.k, **format_arguments(self.format), **own}
-        launch = Launch(recipe, work, operands, constants, **how)
-        return self.routing.told(launch, table) if self.routing else launch
+        """Return a launch of the GEMM on a schedule, which has constants of its `own`."""
+        routing, (operands, constants) = self.routing and ("sorted" if table else "by_slot"), self.job_arguments()
+        kernel = recipe("multiply", schedule, options, **self.job_options(), routing=routing)
+        launch = Launch(kernel, work, operands, {**constants, **own}, **how)
+        return self.routing.routed(launch, table) if self.routing else launch
 
-    def panels(self, width: int, element: ElementKind, multiply: Callable[[Panel], Call]) -> list[Step]:
-        """For each `width` outputs, decoding their weights into the workspace, and a library's GEMM on those."""
-        format, _, m, n, k, context, transposed, *_ = self
-        operands, steps = plane_words(format) | {"output": "workspace"}, list[Step]()
-        for first in range(0, self.outputs, width):
-            last = min(self.outputs, first + width)
-            if transposed and width < k:
-                steps.append(decode_columns(format, element, context.arch(), (n, k), range(first, last), operands))
-            else:
-                steps.append(
-                    decode(format, element, context.arch(), range(first * self.terms, last * self.terms), operands)
-                )
-            steps.append(
-                multiply(Panel(TRAITS[self.element].dtype, m, self.outputs, self.terms, first, last, transposed))
-            )
-        return steps
+    def weight_map(
+        self, operand: str, row_bytes: int, box_rows: int, box_bytes: int, swizzled: bool = False
+    ) -> TensorMap:
+        """Return the tensor map of all experts' rows of one plane."""
+        rows = self.n * (self.routing.experts if self.routing else 1)
+        axes = [Axis(rows, box_rows, row_bytes)]
+        if self.gate:  # a box then has each output's two rows side by side
+            pitch, distance = self.gate.pairs(self.n)
+            axes = [
+                Axis(2, 2, distance * row_bytes),
+                Axis((rows - distance - 1) // pitch + 1, box_rows // 2, pitch * row_bytes),
+            ]
+        return TensorMap(operand, row_bytes * (row_bytes % 16 == 0), box_bytes, (*axes,), swizzled)
 
-    def panel_width(self, most: int) -> int:
-        """If even the narrowest is over `most`, `select` finds that the workspace is over its limit."""
-        grain = 256 if most >= 256 else _NARROWEST_PANEL * (1 + self.transposed)  # columns decode in vectors of 64
-        return self.outputs if most >= self.outputs else min(self.outputs, max(grain, most - most % grain))
-
-    def sku(
-        self, variant: str, backend: BackendKind, *details: str, weight_roundings: int = 0, arch: ArchSku = ArchSku.SM80
-    ) -> KernelSku:
-        """`weight_roundings` bounds a weight's error, in roundings to `element`, on its way into the tensor cores."""
-        family, format, arch = self.format.family, self.format.name, self.context.arch(arch)
-        details = *details, "transposed" * self.transposed, "experts" * bool(self.routing)
-        return _sku(family, format, self.element, arch, backend, variant, details, weight_roundings)
-
-
-def wrong_element(problem: GemmProblem) -> str | None:
-    return None if problem.element in _ROUNDING else f"products are in f16, bf16 or f32, not {problem.element}"
-
-
-def not_for_a_library(problem: GemmProblem, width: Callable[[], int]) -> str | None:
-    if not all(0 < extent <= _LARGEST_EXTENT for extent in (problem.m, problem.n, problem.k)):
-        return wrong_element(problem) or f"m, n and k must be from 1 to {_LARGEST_EXTENT}"
-    panels = ceil_div(problem.outputs, width()) * ceil_div(problem.m, problem.reordered_tokens or problem.m)
-    return wrong_element(problem) or (f"it would take {panels} panels" if panels > _MOST_PANELS else None)
-
-
-def only_along_rows(problem: GemmProblem) -> str | None:
-    return "it sums along the weight's rows" if problem.transposed else None
-
-
-def not_for_tensor_cores(problem: GemmProblem) -> str | None:
-    if problem.raggedness:
-        return f"{problem.raggedness}, so scales would change within a thread's span"
-    if problem.format.operands and problem.n * problem.k > _MOST_ROW_SCALED:
-        return f"it counts scales in 32 bits, which is enough for {_MOST_ROW_SCALED} weights"
-    return f"a row of {problem.k} is more than {_LONGEST_ROW}" if problem.k > _LONGEST_ROW else wrong_element(problem)
-
-
-@cache
-def _sku(
-    family: str,
-    format: str,
-    element: ElementKind,
-    arch: ArchSku,
-    backend: BackendKind,
-    variant: str,
-    details: tuple[str, ...],
-    weight_roundings: int,
-) -> KernelSku:
-    error = (weight_roundings + 1) * _ROUNDING[element] + (_TENSOR_CORE_SUMS if weight_roundings else _F32_SUMS)
-    guarantee = PrecisionGuarantee(
-        math_precision=MathPrecision(element if weight_roundings else ElementKind.F32),
-        accumulator=ElementKind.F32,
-        bit_stable_on_same_hardware=True,
-        deterministic=True,
-        bit_exact_across_backends=False,
-        max_ulp=None,
-        max_abs_error=None,
-        max_relative_error=round(error + 4e-6, 5),
-        bit_stable_at_any_address=variant.endswith("mma"),
-    )
-    sku = name_kernel(
-        OpCategory.GEMM, f"{family}_gemm", element, None, arch, guarantee, variant, format.lower(), *details
-    )
-    return sku.model_copy(update={"layout": format, "epilogue": "bias", "backend": backend})
+    def after_sorting(self, table: SortedTable | None, launches: list[Launch]) -> list[Launch]:
+        """With a table, return the launches once for each round, each time after the one that sorts."""
+        if not table:
+            return launches
+        sorts = table.sorts(
+            self.slots, self.columns, self.element_bytes, self.context.device.sm_count, launches[-1].pdl
+        )
+        return [launch for sort in sorts for launch in (sort, *launches)]

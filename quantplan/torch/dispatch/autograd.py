@@ -17,7 +17,7 @@ Call: TypeAlias = Callable[[Op, Mapping[str, Any], Fields], Any]
 def save(ctx: Any, op: Any, operands: Mapping[str, Any], fields: Fields) -> list[Tensor]:
     """`operands` are a call's inputs and its result. Returns the tensors among them that were saved."""
     function, names, tensors, numbers = op.function, [], [], {}
-    for name in function.gradient.saves(fields):
+    for name in function.gradient.saves(fields, operands):
         if isinstance(value := operands.get(name), Tensor):
             names.append(name)
             tensors.append(value)
@@ -57,7 +57,7 @@ def _derive(ctx: Any, dy: Tensor, wanted: Any, call: Call) -> Any:
     op, fields, shapes, numbers, names = ctx.call
     saved = dict(zip(names, ctx.saved_tensors, strict=True), **numbers)
     return op.function.gradient.of(
-        Backward(dy, saved, fields, shapes, wanted, call, torch.zeros_like, scatter_add, sum_rows)
+        Backward(dy, saved, fields, shapes, wanted, call, torch.zeros_like, scatter_add, sum_rows, Tensor.type_as)
     )
 
 
@@ -92,7 +92,7 @@ def tangent(ctx: Any, tangents: Sequence[Tensor | None], call: Call) -> Any:
         found = _derive(ctx, first, [name for name, one in given.items() if one is not None], call)
         if found.keys() == {function.inputs[0]}:  # or else a scale is learnt, whose tangent would be lost
             return found[function.inputs[0]]
-    if not function.linear:
+    if not function.linear or fields.get("gated") or given.get("routing_weights") is not None:
         raise UnsupportedError(f"{op.name} has no forward-mode derivative: use grad, vjp or jacrev")
     constants = dict(zip(names, ctx.saved_tensors, strict=True), **numbers)
     return call(op, {**constants, function.inputs[0]: first, "bias": given.get("bias")}, fields)

@@ -3,14 +3,14 @@
 An op takes its tensors in order, and the descriptor's fields as keywords. An operand that is given as a number comes
 as the keyword `<name>_value`. `Library.impl` costs a quarter of the host time of `custom_op`.
 
-A released schema cannot gain a tensor, so a call with an input that was added later goes to `<op>_with_<input>`. A
-GEMM that is given its output is `<op>_out`.
+An input that was added after the op's release has a default. A GEMM that is given its output is `<op>_out`.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING
 from enum import Enum
 from functools import partial
+from itertools import zip_longest
 from math import prod
 from typing import Any
 
@@ -33,15 +33,13 @@ _LIBRARY = torch.library.Library("quantplan", "DEF")
 _NUMBERS: dict[str, str] = {}  # the keyword for each operand that may be a number
 _NOT_TEXT: set[str] = set()  # the fields that are no string in a schema
 _FIELDS: dict[str, frozenset[str]] = {}  # of each op
-_RELEASED: dict[str, Function] = {}  # each op's function without its added inputs
+_ALIASED = "expert_ids", "seed"  # stored programs call `<op>_with_<input>` for these
 
 
 def dispatch(op: Op, operands: Mapping[str, Any], fields: Fields, out: Tensor | None = None) -> Any:
     """Call the torch op, with the operands and fields put as its schema has them."""
     assert op.function
     function, tensors, given = op.function, [], {}
-    if out is None and function.added and all(operands.get(name) is None for name in function.added):
-        function = _RELEASED[op.name]
     for name in function.inputs:
         value = operands.get(name)
         if name in _NUMBERS and not (value is None or isinstance(value, Tensor)):
@@ -54,11 +52,7 @@ def dispatch(op: Op, operands: Mapping[str, Any], fields: Fields, out: Tensor | 
             given[name] = _number(value) if name in _NOT_TEXT else _text(value)
     if out is not None:
         return getattr(ops, f"{op.name}_out").default(out, *tensors, **given)
-    return getattr(ops, _name(op, function)).default(*tensors, **given)
-
-
-def _name(op: Op, function: Function) -> str:
-    return "_with_".join((op.name, *function.added))
+    return getattr(ops, op.name).default(*tensors, **given)
 
 
 def compute(op: Op, function: Function, operands: dict[str, Any], fields: Fields) -> Any:
@@ -101,7 +95,10 @@ def _arguments(op: Op, function: Function) -> str:
     _NUMBERS.update((name, f"{name}_value") for name in function.numbers)
     _NOT_TEXT.update(name for name, kind in types.items() if kind != "str")
     arguments = [
-        *(f"Tensor{'?' * (name in (*optional, *function.numbers))} {name}" for name in function.inputs),
+        *(
+            f"Tensor{'?' * (name in (*optional, *function.numbers))} {name}{'=None' * (name in function.added)}"
+            for name in function.inputs
+        ),
         "*",
         *(f"Scalar? {_NUMBERS[name]}=None" for name in function.numbers),
         *(f"{kind}? {name}=None" for name, kind in types.items()),
@@ -110,8 +107,8 @@ def _arguments(op: Op, function: Function) -> str:
 
 
 def _operands(function: Function, tensors: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
-    """Takes the numbers out of `keywords`, which leaves the fields."""
-    operands = dict(zip(function.inputs, tensors, strict=True))
+    """Takes the numbers out of `keywords`, which leaves the fields. torch leaves out the last inputs' defaults."""
+    operands = dict(zip_longest(function.inputs, tensors))
     for name in function.numbers:
         operands[name] = keywords.pop(_NUMBERS[name], operands[name])
     return operands
@@ -140,10 +137,10 @@ def _fake(op: Op, function: Function, /, *tensors: Any, **fields: Any) -> Any:
 
 def _batched(op: Op, function: Function, info: Any, axes: Sequence[int | None], /, *tensors: Any, **fields: Any) -> Any:
     """A product with one weight takes the batch as more rows. Any other call is made for each sample."""
-    run = partial(getattr(ops, _name(op, function)).default, **fields)
+    run = partial(getattr(ops, op.name).default, **fields)
     first, *others = tensors
     by_row = any(
-        one is not None for name, one in zip(function.inputs, tensors, strict=True) if name in function.per_row
+        one is not None for name, one in zip(function.inputs, tensors, strict=False) if name in function.per_row
     )
     one_weight = function.linear and not by_row and all(axis is None for axis in axes[1:])
     if one_weight and first.dim() > 1 and fields.get("m") is None:
@@ -163,8 +160,9 @@ def _with_autocast(name: str, device: str, activation: Tensor, /, *others: Any, 
         return getattr(ops, name).default(activation, *others, **fields)
 
 
-def _operations(activation: torch.Size, /, *others: Any, out_shape: torch.Size, **fields: Any) -> int:
-    return 2 * prod(out_shape) * activation[-1]
+def _operations(function: Function, /, *shapes: Any, out_shape: torch.Size, **fields: Any) -> int:
+    summed = dict(zip(function.inputs, shapes, strict=False)).get("routing_weights") or [1]
+    return int(2 * prod(out_shape) * shapes[0][-1] * summed[-1] * (2 if fields.get("gated") else 1))
 
 
 def _differentiate(op: Op, function: Function) -> None:
@@ -174,15 +172,19 @@ def _differentiate(op: Op, function: Function) -> None:
         autograd.save(ctx, op, operands | autograd.results_by_name(ctx, op, operands, output), fields)
 
     def backward(ctx: Any, dy: Any) -> tuple[Any, ...]:
-        return tuple(autograd.gradients(ctx, dy, function.inputs, dispatch))
+        return tuple(autograd.gradients(ctx, dy, function.inputs[: len(ctx.needs_input_grad)], dispatch))
 
-    torch.library.register_autograd(f"quantplan::{_name(op, function)}", backward, setup_context=save, lib=_LIBRARY)
+    torch.library.register_autograd(f"quantplan::{op.name}", backward, setup_context=save, lib=_LIBRARY)
+
+
+def _declare(name: str, op: Op, function: Function) -> None:
+    results = "Tensor[]" if len(function.results) > 1 else "Tensor"
+    _LIBRARY.define(f"{name}({_arguments(op, function)}) -> {results}", tags=torch.Tag.pt2_compliant_tag)
 
 
 def _define(op: Op, function: Function) -> None:
-    name = _name(op, function)
-    results = "Tensor[]" if len(function.results) > 1 else "Tensor"
-    _LIBRARY.define(f"{name}({_arguments(op, function)}) -> {results}", tags=torch.Tag.pt2_compliant_tag)
+    name = op.name
+    _declare(name, op, function)
     _LIBRARY.impl(name, partial(_real, op, function), "CompositeExplicitAutograd")
     torch.library.register_fake(f"quantplan::{name}", partial(_fake, op, function), lib=_LIBRARY)
     torch.library.register_vmap(f"quantplan::{name}", partial(_batched, op, function), lib=_LIBRARY)
@@ -191,7 +193,7 @@ def _define(op: Op, function: Function) -> None:
     else:
         _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     if function.linear:
-        register_flop_formula(getattr(ops, name))(_operations)
+        register_flop_formula(getattr(ops, name))(partial(_operations, function))
         for device in ("cpu", "cuda"):
             _LIBRARY.impl(name, partial(_with_autocast, name, device), f"Autocast{device.upper()}")
 
@@ -210,9 +212,10 @@ def _define_out(op: Op, function: Function) -> None:
     torch.library.register_fake(f"quantplan::{name}", lambda *tensors, **fields: None, lib=_LIBRARY)
 
 
-def _released(function: Function) -> Function:
-    inputs = tuple(name for name in function.inputs if name not in function.added)
-    return function._replace(inputs=inputs, numbers=tuple(one for one in function.numbers if one in inputs), added=())
+def _define_alias(op: Op, function: Function, added: str) -> None:
+    name, inputs = f"{op.name}_with_{added}", function.inputs[: function.inputs.index(added) + 1]
+    _declare(name, op, function._replace(inputs=inputs, added=()))
+    _LIBRARY.impl(name, getattr(ops, op.name).default, "CompositeImplicitAutograd")
 
 
 for _op in OPS.values():
@@ -220,6 +223,5 @@ for _op in OPS.values():
         _define(_op, _op.function)
         if _op.function.linear:
             _define_out(_op, _op.function)
-        if _op.function.added:
-            _RELEASED[_op.name] = _released(_op.function)
-            _define(_op, _RELEASED[_op.name])
+        for _added in {*_op.function.added} & {*_ALIASED}:
+            _define_alias(_op, _op.function, _added)

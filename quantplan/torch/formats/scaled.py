@@ -12,7 +12,6 @@ from quantplan.core.vocabulary import QuantizeKindLike
 from quantplan.interop.elements import ElementKind, ElementLike
 from quantplan.ops.dynamic import Mode
 from quantplan.ops.scaled_gemm import SCALED_GEMM, ScaledGemmDescriptor, weight_kind_of
-from quantplan.ops.scaled_gemm.problem import GROUP
 from quantplan.runtime.errors import InvalidProblemError
 from quantplan.torch.formats.affine import AffineFormat
 from quantplan.torch.functions.affine import dynamic_quantize
@@ -22,6 +21,7 @@ from quantplan.torch.weights.format import Cell, Format
 from quantplan.torch.weights.input_quantizer import InputQuantizer
 from quantplan.torch.weights.layout import Layout
 from quantplan.torch.weights.packed_weight import PackedWeight
+from quantplan_kernels.jobs.gemm import GROUP
 
 _GRANULARITIES: Mapping[str, Any] = {
     "per_tensor": {"kind": "per_tensor"},

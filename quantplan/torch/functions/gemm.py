@@ -4,7 +4,7 @@ from typing import Any, Unpack
 
 from torch import Tensor
 
-from quantplan.functional.gemm import AffineGemmFields, GgufGemmFields, MxGemmFields, Nf4GemmFields
+from quantplan.functional.gemm import AffineGemmFields, GgufGemmFields, MxGemmFields, Nf4GemmFields, added
 from quantplan.ops import gemm
 from quantplan.ops.quantized_gemm import AFFINE_GEMM, MX_GEMM
 from quantplan.torch.dispatch.calls import call, warn_if_trained
@@ -17,12 +17,15 @@ def nf4_gemm(
     bias: Tensor | None = None,
     *,
     expert_ids: Tensor | None = None,
+    routing_weights: Tensor | None = None,
+    activation_scale: Tensor | None = None,
+    row_scale: Tensor | None = None,
     **fields: Unpack[Nf4GemmFields],
 ) -> Any:
     """`activation` and `bias` get gradients. Under autocast it runs in the lower precision, as `linear` does."""
     warn_if_trained("absmax", absmax)
     operands = {"activation": activation, "weight": weight, "absmax": absmax, "bias": bias}
-    return call(gemm.NF4_GEMM, {**operands, "expert_ids": expert_ids}, fields)
+    return call(gemm.NF4_GEMM, {**operands, **added(expert_ids, routing_weights, activation_scale, row_scale)}, fields)
 
 
 def gguf_gemm(
@@ -31,11 +34,21 @@ def gguf_gemm(
     bias: Tensor | None = None,
     *,
     expert_ids: Tensor | None = None,
+    routing_weights: Tensor | None = None,
+    activation_scale: Tensor | None = None,
+    row_scale: Tensor | None = None,
     **fields: Unpack[GgufGemmFields],
 ) -> Any:
     """Like `nf4_gemm`, on GGUF blocks."""
     return call(
-        gemm.GGUF_GEMM, {"activation": activation, "weight": weight, "bias": bias, "expert_ids": expert_ids}, fields
+        gemm.GGUF_GEMM,
+        {
+            "activation": activation,
+            "weight": weight,
+            "bias": bias,
+            **added(expert_ids, routing_weights, activation_scale, row_scale),
+        },
+        fields,
     )
 
 
@@ -48,12 +61,19 @@ def affine_gemm(
     *,
     column_order: Tensor | None = None,
     expert_ids: Tensor | None = None,
+    routing_weights: Tensor | None = None,
+    activation_scale: Tensor | None = None,
+    row_scale: Tensor | None = None,
     **fields: Unpack[AffineGemmFields],
 ) -> Any:
     """Like `nf4_gemm`, on what `quantize` gave."""
     warn_if_trained("scale", scale)
     operands = {"activation": activation, "weight": weight, "scale": scale, "zero_point": zero_point, "bias": bias}
-    return call(AFFINE_GEMM, {**operands, "column_order": column_order, "expert_ids": expert_ids}, fields)
+    return call(
+        AFFINE_GEMM,
+        {**operands, "column_order": column_order, **added(expert_ids, routing_weights, activation_scale, row_scale)},
+        fields,
+    )
 
 
 def mx_gemm(
@@ -64,9 +84,12 @@ def mx_gemm(
     bias: Tensor | None = None,
     *,
     expert_ids: Tensor | None = None,
+    routing_weights: Tensor | None = None,
+    activation_scale: Tensor | None = None,
+    row_scale: Tensor | None = None,
     **fields: Unpack[MxGemmFields],
 ) -> Any:
     """Like `nf4_gemm`, on what `mx_quantize` gave."""
     warn_if_trained("global_scale", global_scale)
     operands = {"activation": activation, "weight": weight, "scale": scale, "global_scale": global_scale, "bias": bias}
-    return call(MX_GEMM, {**operands, "expert_ids": expert_ids}, fields)
+    return call(MX_GEMM, {**operands, **added(expert_ids, routing_weights, activation_scale, row_scale)}, fields)

@@ -18,6 +18,7 @@ def scaled_gemm(
     *,
     activation_zero_point: Any = None,
     expert_ids: Tensor | None = None,
+    routing_weights: Tensor | None = None,
     **fields: Unpack[ScaledGemmFields],
 ) -> Any:
     """Only `bias` gets a gradient. `ScaledLinear` passes one to the floats that the codes came from."""
@@ -31,5 +32,6 @@ def scaled_gemm(
         "bias": bias,
         "activation_zero_point": activation_zero_point,
         "expert_ids": expert_ids,
+        "routing_weights": routing_weights,
     }
     return call(SCALED_GEMM, operands, fields)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from quantplan.core.plan import Descriptor
+from quantplan.interop.torch_private import is_transforming
 from quantplan.ops.gated import GatedActivationBackwardDescriptor, GatedActivationDescriptor, GatedKindLike
 from quantplan.ops.gemm.problem import token_buckets
 from quantplan.runtime.errors import InvalidProblemError
@@ -118,14 +119,24 @@ class PackedExperts(nn.Module):
                 f"then top_k, got {shapes}"
             )
         ids = expert_ids.clamp(-1, self.num_experts).int() if expert_ids.dtype == torch.int64 else expert_ids
-        if adapters or not self._is_plain:
+        tracked = (hidden, routing_weights, *self.parameters()) if torch.is_grad_enabled() else ()
+        if adapters or not self._is_plain or is_transforming() or any(one.requires_grad for one in tracked):
             return self._in_steps(hidden, ids, routing_weights, adapters)
-        parts = [stack(hidden, ids) for stack in (self.gate_up, self.gate, self.up) if stack is not None]
-        each = self.down(gated_activation(torch.cat(parts, -1) if len(parts) > 1 else parts[0], **self._gating), ids)
-        return (routing_weights.to(each.dtype).unsqueeze(-2) @ each).squeeze(-2)
+        if self.gate_up is None:
+            inner = activate(
+                torch.cat([stack(hidden, ids) for stack in (self.gate, self.up) if stack is not None], -1), self._gating
+            )
+        else:
+            inner = self.gate_up(hidden, ids, **self._fused)
+        return self.down(inner, ids, routing_weights.float())
+
+    @property
+    def _fused(self) -> dict[str, Any]:
+        """The fields of a GEMM that applies the gate itself."""
+        return {"gated" if name == "kind" else name: value for name, value in self._gating.items()}
 
     def _in_steps(self, hidden: Tensor, ids: Tensor, routing_weights: Tensor, adapters: Sequence[LowRank]) -> Tensor:
-        """Work from the stacks' plain products, so that anything can come between them."""
+        """Work from the stacks' plain products, so that anything can come between them, and autograd can keep them."""
 
         def adapted(product: Tensor, input: Tensor, is_down: bool) -> Tensor:
             own = (grouped_linear(input, ids, one.a, one.b) for one in adapters if one.is_down == is_down)
@@ -140,20 +151,27 @@ class PackedExperts(nn.Module):
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in self.settings().items())
 
-    def _descriptors(self, tokens: int, dtype: torch.dtype) -> Iterator[Descriptor[Any]]:
+    def _descriptors(self, tokens: int, dtype: torch.dtype, backward: bool) -> Iterator[Descriptor[Any]]:
         if self.top_k is None:
             raise InvalidProblemError("top_k: expected one, as the kernels depend on it")
-        yield from self._calls(tokens, self.top_k, dtype)
+        yield from self._calls(tokens, self.top_k, dtype, backward)
 
-    def _calls(self, tokens: int, top_k: int, dtype: torch.dtype) -> Iterator[Descriptor[Any]]:
+    def _calls(self, tokens: int, top_k: int, dtype: torch.dtype, backward: bool) -> Iterator[Descriptor[Any]]:
         for name, stack in self.named_modules():
-            if isinstance(stack, PackedLinear):
-                shared = not name.startswith("down")
-                yield from descriptors(stack.packed, tokens, dtype, top_k=top_k, shared_activation=shared)
+            if not isinstance(stack, PackedLinear):
+                continue
+            routing = {"top_k": top_k, "shared_activation": not name.startswith("down")}
+            fused = {"down": {"sum_experts": True}, "gate_up": self._fused}.get(name) if self._is_plain else None
+            if fused:
+                yield from descriptors(stack.packed, tokens, dtype, False, **routing, **fused)
+            if backward or not fused:
+                yield from descriptors(stack.packed, tokens, dtype, backward, **routing)
         gating = self._gating | ({"limit": None} if _clamps_first(self._gating) else {})
         for m in token_buckets(tokens) if gating["kind"] != _UNGATED else ():
             fields: Any = {"element": dtype, "shape": (m, top_k, 2 * self.down.in_features), **gating}
-            yield from (GatedActivationDescriptor(**fields), GatedActivationBackwardDescriptor(**fields))
+            yield from (GatedActivationDescriptor(**fields), GatedActivationBackwardDescriptor(**fields))[
+                : 1 + backward
+            ]
 
 
 def activate(inner: Tensor, settings: Mapping[str, Any]) -> Any:

@@ -2,14 +2,15 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any, ClassVar, Self
+from functools import cache, partial
+from typing import Any, ClassVar, Self, Unpack
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from quantplan.core.op import Fields
+from quantplan.functional.gemm import ProductFields
 from quantplan.interop import torch_private
 from quantplan.interop.elements import ElementKind
 from quantplan.interop.torch_private import own_tensors
@@ -20,8 +21,9 @@ from quantplan.torch.nn.base import KeepsBuffers, making_state, refuse_rounded
 from quantplan.torch.weights.decoded import Decoded, stored
 from quantplan.torch.weights.format import Format
 from quantplan.torch.weights.layout import Layout
-from quantplan.torch.weights.packed_weight import PackedWeight
+from quantplan.torch.weights.packed_weight import Activations, PackedWeight
 from quantplan.torch.weights.product import packed_linear, plain_product
+from quantplan.torch.weights.requantizing import activations_for, row_scale
 
 LAYERS: dict[type[Format], Any] = {}  # the subclass for each format
 
@@ -52,6 +54,7 @@ class PackedLinear(KeepsBuffers, nn.Linear):
     _path = ""  # in its model, for errors
     _checked: Tensor | None = None  # the `layout` that a call has found right
     _dtype = torch.float32  # what a dense layer in its place would have, for when there is no bias to tell
+    _activations: Activations | None = None
     _transient = "_checked", "_plain"
 
     def __init_subclass__(cls, format: type[Format] | None = None) -> None:
@@ -70,10 +73,11 @@ class PackedLinear(KeepsBuffers, nn.Linear):
         nn.Module.__init__(self)
         self._dtype, stack = dtype or torch.get_default_dtype(), () if experts is None else (experts,)
         planes = self._take_format(format, (*stack, out_features, in_features))
+        function: Any = format.op.function
         with making_state():
             for name, plane in planes.items():
                 self.register_buffer(name, torch.zeros(plane.shape, dtype=plane.dtype, device=device))
-            for name in sorted({*format.op.function.inputs[1:-1]} - {*planes, "bias"}):  # type: ignore[union-attr]
+            for name in sorted({*function.inputs[1:]} - {*function.added, *planes, "bias"}):
                 self.register_buffer(name, None)
             self.register_buffer("layout", self._layout.stored(device))
             zeros = torch.zeros(self._shape[:-1], dtype=dtype, device=device)
@@ -94,6 +98,7 @@ class PackedLinear(KeepsBuffers, nn.Linear):
         kind: Any = cls if issubclass(cls, LAYERS[type(weight.format)]) else LAYERS[type(weight.format)]
         keywords = {"experts": stack[0] if stack else None, "device": "meta", "dtype": weight.dtype}
         layer: Self = kind(k, n, False, **weight.format.settings(), **keywords)
+        layer._activations = weight.activations
         return layer._holding(bias, **weight.planes)
 
     @classmethod
@@ -141,23 +146,52 @@ class PackedLinear(KeepsBuffers, nn.Linear):
         like = torch.empty(self._shape, dtype=self._float_type, device="meta")
         return Decoded(like, codes.device, partial(self.dequantize, like.dtype), self._path or repr(self), codes)
 
-    def forward(self, input: Tensor, expert_ids: Tensor | None = None) -> Any:
-        fits = (expert_ids is None) is (self.experts is None)
+    def forward(
+        self,
+        input: Tensor,
+        expert_ids: Tensor | None = None,
+        routing_weights: Tensor | None = None,
+        **fields: Unpack[ProductFields],
+    ) -> Any:
+        fits = (expert_ids is None) is (self.experts is None) and (
+            routing_weights is None or not torch.is_grad_enabled()
+        )
         if fits and not is_dynamo_compiling() and type(input) is Tensor and not is_watched(input):
-            operands, (product, names) = own_tensors(self), self._plain
+            operands, (product, products, names) = own_tensors(self), self._plain
             if operands.keys() >= names:  # a pruned or parametrized tensor is not among them
                 if operands["layout"] is not self._checked:
                     self._check()
-                operands["activation"], operands["expert_ids"] = input, expert_ids
-                if (result := product(operands)) is not None:
+                operands["activation"], operands["expert_ids"], operands["routing_weights"] = (
+                    input,
+                    expert_ids,
+                    routing_weights,
+                )
+                if (result := (products(**fields) if fields else product)(operands)) is not None:
                     return result
-        return packed_linear(input, self.packed, self.bias, expert_ids=expert_ids)
+        return packed_linear(
+            input, self.packed, self.bias, expert_ids=expert_ids, routing_weights=routing_weights, **fields
+        )
 
     @lazy
-    def _plain(self) -> tuple[Callable[[dict[str, Any]], Any], frozenset[str]]:
-        """The product for plain calls, and the tensors that it needs."""
-        vet = partial(_check_types, self._layout, self._types)
-        return plain_product(self._format, self._shape, vet), frozenset(["layout", "bias", *self._types])
+    def _plain(self) -> tuple[Callable[[dict[str, Any]], Any], Callable[..., Any], frozenset[str]]:
+        """The product for plain calls, what gives the one for some fields, and the tensors that those need."""
+        vet, like = partial(_check_types, self._layout, self._types), torch.empty(0, device=self.layout.device)
+        hollow = PackedWeight(self._format, self._shape, {"weight": like}, activations=self._activations)
+        products = cache(lambda **fields: plain_product(hollow, fields, vet))
+        return products(), products, frozenset(["layout", "bias", *self._types])
+
+    def _quantize_activations(
+        self, quantized: str | None, min_tokens: int | None = None, backward: bool = False
+    ) -> None:
+        is_on = quantized and not self._format.quantizer
+        self._activations = activations_for(self._unchecked(), str(quantized), min_tokens, backward) if is_on else None
+        self._derive()
+
+    def _derive(self) -> None:
+        """Find the rows' scales now, since a CUDA graph could not keep them."""
+        vars(self).pop("_plain", None)
+        if self._activations and all(map(torch_private.has_values, (weight := self._unchecked()).planes.values())):
+            row_scale(weight)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The weight's `(out, in)` values, or a stack of those. `dtype` defaults to the layer's own."""
@@ -181,7 +215,12 @@ class PackedLinear(KeepsBuffers, nn.Linear):
         self.layout.copy_(self._layout.stored(self.layout.device))
 
     def extra_repr(self) -> str:
-        notes = {"bias": self.bias is not None, "experts": self.experts, "input": self._format.quantizer}
+        notes: dict[str, Any] = {
+            "bias": self.bias is not None,
+            "experts": self.experts,
+            "input": self._format.quantizer,
+        }
+        notes["activations"] = self._activations and self._activations.quantized
         return ", ".join([str(self._layout), *(f"{name}={one}" for name, one in notes.items() if one is not None)])
 
     @property
@@ -189,7 +228,7 @@ class PackedLinear(KeepsBuffers, nn.Linear):
         return self._dtype if self.bias is None else self.bias.dtype
 
     def _unchecked(self) -> PackedWeight:
-        return PackedWeight(self._format, self._shape, self._planes(), self._float_type)
+        return PackedWeight(self._format, self._shape, self._planes(), self._float_type, self._activations)
 
     def _planes(self) -> dict[str, Tensor]:
         own = own_tensors(self)
@@ -206,7 +245,9 @@ class PackedLinear(KeepsBuffers, nn.Linear):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._dtype = fn(torch.empty(0, dtype=self._dtype, device=self._unchecked().device)).dtype
-        return super()._apply(fn, recurse)
+        super()._apply(fn, recurse)
+        self._derive()
+        return self
 
     def _holding(self, bias: Tensor | None, **planes: Tensor | None) -> Self:
         """Give these tensors to a layer that was made on the meta device. Axes of extent 1 do not count."""
@@ -237,6 +278,7 @@ class PackedLinear(KeepsBuffers, nn.Linear):
                 f"{prefix}weight: expected packed {expected}, got {weight.dtype}: load, and then swap"
             )
         super()._load_from_state_dict(state, prefix, *others)
+        self._derive()
 
     def _check(self) -> None:
         """Refuse what loading a state dict would have, for loaders that set the tensors themselves."""

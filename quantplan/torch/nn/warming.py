@@ -16,11 +16,12 @@ from quantplan.torch.nn.linear import PackedLinear
 from quantplan.torch.weights.product import descriptors
 
 
-def warm(model: nn.Module, max_tokens: int) -> None:
-    """Load every kernel that the packed layers of `model` can need for up to `max_tokens` rows, forward or backward.
+def warm(model: nn.Module, max_tokens: int, *, backward: bool = True, constant_weight: bool = False) -> None:
+    """Load every kernel that the packed layers of `model` can need for up to `max_tokens` rows.
 
     Kernels that are not in the disk cache compile in several processes, under a progress bar. They are for the devices
-    and float types that the model has now, and for autocast's type if that is on.
+    and float types that the model has now, and for autocast's type if that is on. `backward=False` leaves out those of
+    gradients. `constant_weight` prepares the plans for calls of `packed_linear` that make that promise.
     """
     if not isinstance(max_tokens, Integral) or isinstance(max_tokens, bool) or max_tokens < 1:
         raise InvalidProblemError(f"max_tokens: expected a positive integer, got {max_tokens!r}")
@@ -33,8 +34,12 @@ def warm(model: nn.Module, max_tokens: int) -> None:
             device, kind = device_name((weight := layer.packed).device), weight.device.type
             lowered = [torch.get_autocast_dtype(kind)] if torch.is_autocast_enabled(kind) else []
             for dtype in dict.fromkeys([weight.dtype, *usual, *lowered]):
-                calls = partial(descriptors, weight) if module is layer else module._descriptors
-                problems += [(desc, device) for desc in calls(int(max_tokens), dtype)]
+                calls = (
+                    partial(descriptors, weight, constant_weight=constant_weight)
+                    if module is layer
+                    else module._descriptors
+                )
+                problems += [(desc, device) for desc in calls(int(max_tokens), dtype, backward)]
         except QuantPlanError as error:
             raise type(error)(f"{name or 'model'}: {error}") from None
     load_kernels(problems, frugal(None))

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from quantplan.functional.gemm import AffineWeightFields
 from quantplan.interop.elements import ElementKind
 from quantplan.ops.microscaling import MxFakeQuantizeDescriptor
-from quantplan.ops.scaled_gemm.problem import GROUP
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
 from quantplan.torch.formats.affine import GRANULARITY, AffineLinear, weight_fields
 from quantplan.torch.formats.mx import MxLinear, nvfp4_global_scale
@@ -18,6 +17,7 @@ from quantplan.torch.functions.affine import quantize
 from quantplan.torch.functions.microscaling import mx_fake_quantize, mx_quantize
 from quantplan.torch.nn.unpacking import conv1d_of, remember_conv1d
 from quantplan.torch.qat.fake_quantize import FakeQuantize
+from quantplan_kernels.jobs.gemm import GROUP
 
 
 class MxRounding(nn.Module):

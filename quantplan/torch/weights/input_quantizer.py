@@ -11,8 +11,8 @@ from quantplan.core.op import Fields, Op
 from quantplan.core.plan import Descriptor
 from quantplan.ops.affine import FAKE_QUANTIZE_BACKWARD, QUANTIZE
 from quantplan.ops.dynamic import DYNAMIC_QUANTIZE
-from quantplan.ops.scaled_gemm.problem import GROUP
 from quantplan.torch.dispatch.calls import call
+from quantplan_kernels.jobs.gemm import GROUP
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """`PackedWeight`, which can be decoded, cut and joined whatever its format."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import lcm
 from typing import Any
 
@@ -11,6 +11,16 @@ from torch import Tensor
 from quantplan.planning.granularity import ceil_div
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
 from quantplan.torch.weights.format import Cell, Format
+
+
+@dataclass(frozen=True)
+class Activations:
+    """What `quantize_activations` has set for one weight."""
+
+    quantized: str
+    min_tokens: int | None
+    backward: bool
+    text: str  # all of it, and the weight's format and shape, as a compiled graph holds them
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -25,6 +35,13 @@ class PackedWeight:
     """The codes, the scales and whatever else the format stores, named as in a state dict."""
     dtype: torch.dtype = torch.float32
     """The type that it decodes to unless it is given another."""
+    activations: Activations | None = None
+    """Its layer's setting from `quantize_activations`, which shards and joined weights do not have."""
+
+    @property
+    def gemm_fields(self) -> dict[str, Any]:
+        """The fields of the GEMM's descriptor that follow from the weight."""
+        return {"n": self.shape[-2], "k": self.shape[-1], **self.format.gemm_fields()}
 
     @property
     def device(self) -> torch.device:
@@ -46,7 +63,7 @@ class PackedWeight:
     def to(self, device: Any, *, copy: bool = False) -> "PackedWeight":
         """Return it on another device. With `copy`, a shard no longer keeps the memory of the whole alive."""
         planes = {name: plane.to(device, copy=copy) for name, plane in self.planes.items()}
-        return PackedWeight(self.format, self.shape, planes, self.dtype)
+        return replace(self, planes=planes)
 
     def expert(self, number: int) -> "PackedWeight":
         """Return one matrix of a stack, on the stack's memory."""

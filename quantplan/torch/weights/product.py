@@ -1,23 +1,29 @@
 """Multiplying by a `PackedWeight`."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from quantplan.core.op import Fields
 from quantplan.core.plan import Descriptor
+from quantplan.functional.gemm import ProductFields
 from quantplan.interop import torch_private
+from quantplan.ops.gated import GATED_ACTIVATION
 from quantplan.ops.gemm.problem import token_buckets
 from quantplan.runtime.errors import InvalidProblemError
 from quantplan.torch.dispatch.autograd import sum_rows
 from quantplan.torch.dispatch.calls import call, may_autocast
 from quantplan.torch.dispatch.eager import Route
 from quantplan.torch.dispatch.library import autocast
-from quantplan.torch.weights.format import Format
 from quantplan.torch.weights.packed_weight import PackedWeight
+from quantplan.torch.weights.requantizing import fewest_tokens, quantizer_of, requantized_linear
+
+_PRODUCT_FIELDS = (*ProductFields.__annotations__,)
 
 
 def packed_linear(
@@ -26,18 +32,25 @@ def packed_linear(
     bias: Tensor | None = None,
     *,
     expert_ids: Tensor | None = None,
+    routing_weights: Tensor | None = None,
     out: Tensor | None = None,
+    **fields: Unpack[ProductFields],
 ) -> Any:
     """`input @ weight.T + bias`, as the layer that holds `weight` computes it. A stack needs `expert_ids`.
 
-    `out` may be some columns of a wider tensor. As with torch's own `out`, nothing may then require grad.
+    `routing_weights` and the `fields` are as for the GEMMs. `out` may be some columns of a wider tensor. As with
+    torch's own `out`, nothing may then require grad.
     """
     if not isinstance(weight, PackedWeight):
         raise InvalidProblemError(f"weight: expected a PackedWeight, such as layer.packed, got {type(weight).__name__}")
     if (expert_ids is None) is not (len(weight.shape) == 2):
         raise InvalidProblemError(f"expert_ids: expected {'some' if expert_ids is None else 'None'} for {weight}")
-    if weight.format.quantizer is None:
-        return _gemm(weight, {"activation": input, "bias": bias, "expert_ids": expert_ids}, {}, out)
+    for name in fields:
+        if name not in _PRODUCT_FIELDS:
+            raise InvalidProblemError(f"{name}: expected one of {', '.join(_PRODUCT_FIELDS)}")
+    operands = {"bias": bias, "expert_ids": expert_ids, "routing_weights": routing_weights}
+    if weight.format.quantizer is None and weight.activations is None:
+        return _gemm(weight, {"activation": input, **operands}, fields, out)
     if input.shape[-1:] != weight.shape[-1:]:
         raise InvalidProblemError(f"input: expected {weight.shape[-1]} features, got shape {tuple(input.shape)}")
     input, planes = input if out is not None else autocast("cuda" if input.is_cuda else "cpu", input), {**weight.planes}
@@ -45,24 +58,38 @@ def packed_linear(
         own = expert_ids.clamp(0, weight.shape[0] - 1)
         planes = {name: plane[own] if name.startswith("activation") else plane for name, plane in planes.items()}
         input = input.unsqueeze(-2).expand(*own.shape, -1) if input.dim() == own.dim() else input
-    arguments: Any = _Form(weight), input, bias, expert_ids, *planes.values()
-    needs_grad = torch.is_grad_enabled() and input.requires_grad
+    needs_grad = torch.is_grad_enabled() and any(
+        one is not None and one.requires_grad for one in (input, bias, routing_weights)
+    )
     if out is not None and needs_grad:
-        raise InvalidProblemError("out: expected None, as the input requires grad")
-    if out is None and torch_private.is_transforming():
-        apply: Any = torch.compiler.disable(_WithTangent.apply) if is_dynamo_compiling() else _WithTangent.apply
-        return apply(*arguments)
-    return _StraightThrough.apply(*arguments) if needs_grad else _quantized_gemm(*arguments, out=out)  # type: ignore[no-untyped-call]
+        raise InvalidProblemError("out: expected None, as a tensor requires grad")
+    is_transforming = out is None and torch_private.is_transforming()
+    if not (needs_grad or is_transforming):
+        return _quantized_gemm(_Form(weight).holding(planes.values()), input, operands, fields, out)
+    apply: Any = _WithTangent.apply if is_transforming else _StraightThrough.apply
+    apply = torch.compiler.disable(apply) if is_transforming and is_dynamo_compiling() else apply
+    return _finish_apart(apply(_Form(weight), input, bias, expert_ids, *planes.values()), weight, operands, fields)
+
+
+def _finish_apart(sums: Tensor, weight: PackedWeight, operands: Mapping[str, Any], fields: Fields) -> Any:
+    """Apply the gate and add up the experts in ops of their own, which autograd can follow."""
+    if fields.get("gated"):
+        gate = {name: fields[name] for name in ("gate", "alpha", "limit") if name in fields}
+        sums = call(GATED_ACTIVATION, {"x": sums}, {"kind": fields["gated"], **gate})
+    if (weights := operands["routing_weights"]) is None:
+        return sums
+    exists = (operands["expert_ids"] >= 0) & (operands["expert_ids"] < weight.shape[0])
+    return (sums * weights.float().where(exists, 0).unsqueeze(-1)).sum(-2).to(sums.dtype)
 
 
 def _gemm(weight: PackedWeight, operands: Mapping[str, Any], fields: Mapping[str, Any], out: Any = None) -> Any:
-    return call(
-        weight.format.op, {**weight.planes, **operands}, {**_fields(weight.format, weight.shape), **fields}, out
-    )
+    return call(weight.format.op, {**weight.planes, **operands}, {**weight.gemm_fields, **fields}, out)
 
 
-def _fields(format: Format, shape: tuple[int, ...]) -> dict[str, Any]:
-    return {"n": shape[-2], "k": shape[-1], **format.gemm_fields()}
+def _quantizer(weight: PackedWeight) -> Any:
+    """Return what quantizes the input of a product that has one."""
+    quantizer: Any = quantizer_of(weight.activations) if weight.activations else weight.format.quantizer
+    return quantizer.for_experts() if len(weight.shape) == 3 else quantizer
 
 
 class _Form:
@@ -70,17 +97,27 @@ class _Form:
 
     def __init__(self, weight: PackedWeight) -> None:
         self.format, self.shape, self.names = weight.format, weight.shape, [*weight.planes]
-        quantizer: Any = weight.format.quantizer
-        self.quantizer = quantizer.for_experts() if len(weight.shape) == 3 else quantizer
+        self.activations, self.quantizer = weight.activations, _quantizer(weight)
 
     def holding(self, planes: Any) -> PackedWeight:
-        return PackedWeight(self.format, self.shape, dict(zip(self.names, planes, strict=True)))
+        return PackedWeight(
+            self.format, self.shape, dict(zip(self.names, planes, strict=True)), activations=self.activations
+        )
 
 
-def _quantized_gemm(form: _Form, input: Tensor, bias: Any, ids: Any, *planes: Tensor, out: Any = None) -> Any:
-    weight = form.holding(planes)
-    operands = {**form.quantizer.quantize(input, weight.planes), "bias": bias, "expert_ids": ids}
-    return _gemm(weight, operands, {"element": input.dtype, "activation_kind": form.quantizer.kind}, out)
+def _quantized_gemm(
+    weight: PackedWeight, input: Tensor, operands: Mapping[str, Any], fields: Fields, out: Any = None
+) -> Any:
+    if weight.activations:
+        result = requantized_linear(input, weight, operands, fields)
+        if out is not None and (out.shape, out.dtype) != (result.shape, result.dtype):
+            raise InvalidProblemError(
+                f"out: expected {result.dtype} of shape {tuple(result.shape)}, got {out.dtype} of {tuple(out.shape)}"
+            )
+        return result if out is None else out.copy_(result)
+    quantizer = _quantizer(weight)
+    fields = {**fields, "element": input.dtype, "activation_kind": quantizer.kind}
+    return _gemm(weight, {**quantizer.quantize(input, weight.planes), **operands}, fields, out)
 
 
 class _StraightThrough(torch.autograd.Function):
@@ -90,7 +127,7 @@ class _StraightThrough(torch.autograd.Function):
 
     @staticmethod
     def forward(form: _Form, input: Tensor, bias: Any, ids: Any, *planes: Tensor) -> Any:
-        return _quantized_gemm(form, input, bias, ids, *planes)
+        return _quantized_gemm(form.holding(planes), input, {"bias": bias, "expert_ids": ids}, {})
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -103,7 +140,12 @@ class _StraightThrough(torch.autograd.Function):
         input, ids, *planes = ctx.saved_tensors
         weight, dx = ctx.form.holding(planes), None
         if ctx.needs_input_grad[1]:
-            dx = _gemm(weight.format.weight_only(weight), {"activation": dy, "expert_ids": ids}, {"transposed": True})
+            if weight.activations:
+                dx = requantized_linear(dy, weight, {"expert_ids": ids}, {"transposed": True})
+            else:
+                dx = _gemm(
+                    weight.format.weight_only(weight), {"activation": dy, "expert_ids": ids}, {"transposed": True}
+                )
             dx = ctx.form.quantizer.mask(dx if dx.dim() == ctx.axes else dx.sum(-2), input, weight.planes)
         d_bias = sum_rows(dy, ids, weight.shape[0]) if ctx.needs_input_grad[2] else None
         return None, dx, d_bias, None, *[None] * len(planes)
@@ -122,20 +164,31 @@ class _WithTangent(_StraightThrough):
         (input, ids, *planes), (_, of_input, of_bias, *_) = ctx.saved_tensors, tangents
         weight = ctx.form.holding(planes)
         of_input = ctx.form.quantizer.mask(of_input, input, weight.planes)
-        return packed_linear(of_input, weight.format.weight_only(weight), of_bias, expert_ids=ids)
+        return packed_linear(of_input, _with_floats(weight), of_bias, expert_ids=ids)
+
+
+def _with_floats(weight: PackedWeight) -> PackedWeight:
+    """Return the same values, in a weight that leaves its input as it is."""
+    return replace(weight.format.weight_only(weight), activations=None)
 
 
 def plain_product(
-    format: Format, shape: tuple[int, ...], vet: Callable[[Mapping[str, Any]], None]
+    weight: PackedWeight, fields: Fields, vet: Callable[[Mapping[str, Any]], None]
 ) -> Callable[[dict[str, Any]], Any]:
     """Return a quicker `packed_linear` for calls that nothing is watching. It takes over a dict of the GEMM's inputs.
 
     It gives `None` for a call that it cannot serve.
     """
-    if (quantizer := format.quantizer) is None:
-        return Route(format.op, _fields(format, shape), vet).call
+    op, shape, fields = weight.format.op, weight.shape, {**weight.gemm_fields, **fields}
+    if (quantizer := weight.format.quantizer) is None:
+        floats, fewest = Route(op, fields, vet).call, fewest_tokens(weight) if weight.activations else None
+        if fewest is None:
+            return floats
+        return lambda given: (
+            floats(given) if len(shape) == 2 and given["activation"].numel() < fewest * shape[-1] else None
+        )
     quantize = Route(quantizer.op, quantizer.fields).run
-    gemm = cache(lambda dtype: Route(format.op, {"element": dtype, **_fields(format, shape)}, vet).run)
+    gemm = cache(lambda dtype: Route(op, {"element": dtype, **fields}, vet).run)
 
     def product(operands: dict[str, Any]) -> Any:
         input = operands["activation"]
@@ -150,15 +203,35 @@ def plain_product(
     return product
 
 
-def descriptors(weight: PackedWeight, tokens: int, dtype: torch.dtype, **routing: Any) -> Iterator[Descriptor[Any]]:
-    """Yield all that a product can call for up to so many tokens, forward and backward."""
-    experts, floats = weight.shape[0] if routing else None, weight.format.weight_only(weight)
-    sizes = {"element": dtype, "m": tokens, "variable_m": True, "experts": experts, **routing}
-    backward = sizes | {"transposed": True, "shared_activation": not experts}
-    yield floats.format.op.descriptor(**_fields(floats.format, floats.shape), **backward)
-    if quantizer := _Form(weight).quantizer if weight.format.quantizer else None:
-        sizes["activation_kind"] = quantizer.kind
-        sizes["shared_activation"] = not experts or (routing["shared_activation"] and quantizer.dynamic)
-        for m in token_buckets(tokens * routing.get("top_k", 1)):
+def descriptors(
+    weight: PackedWeight, tokens: int, dtype: torch.dtype, backward: bool, **own: Any
+) -> Iterator[Descriptor[Any]]:
+    """Yield all that a product can call for up to so many tokens. `own` are its fields of routing and its epilogue."""
+    experts, floats, top_k = (
+        weight.shape[0] if len(weight.shape) == 3 else None,
+        _with_floats(weight),
+        own.get("top_k", 1),
+    )
+    sizes = {"element": dtype, "m": tokens, "variable_m": True, "experts": experts, "top_k": top_k}
+    if backward:
+        yield floats.format.op.descriptor(**floats.gemm_fields, **sizes, transposed=True, shared_activation=not experts)
+    fields = weight.gemm_fields | sizes | own
+    if weight.activations or weight.format.quantizer:
+        quantizer = _quantizer(weight)
+        for m in token_buckets(tokens * top_k):
             yield from quantizer.descriptors((m, weight.shape[-1]), dtype)
-    yield weight.format.op.descriptor(**_fields(weight.format, weight.shape) | sizes)
+    if weight.format.quantizer:
+        fields["activation_kind"] = quantizer.kind
+        fields["shared_activation"] = not experts or (own["shared_activation"] and quantizer.dynamic)
+    if weight.activations:
+        fewest, codes = fewest_tokens(weight, top_k), {"activation_quantized": weight.activations.quantized}
+        if tokens >= fewest:
+            yield weight.format.op.descriptor(**fields, **codes)
+        if tokens >= fewest and backward and weight.activations.backward and not experts:
+            yield weight.format.op.descriptor(**weight.gemm_fields, **sizes, **codes, transposed=True)
+            for m in token_buckets(tokens):
+                yield from quantizer.descriptors(
+                    (m, weight.shape[0]), dtype if dtype is torch.bfloat16 else torch.float32
+                )
+        fields["m"] = min(tokens, max(0, fewest - 1))
+    yield weight.format.op.descriptor(**fields)

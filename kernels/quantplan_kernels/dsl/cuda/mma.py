@@ -6,17 +6,17 @@ from quantplan_kernels.dsl.cuda import shared
 from quantplan_kernels.dsl.lanes import Lanes, builder, f32, join, llvm_type, u32
 
 
-def multiply(element: str, a: Lanes, b: Lanes, sums: Lanes) -> Lanes:
-    """`sums + a @ b.T` for 16 rows, 8 columns and 32 bytes of terms. The sums are f32, or i32 for s8."""
-    operands = [lane.ir for lanes in (a, b, sums) for lane in lanes]
+def multiply(element: str, a: Lanes, b: Lanes, acc: Lanes) -> Lanes:
+    """`acc + a @ b.T` for 16 rows, 8 columns and 32 bytes of K. The accumulators are f32, or i32 for s8."""
+    operands = [lane.ir for lanes in (a, b, acc) for lane in lanes]
     signature = ir.FunctionType(ir.LiteralStructType([operands[-1].type] * 4), [lane.type for lane in operands])
     total, kinds = (
-        ("f32", "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f") if sums.dtype == f32 else ("s32", "=r," * 4 + "r," * 9 + "r")
+        ("f32", "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f") if acc.dtype == f32 else ("s32", "=r," * 4 + "r," * 9 + "r")
     )
     name = f"mma.sync.aligned.m16n8k{16 if element.endswith('16') else 32}.row.col.{total}.{element}.{element}.{total}"
     text = name + " {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
     result = builder().asm(signature, text, kinds, operands, True)
-    return join([Lanes(builder().extract_value(result, lane), sums.dtype) for lane in range(4)])
+    return join([Lanes(builder().extract_value(result, lane), acc.dtype) for lane in range(4)])
 
 
 def load_matrices(offset: Lanes, *, transposed: bool = False) -> Lanes:

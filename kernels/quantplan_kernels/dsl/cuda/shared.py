@@ -82,13 +82,3 @@ def copy_bytes(offset: Lanes, address: Lanes, size: int, present: Lanes) -> None
 
 def finish_copies() -> None:
     statement("cp.async.wait_all;")
-
-
-def close_group() -> None:
-    """The copies that this thread has begun since the last call become a group."""
-    statement("cp.async.commit_group;")
-
-
-def wait_for_groups(still_running: int) -> None:
-    """Wait for all of this thread's groups but the latest few."""
-    statement(f"cp.async.wait_group {still_running};")

@@ -1,7 +1,9 @@
 """The tensor memory accelerator, which copies into shared memory and counts the bytes off on an mbarrier."""
 
+from collections.abc import Sequence
+
 from quantplan_kernels.dsl.cuda.ptx import ptx, statement
-from quantplan_kernels.dsl.lanes import Lanes, i32, i64
+from quantplan_kernels.dsl.lanes import Lanes, i32, i64, unify
 
 TENSOR_MAPS = "tensor_maps"  # a kernel's last parameter, if it names it
 MAP_BYTES, MOST_MAPS = 128, 2
@@ -17,19 +19,25 @@ def eviction_policy(priority: str) -> Lanes:
     return ptx(f"createpolicy.fractional.L2::evict_{priority}.b64 $0, 1.0;", i64)
 
 
-def copy(destination: Lanes, source: Lanes, size: int, barrier: Lanes, cluster: int = 1) -> None:
+def copy(destination: Lanes, source: Lanes, size: Lanes | int, barrier: Lanes, cluster: int = 1) -> None:
     """One stretch of bytes, to the same place in every CTA of a cluster."""
     multicast, mask = _multicast(cluster)
-    statement(f"cp.async.bulk.{_TO_SHARED}{multicast} [$0], [$1], {size}, [$2]{mask};", destination, source, barrier)
+    statement(
+        f"cp.async.bulk.{_TO_SHARED}{multicast} [$0], [$1], $3, [$2]{mask};", destination, source, *unify(barrier, size)
+    )
 
 
 def copy_box(
-    destination: Lanes, map: Lanes, word: Lanes, row: Lanes, barrier: Lanes, policy: Lanes, cluster: int = 1
+    destination: Lanes, map: Lanes, corner: Sequence[Lanes], barrier: Lanes, policy: Lanes, cluster: int = 1
 ) -> None:
-    """The box of a matrix whose corner is there. What lies outside the matrix becomes zeros."""
+    """Copy the box at these coordinates, the innermost first. What lies outside the tensor becomes zeros."""
     multicast, mask = _multicast(cluster)
-    text = f"cp.async.bulk.tensor.2d.{_TO_SHARED}{multicast}.L2::cache_hint [$0], [$1, {{$2, $3}}], [$4]{mask}, $5;"
-    statement(text, destination, map, word, row, barrier, policy)
+    name = f"cp.async.bulk.tensor.{len(corner)}d.{_TO_SHARED}{multicast}.L2::cache_hint"
+    statement(f"{name} [$0], [$1, {_places(4, corner)}], [$2]{mask}, $3;", destination, map, barrier, policy, *corner)
+
+
+def _places(first: int, corner: Sequence[Lanes]) -> str:
+    return "{" + ", ".join(f"${first + axis}" for axis in range(len(corner))) + "}"
 
 
 def _multicast(cluster: int) -> tuple[str, str]:
@@ -41,11 +49,11 @@ def prefetch(start: Lanes, end: Lanes) -> None:
     statement("cp.async.bulk.prefetch.L2.global [$0], $1;", start, (end - start).to(i32))
 
 
-def prefetch_box(map: Lanes, word: Lanes, row: Lanes) -> None:
-    statement("cp.async.bulk.prefetch.tensor.2d.L2.global [$0, {$1, $2}];", map, word, row)
+def prefetch_box(map: Lanes, corner: Sequence[Lanes]) -> None:
+    statement(f"cp.async.bulk.prefetch.tensor.{len(corner)}d.L2.global [$0, {_places(1, corner)}];", map, *corner)
 
 
-def publish_to_async() -> None:
+def fence_async_proxy() -> None:
     """After this, TMA and `wgmma` see what the thread has seen written to shared memory.
 
     Nor can TMA overtake a load of the thread's, so it comes before the release of a stage that was read by loads.

@@ -10,8 +10,8 @@ from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, f32, i32, jo
 from quantplan_kernels.dsl.primitives import branch
 from quantplan_kernels.formats.half2 import Half2
 from quantplan_kernels.formats.numbers import FORMATS
-from quantplan_kernels.formats.weights.format import Span
-from quantplan_kernels.formats.weights.row_scaled import RUNS, RowScaled, Scale, StoredScales, look_up
+from quantplan_kernels.formats.weights.format import ScalePlane, Span, StoredScales
+from quantplan_kernels.formats.weights.row_scaled import RUNS, RowScaled, Scale, look_up
 from quantplan_kernels.math.division import divide
 
 CODES, SCALES = ("u4", "s4", "s8", "u8", "fp8e4m3", "fp8e5m2"), ("f32", "f16", "bf16")
@@ -51,11 +51,25 @@ class Affine(RowScaled):
     def row_starts(self, p: Arguments, rows: Lanes) -> Lanes:
         return super().row_starts(p, divide(rows, p.block_rows)[0])
 
-    def scale_arrays(self, p: Arguments) -> list[tuple[Lanes, Lanes | int]]:
-        return [(p.scale, FORMATS[self.scale_element].bits // 8), (p.zero_point, 4 - 3 * p.byte_zero_points)]
+    def scale_planes(self, p: Arguments) -> list[ScalePlane]:
+        scale = ScalePlane(p.scale, FORMATS[self.scale_element].bits // 8, p.scale_value)
+        return (
+            [scale]
+            if self._is_fp8
+            else [scale, ScalePlane(p.zero_point, 4 - 3 * p.byte_zero_points, p.zero_point_value)]
+        )
+
+    def scale_bytes(self, columns: int) -> list[int]:
+        straddles = self.block_size < self.k and columns % self.block_size and self.block_size % columns
+        blocks = -(-columns // self.block_size) + bool(straddles)
+        sizes = [FORMATS[self.scale_element].bits // 8, 4 - 3 * self.byte_zero_points]
+        return [blocks * size for size in sizes[: 2 - self._is_fp8]]
+
+    def scale_index(self, p: Arguments, starts: Lanes, columns: Lanes) -> Lanes:
+        return starts + divide(columns, p.group_size)[0]
 
     def load_scales(self, p: Arguments, starts: Lanes, columns: Lanes) -> StoredScales:
-        index = starts + divide(columns, p.group_size)[0]
+        index = self.scale_index(p, starts, columns)
         scale = look_up(p, "scale", index, unsigned(FORMATS[self.scale_element].storage))
         if self._is_fp8:
             return (scale,)
@@ -75,6 +89,10 @@ class Affine(RowScaled):
             return FORMATS[self.quantized].decode(words.view(u8)[:count]) * scale.scale
         codes = self._unsigned(words)
         return to_floats(spread_nibbles(codes) if self.bits == 4 else codes, scale.zero)[:count] * scale.scale
+
+    def levels(self, scale: Scale) -> Lanes:
+        assert scale.zero is not None
+        return (constant([code ^ self._offset for code in range(16)], f32) - scale.zero.to(f32)) * scale.scale
 
     def pairs(self, half2: Half2, span: Span) -> Iterator[Lanes]:
         words = span.codes.read(span.first // (8 // self.bits), span.length * self.bits // 8)

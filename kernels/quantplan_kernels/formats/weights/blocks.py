@@ -14,7 +14,7 @@ from quantplan_kernels.dsl.offsets import Offset
 from quantplan_kernels.dsl.primitives import fold, is_nan, lane_numbers, where
 from quantplan_kernels.formats.half2 import Half2
 from quantplan_kernels.formats.minifloat import from_f16, to_f16
-from quantplan_kernels.formats.weights.format import ZERO, Plane, Span, WeightFormat
+from quantplan_kernels.formats.weights.format import ZERO, Plane, Requantize, Span, WeightFormat
 from quantplan_kernels.formats.weights.runs import Bytes, Run
 from quantplan_kernels.formats.weights.search.sub_blocks import Choice, Search
 
@@ -168,6 +168,11 @@ class BlockFormat(WeightFormat):
 
     def pairs(self, half2: Half2, span: Span) -> Iterator[Lanes]:
         return chain.from_iterable([run.pairs(half2) for run in self.runs(span.codes, span.first, span.length)])
+
+    def requantized(self, requantize: Requantize, span: Span) -> Iterator[Lanes]:
+        runs = self.runs(span.codes, span.first, span.length)
+        eights = (run._replace(codes=run.codes[at : at + 2]) for run in runs for at in range(0, len(run.codes), 2))
+        return (join([requantize(one.values()) for one in pair]) for pair in zip(eights, eights, strict=True))
 
     def runs(self, source: Bytes, first: Offset, count: int) -> list[Run]:
         """`count` weights of the blocks in `source`. It is a power of two, and `first` is a multiple of it."""

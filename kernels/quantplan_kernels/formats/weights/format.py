@@ -1,8 +1,8 @@
 """What every weight format is: its planes, and its decoder in the forms that schedules take."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, i64
 from quantplan_kernels.dsl.offsets import Offset
@@ -11,6 +11,18 @@ from quantplan_kernels.formats.weights.runs import Bytes
 
 ZERO = constant(0, i64)
 SHORTEST_BLOCK = 32  # no format changes its scale's place in memory more often
+
+
+Requantize: TypeAlias = Callable[[Lanes], Lanes]  # from f32 weights to words of 8-bit codes
+StoredScales: TypeAlias = tuple[Lanes, ...]  # u32 lanes, just as they were loaded
+
+
+class ScalePlane(NamedTuple):
+    """An array beside the codes, with an item for each block of weights."""
+
+    address: Lanes  # 0 if a number stands for every item
+    item_bytes: Lanes | int
+    number: Lanes | None = None
 
 
 class Plane(NamedTuple):
@@ -86,8 +98,43 @@ class WeightFormat(ABC):
     def pairs(self, half2: Half2, span: Span) -> Iterator[Lanes]:
         """A span's weights for the tensor cores, eight at a time. Its codes are loaded now, and decoded as taken."""
 
+    @abstractmethod
+    def requantized(self, requantize: Requantize, span: Span) -> Iterator[Lanes]:
+        """The same as 8-bit codes, sixteen at a time."""
+
+    def span_runs(self, span: int, k: int) -> int:
+        """Return how many scales from outside the codes a span has, in rows of `k` weights."""
+        return self.staged_scales(span, k)
+
+    def scale_planes(self, p: Arguments) -> list[ScalePlane]:
+        return []
+
+    def scale_bytes(self, columns: int) -> list[int]:
+        """Return the most bytes of each scale plane that a row needs for so many columns, from a multiple of that."""
+        return []
+
+    def row_starts(self, p: Arguments, rows: Lanes) -> Lanes:
+        """Return the part of `scale_index` that depends on the row."""
+        return rows
+
+    def scale_index(self, p: Arguments, starts: Lanes, columns: Lanes) -> Lanes:
+        """Return the item of the scale planes for these columns, in the rows that have those `row_starts`."""
+        raise NotImplementedError
+
+    def scales_from(self, p: Arguments, items: StoredScales) -> Sequence[Any]:
+        """Turn items of each scale plane into one of a `Span`'s scales for each lane."""
+        raise NotImplementedError
+
+    def load_span_scales(self, p: Arguments, starts: Lanes, column: Lanes, span: int) -> StoredScales:
+        """Load from device memory those of a span's scales that are not staged, for each of some rows."""
+        return ()
+
+    def span_scales(self, stored: StoredScales, rows: int, span: int) -> Sequence[Sequence[Any]]:
+        """Decode what `load_span_scales` gave. The two are apart so that a GEMM can load a step ahead."""
+        return [()] * rows
+
     def staged_scales(self, span: int, k: int) -> int:
-        """How many scales from outside the codes a span needs, in rows of `k` weights."""
+        """Return how many of those are f32 in a plane of their own, which TMA can stage."""
         return 0
 
     def scale_address(self, p: Arguments, index: Lanes) -> Lanes:

@@ -30,6 +30,9 @@ class Levels:
         """The levels of the first `count` codes in some u32 words."""
         return _values(self, words, count)
 
+    def times(self, scale: Lanes) -> Lanes:
+        return constant(self.table.tolist(), f32) * scale
+
     def table_entry(self, half2: Half2, index: Lanes) -> Lanes:
         pair = self.values(index, 2)
         return half2.pairs(pair * (1 / shrink) if (shrink := self._shrink(half2)) > 1 else pair)
@@ -58,13 +61,26 @@ class Levels:
 
     def _from_registers(self, half2: Half2, words: Lanes, scale: Lanes) -> Iterator[Lanes]:
         """The block's 16 weights are rounded first. Then `prmt` looks up their low bytes and their high ones."""
-        rounded = half2.pairs(constant(self.table.tolist(), f32) * scale)
+        rounded = half2.pairs(self.times(scale))
         planes = [permute(rounded[0::2], rounded[1::2], selector) for selector in (0x6420, 0x7531)]
         selectors = (0x4051, 0x6273) if self.high_first else (0x5140, 0x7362)
         for word in words:
-            within, upper = (join([x, x >> 16]) for x in (word & 0x77777777, word >> 1 & 0x44444444 | 0x32103210))
-            low, high = (permute(permute(a, b, within), permute(c, d, within), upper) for a, b, c, d in planes)
+            low, high = (_look_up(plane, word) for plane in planes)
             yield interleave(*(permute(low, high, selector) for selector in selectors))
+
+
+def look_up_bytes(table: Lanes, words: Lanes, high_first: bool = False) -> Iterator[Lanes]:
+    """Yield the byte that a table of four words has for each 4-bit code, sixteen at a time."""
+    for first in range(0, len(words), 2):
+        found = join([_look_up(table, word) for word in words[first : first + 2]])
+        yield permute(found, found, 0x2301) if high_first else found
+
+
+def _look_up(table: Lanes, word: Lanes) -> Lanes:
+    """`prmt` looks up a code's low three bits in both halves of the table, and then chooses by its top bit."""
+    a, b, c, d = table
+    within, upper = (join([x, x >> 16]) for x in (word & 0x77777777, word >> 1 & 0x44444444 | 0x32103210))
+    return permute(permute(a, b, within), permute(c, d, within), upper)
 
 
 def nibbles(words: Lanes, count: int, high_first: bool = False) -> Lanes:

@@ -13,9 +13,9 @@ from quantplan_kernels.dsl.primitives import at_most, branch, low_bytes
 from quantplan_kernels.formats.half2 import Half2
 from quantplan_kernels.formats.minifloat import from_e8m0
 from quantplan_kernels.formats.numbers import FORMATS
-from quantplan_kernels.formats.weights.format import Span
+from quantplan_kernels.formats.weights.format import ScalePlane, Span, StoredScales
 from quantplan_kernels.formats.weights.levels import TABLE_ENTRIES, Levels
-from quantplan_kernels.formats.weights.row_scaled import RowScaled, Scale, StoredScales, look_up
+from quantplan_kernels.formats.weights.row_scaled import RowScaled, Scale, look_up
 
 _MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], f32)
 _E2M1, _E4M3 = Levels(np.append(_MAGNITUDES, -_MAGNITUDES), high_first=False, reach=8), FORMATS["fp8e4m3"]
@@ -34,8 +34,17 @@ class Microscaled(RowScaled):
         name = f"{self.format}_rows".upper()  # GGUF has blocks of the same names
         vars(self).update(name=name, bits=bits, run=run, block_size=run, table_entries=TABLE_ENTRIES * (bits == 4))
 
-    def scale_arrays(self, p: Arguments) -> list[tuple[Lanes, Lanes | int]]:
-        return [(p.scale, 1)]
+    def scale_planes(self, p: Arguments) -> list[ScalePlane]:
+        return [ScalePlane(p.scale, 1)]
+
+    def scale_bytes(self, columns: int) -> list[int]:
+        return [columns // self.run]
+
+    def scale_index(self, p: Arguments, starts: Lanes, columns: Lanes) -> Lanes:
+        return starts + (columns >> self.run.bit_length() - 1)
+
+    def scales_from(self, p: Arguments, items: StoredScales) -> list[Scale]:
+        return super().scales_from(p, (*items, *self._global_scale(p)))
 
     def load_scales(self, p: Arguments, starts: Lanes, columns: Lanes) -> StoredScales:
         return memory.gather_ahead(self._address(p, starts, columns), u8), *self._global_scale(p)
@@ -67,6 +76,9 @@ class Microscaled(RowScaled):
         codes = _E2M1.values(words, count) if self.bits == 4 else _E4M3.decode(words.view(u8)[:count])
         return codes * scale.scale
 
+    def levels(self, scale: Scale) -> Lanes:
+        return _E2M1.times(scale.scale)
+
     def pairs(self, half2: Half2, span: Span) -> Iterator[Lanes]:
         words = span.codes.read(span.first // (8 // self.bits), span.length * self.bits // 8)
         if self.bits == 4:
@@ -82,7 +94,7 @@ class Microscaled(RowScaled):
         return _E2M1.table_entry(half2, index)
 
     def _address(self, p: Arguments, starts: Lanes, columns: Lanes) -> Lanes:
-        address: Lanes = p.scale + (starts + (columns >> self.run.bit_length() - 1)).to(i64)
+        address: Lanes = p.scale + self.scale_index(p, starts, columns).to(i64)
         return address
 
     def _global_scale(self, p: Arguments) -> StoredScales:

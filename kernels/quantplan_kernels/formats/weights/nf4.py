@@ -19,8 +19,17 @@ from quantplan_kernels.dsl.offsets import Offset
 from quantplan_kernels.dsl.primitives import at_most, fma, low_bytes
 from quantplan_kernels.dsl.target import Primitive, target
 from quantplan_kernels.formats.half2 import Half2
-from quantplan_kernels.formats.weights.format import SHORTEST_BLOCK, ZERO, Plane, Span, WeightFormat
-from quantplan_kernels.formats.weights.levels import TABLE_ENTRIES, Levels, entries
+from quantplan_kernels.formats.weights.format import (
+    SHORTEST_BLOCK,
+    ZERO,
+    Plane,
+    Requantize,
+    ScalePlane,
+    Span,
+    StoredScales,
+    WeightFormat,
+)
+from quantplan_kernels.formats.weights.levels import TABLE_ENTRIES, Levels, entries, look_up_bytes
 from quantplan_kernels.formats.weights.runs import Bytes
 
 # Quantiles of the normal distribution, scaled to ±1 (Dettmers et al., "QLoRA", 2023).
@@ -74,6 +83,30 @@ class Nf4(WeightFormat):
     def pairs(self, half2: Half2, span: Span) -> Iterator[Lanes]:
         words = span.codes.read(span.first // 2, span.length // 2)
         return LEVELS[self.levels].pairs(half2, words, span.scales, span.table)
+
+    def requantized(self, requantize: Requantize, span: Span) -> Iterator[Lanes]:
+        words, levels = span.codes.read(span.first // 2, span.length // 2), LEVELS[self.levels]
+        each = len(words) // len(span.scales)
+        runs = ((words[run * each : (run + 1) * each], scale) for run, scale in enumerate(span.scales))
+        return (codes for words, scale in runs for codes in look_up_bytes(requantize(levels.times(scale)), words, True))
+
+    def scale_planes(self, p: Arguments) -> list[ScalePlane]:
+        return [ScalePlane(p.absmax, 4)]
+
+    def scale_bytes(self, columns: int) -> list[int]:
+        return [4 * (columns // self.block_size + 2)]
+
+    def row_starts(self, p: Arguments, rows: Lanes) -> Lanes:
+        """They count the shortest blocks, of which rows are whole."""
+        starts: Lanes = rows * (p.k >> 5).to(rows.dtype)
+        return starts
+
+    def scale_index(self, p: Arguments, starts: Lanes, columns: Lanes) -> Lanes:
+        index: Lanes = starts + (columns >> 5) >> p.block_shift.to(starts.dtype) - 5
+        return index
+
+    def scales_from(self, p: Arguments, items: StoredScales) -> list[Lanes]:
+        return [*items[0].view(f32)]
 
     def staged_scales(self, span: int, k: int) -> int:
         return span // SHORTEST_BLOCK if (self.block_size | k) % span else 1

@@ -1,24 +1,31 @@
 """Formats that are a matrix of codes, and beside it a matrix of scales with one for each block of rows and columns.
 
-The scales are few, of several types, and in rows of any length. So they are not staged: each thread loads its own.
+The scales are few, of several types, and in rows of any length, so TMA cannot stage them.
 """
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from quantplan_kernels.dsl import memory
 from quantplan_kernels.dsl.lanes import Arguments, DType, Lanes, broadcast, constant, each, i64, u32, u64
 from quantplan_kernels.dsl.offsets import Offset
 from quantplan_kernels.dsl.primitives import at_most, branch
-from quantplan_kernels.formats.weights.format import SHORTEST_BLOCK, ZERO, Plane, WeightFormat
+from quantplan_kernels.formats.weights.format import (
+    SHORTEST_BLOCK,
+    ZERO,
+    Plane,
+    Requantize,
+    Span,
+    StoredScales,
+    WeightFormat,
+)
+from quantplan_kernels.formats.weights.levels import look_up_bytes
 from quantplan_kernels.formats.weights.runs import Bytes
 from quantplan_kernels.math.division import divide
 
 RUNS = 64, 32, 16  # neighbours that a kernel may take to share a scale
 LARGEST_EXTENT = 2**30  # rows and columns are counted in 32 bits
-
-StoredScales: TypeAlias = tuple[Lanes, ...]  # u32 lanes, just as they were loaded
 
 
 class Scale(NamedTuple):
@@ -47,16 +54,31 @@ class RowScaled(WeightFormat):
         """Of the weights in these columns of the rows with those `row_starts`. Both are u32, or both u64."""
 
     @abstractmethod
-    def scale_arrays(self, p: Arguments) -> list[tuple[Lanes, Lanes | int]]:
-        """Each one's address, which is 0 for a number, and the bytes that it has for a block."""
-
-    @abstractmethod
     def decode_scales(self, stored: StoredScales) -> Scale:
-        """It is apart from loading so that a GEMM can load a step ahead, and never wait."""
+        """Turn what `load_scales` gave into floats and zero points."""
 
     @abstractmethod
     def values(self, words: Lanes, count: int, scale: Scale) -> Lanes:
         """The f32 weights of the first `count` codes in some u32 words."""
+
+    @abstractmethod
+    def levels(self, scale: Scale) -> Lanes:
+        """For 4-bit codes, the f32 weight of each of the 16."""
+
+    def requantized(self, requantize: Requantize, span: Span) -> Iterator[Lanes]:
+        words = span.codes.read(span.first // (8 // self.bits), span.length * self.bits // 8)
+        each = len(words) // len(span.scales)
+        runs = ((words[run * each : (run + 1) * each], scale) for run, scale in enumerate(span.scales))
+        if self.bits == 4:
+            return (codes for words, scale in runs for codes in look_up_bytes(requantize(self.levels(scale)), words))
+        sixteens = ((words[at : at + 4], scale) for words, scale in runs for at in range(0, each, 4))
+        return (requantize(self.values(codes, 16, scale)) for codes, scale in sixteens)
+
+    def span_runs(self, span: int, k: int) -> int:
+        return span // self.run
+
+    def scales_from(self, p: Arguments, items: StoredScales) -> list[Scale]:
+        return [*map(self.decode_scales(items).of, range(len(items[0])))]
 
     @property
     def planes(self) -> tuple[Plane, ...]:

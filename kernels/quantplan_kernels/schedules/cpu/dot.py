@@ -14,10 +14,11 @@ from quantplan_kernels.dsl import memory
 from quantplan_kernels.dsl.bytewise import multiply_add
 from quantplan_kernels.dsl.cpu.primitives import for_range
 from quantplan_kernels.dsl.cpu.vectors import register_count, register_lanes, stack, totals
-from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, each, f32
+from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, each, f32, join
 from quantplan_kernels.dsl.primitives import at_most
 from quantplan_kernels.dsl.tracing import traced
-from quantplan_kernels.jobs.gemm import Gemm, Sums
+from quantplan_kernels.jobs.gemm import Gemm
+from quantplan_kernels.jobs.gemm.float_dots import Accumulators, activations
 from quantplan_kernels.schedules.cpu.stretches import prefetch_weights, registers, stretches
 
 _BLOCK = 128  # rows
@@ -67,12 +68,13 @@ class _Block:
             for_range(0, self.rows, self.tile_rows, partial(self._add_tile, start, stop))
 
         def finish(token: Lanes, row: Lanes) -> None:
-            total = memory.load(self._sum(row) + token * 4, f32)
-            self.job.finish(self.p, self.first_token + token, self.first_row + row, total)
+            acc = join([memory.load(self._sum(row + half) + token * 4, f32) for half in range(rows_per_output)])
+            self.job.epilogue.finish(self.p, self.first_token + token, self.first_row + row, acc)
 
+        rows_per_output = self.job.epilogue.rows_per_output
         for_range(0, self.rows, 1, lambda row: memory.store(self._sum(row), constant([0] * self.tokens, f32)))
         for_range(0, self.p.k, self.span, add_span)
-        for_range(0, self.tokens, 1, lambda token: for_range(0, self.rows, 1, partial(finish, token)))
+        for_range(0, self.tokens, 1, lambda token: for_range(0, self.rows, rows_per_output, partial(finish, token)))
 
     def _sum(self, row: Lanes) -> Lanes:
         """The address of a row's sums, one for each token."""
@@ -83,18 +85,18 @@ class _Block:
 
     def _copy(self, start: Lanes, stop: Lanes, token: Lanes) -> None:
         p, width = self.p, register_lanes()
-        first = at_most(self.first_token + token, p.m - 1) * (p.k + p.activation_gap)
+        address = self.job.activation_address(p, self.first_token + token)
 
         def copy(column: Lanes) -> None:
-            memory.store(self._input(token, column - start), self.job.activations(p, first, column, width))
+            memory.store(self._input(token, column - start), activations(self.job, p, address, column, width))
 
         for_range(start, stop, width, copy)
 
     def _add_tile(self, start: Lanes, stop: Lanes, row: Lanes) -> None:
         p, format, width, outputs = self.p, self.job.weights, register_lanes(), self.tile_rows * self.tokens
-        rows = [at_most(self.first_row + row + further, p.n - 1) * p.k for further in range(self.tile_rows)]
+        rows = [self.job.weight_row(p, self.first_row + row + further) * p.k for further in range(self.tile_rows)]
 
-        def add_stretch(count: int, column: Lanes, chains: tuple[Sums, ...]) -> tuple[Sums, ...]:
+        def add_stretch(count: int, column: Lanes, chains: tuple[Accumulators, ...]) -> tuple[Accumulators, ...]:
             """Chains of sums take turns."""
             for first in rows:
                 prefetch_weights(format, p, first + _AHEAD * p.k + column, count)

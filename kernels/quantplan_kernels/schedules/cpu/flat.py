@@ -1,7 +1,6 @@
 """The flat walk: a task is a range of elements, whatever the shape."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import reduce
 from operator import and_
 
@@ -18,7 +17,7 @@ LOOK_AHEAD = 1024  # elements; the hardware's own prefetch stops at the end of e
 def schedule(job: Elementwise, lanes: int) -> Callable[..., None]:
     """Work is counted in vectors of `lanes` elements, of which the last may be short."""
     unit = job.unit
-    streaming_job = replace(job, outputs=[replace(tensor, streaming=True) for tensor in job.outputs])
+    streaming_job = job.streaming()
 
     @traced
     def should_stream(p: Arguments) -> Lanes:

@@ -37,7 +37,7 @@ def schedule(job: Normalizing, lanes: int) -> Callable[..., None]:
 
     def fetch_next_row(p: Arguments, part: Part) -> None:
         below, size = part._replace(row=part.row + 1, column=part.column[0]), lanes * norm.data.bits // 8
-        ahead = norm.input.address(p, below.place(p, p.input_gap))
+        ahead = norm.input.address(p, below.place(p, p.input_padding))
         prefetch(ahead, size)
         prefetch(where(p.residual != 0, norm.residual.address(p, below.place(p)), ahead), size)
 

@@ -17,7 +17,8 @@ from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, f32
 from quantplan_kernels.dsl.primitives import at_most, branch, loop, where
 from quantplan_kernels.dsl.tracing import traced
 from quantplan_kernels.formats.weights.format import ZERO
-from quantplan_kernels.jobs.gemm import Gemm, Sums
+from quantplan_kernels.jobs.gemm import Gemm
+from quantplan_kernels.jobs.gemm.float_dots import Accumulators
 from quantplan_kernels.schedules.cpu import token_lanes
 from quantplan_kernels.schedules.cpu.stretches import STRETCH, prefetch_weights, registers, stretches
 
@@ -77,11 +78,11 @@ class _Block:
     def _decode(self, column: Lanes, top: Lanes, row: Lanes) -> None:
         """A stretch of one row of the tile that starts at row `top`. The same row of the next tile is asked for."""
         p, format, own = self.p, self.job.weights, self.first_row + top + row
-        below, next_stretch = (own + self.tile_rows) * p.k + column, (own - top) * p.k + column + STRETCH
-        prefetch_weights(format, p, where(top + self.tile_rows < self.rows, below, next_stretch), 2 * STRETCH)
+        below, next_stretch = (self.job.weight_row(p, one) * p.k + column for one in (own + self.tile_rows, own - top))
+        prefetch_weights(format, p, where(top + self.tile_rows < self.rows, below, next_stretch + STRETCH), 2 * STRETCH)
 
         def write(count: int, start: Lanes, _: None) -> None:
-            for number, values in enumerate(registers(format, p, at_most(own, p.n - 1) * p.k + start, count)):
+            for number, values in enumerate(registers(format, p, self.job.weight_row(p, own) * p.k + start, count)):
                 memory.store(self._weight(row, start - column + number * len(values)), values)
 
         stretches(format, column, at_most(column + STRETCH, p.k), write, None)
@@ -91,7 +92,7 @@ class _Block:
         p, width, rows = self.p, register_lanes(), range(self.tile_rows)
         tokens = token, token + width
 
-        def add_columns(first: Lanes, sums: Sums) -> Sums:
+        def add_columns(first: Lanes, sums: Accumulators) -> Accumulators:
             for at in (first + further for further in range(_UNROLL)):
                 inputs = [memory.load(token_lanes.address(p, one, column + at), f32, width) for one in tokens]
                 weights = (memory.load(self._weight(row, at), f32) for row in rows)
@@ -99,7 +100,7 @@ class _Block:
                 sums = tuple(multiply_add(w, x, total) for (w, x), total in zip(factors, sums, strict=True))
             return sums
 
-        zeros: Sums = (constant([0] * width, f32),) * (len(rows) * len(tokens))
+        zeros: Accumulators = (constant([0] * width, f32),) * (len(rows) * len(tokens))
         _, sums = loop(ZERO, at_most(p.k - column, STRETCH), _UNROLL, add_columns, zeros)
         for (row, one), more in zip(product(rows, tokens), sums, strict=True):
             place = self._sum(top + row, one)
@@ -115,11 +116,14 @@ class _Block:
 
         def store(lanes: int, lane: Lanes, further: Lanes = ZERO) -> None:
             totals = memory.load(square + (lane * width + further) * 4, f32, lanes)
-            job.finish(p, token + lane, row + further, totals)
+            job.epilogue.finish(p, token + lane, row + further, totals)
 
         def store_token(lane: Lanes) -> None:
+            each = job.epilogue.rows_per_output
             branch(
-                row + width <= p.n, lambda: store(width, lane), lambda: for_range(0, width, 1, partial(store, 1, lane))
+                row + width <= p.n,
+                lambda: store(width, lane),
+                lambda: for_range(0, width, each, partial(store, each, lane)),
             )
 
         for_range(0, width, 1, store_token)

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from quantplan_kernels.dsl import memory
 from quantplan_kernels.dsl.cpu.vectors import register_lanes, transposed
 from quantplan_kernels.dsl.lanes import Arguments, Lanes
-from quantplan_kernels.dsl.primitives import at_most
 from quantplan_kernels.dsl.tracing import traced
 from quantplan_kernels.formats.weights.format import SHORTEST_BLOCK
 from quantplan_kernels.jobs.gemm import Gemm
+from quantplan_kernels.jobs.gemm.float_dots import activations
 
 
 def address(p: Arguments, token: Lanes, column: Lanes) -> Lanes:
@@ -26,8 +26,8 @@ def schedule(job: Gemm) -> Callable[..., None]:
 
     @traced
     def copy_square(p: Arguments, token: Lanes, column: Lanes) -> None:
-        starts = [at_most(p.first_token + token + lane, p.m - 1) * (p.k + p.activation_gap) for lane in range(width)]
-        square = [job.activations(p, start, column, width) for start in starts]
+        starts = [job.activation_address(p, p.first_token + token + lane) for lane in range(width)]
+        square = [activations(job, p, start, column, width) for start in starts]
         for further, tokens in enumerate(transposed(square)):
             memory.store(address(p, token, column + further), tokens)
 

@@ -1,1 +1,5 @@
-"""The GEMM schedules. None of them names a weight format."""
+"""The GEMM schedules. None of them names a weight format.
+
+`pipeline.py` is the warp-specialised shell, `tile_scheduler.py` deals out tiles with stream-K, `mainloops/` fetch and
+multiply, and `epilogue.py` stores the tensor cores' fragments. `configs.py` has the sizes that the host needs too.
+"""

@@ -1,4 +1,4 @@
-"""Dot products on packed weights in f32 arithmetic: a CTA splits k, for a few rows and a few tokens."""
+"""Dot products on packed weights in f32 arithmetic: a CTA splits K, for a few rows and a few tokens."""
 
 from collections.abc import Callable
 from functools import reduce
@@ -10,14 +10,14 @@ from quantplan_kernels.dsl.cuda.shared import SharedArray
 from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, f32, i64, join, u32
 from quantplan_kernels.dsl.primitives import branch, where
 from quantplan_kernels.dsl.tracing import traced
-from quantplan_kernels.jobs import experts
 from quantplan_kernels.jobs.gemm import Gemm
+from quantplan_kernels.jobs.gemm.float_dots import dots
 from quantplan_kernels.math.division import divide
 from quantplan_kernels.schedules.cuda.team import WARP, barrier, exchange
 
 
 def _sum_in_warp(sums: Lanes, thread: Lanes) -> Lanes:
-    """The warp's total of lane `thread % len(sums)`. While lanes remain, each exchange hands half of them over."""
+    """Return the warp's total of `sums[thread % len(sums)]`. Each shuffle hands over half of the values that remain."""
     for bit in range(5):
         distance = constant(1 << bit, u32)
         if len(sums) == 1:
@@ -34,18 +34,23 @@ def schedule(job: Gemm, threads: int, lanes: int, rows: int, tokens: int) -> Cal
     @traced
     def multiply(p: Arguments, cta: Lanes, thread: Lanes) -> None:
         thread = thread.to(i64)
-        down, across = (n.to(i64) for n in divide(cta.to(u32), p.token_tiles))
-        first, p = experts.first_token(p, across, tokens), experts.of_tile(p, across)
-        tile = [down * rows + row for row in range(rows)], [first + token for token in range(tokens)]
+        n_tile, m_tile = (n.to(i64) for n in divide(cta.to(u32), p.m_tiles))
+        first_row, first_token = n_tile * rows, job.routing.first_token(m_tile, tokens)
+        p, each = job.routing.tile_arguments(p, m_tile), job.epilogue.rows_per_output
+        tile = [first_row + row for row in range(rows)], [first_token + token for token in range(tokens)]
         partials = SharedArray(f32, threads)
-        partials[thread] = _sum_in_warp(join(job.dot(p, *tile, lanes, 1, thread, threads)), thread)
+        partials[thread] = _sum_in_warp(join(dots(job, p, *tile, lanes, thread, threads)), thread)
         barrier()
 
-        def finish() -> None:
-            total = reduce(add, [partials[thread + first] for first in range(0, threads, WARP)])
-            job.finish(p, tile[1][0] + (thread & tokens - 1), tile[0][0] + (thread >> tokens.bit_length() - 1), total)
+        def total(place: Lanes) -> Lanes:
+            return reduce(add, [partials[place + first] for first in range(0, threads, WARP)])
 
-        branch(thread < rows * tokens, finish)
+        token, row = thread & tokens - 1, (thread >> tokens.bit_length() - 1) * each
+        places = [(row + half) * tokens + token for half in range(each)]
+        branch(
+            row < rows,
+            lambda: job.epilogue.finish(p, first_token + token, first_row + row, join([*map(total, places)])),
+        )
 
     def kernel(p: Arguments) -> None:
         multiply(p, cuda.blockIdx.x, cuda.threadIdx.x)

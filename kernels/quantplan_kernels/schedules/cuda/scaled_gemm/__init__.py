@@ -1,1 +1,0 @@
-"""GEMMs whose two matrices are codes."""

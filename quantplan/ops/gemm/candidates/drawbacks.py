@@ -1,0 +1,59 @@
+"""Which candidates on float activations would promise less than `select` does for a problem.
+
+Estimates differ by card and are fitted again, and guarantees may do neither. So these rules use the models' nominal
+terms, and the fitted ones choose only among the candidates that pass.
+"""
+
+from functools import lru_cache
+
+from quantplan.interop.elements import ElementKind
+from quantplan.ops.gemm.candidates import dots, library, persistent
+from quantplan.ops.gemm.heuristics.persistent import choose
+from quantplan.ops.gemm.heuristics.promises import QUICK_ROUNDINGS, is_small, most_roundings
+from quantplan.ops.gemm.problem import GemmProblem
+
+_TOO_OFTEN = "it rounds the weights more often than this problem is promised"
+
+
+def of_few_tokens(problem: GemmProblem) -> str | None:
+    return _TOO_OFTEN if _promised_roundings(problem.largest) < QUICK_ROUNDINGS else None
+
+
+def of_persistent(problem: GemmProblem) -> str | None:
+    return _TOO_OFTEN if _promised_roundings(problem.largest) < most_roundings(problem.largest) else None
+
+
+def of_cublas(problem: GemmProblem) -> str | None:
+    if _promised_roundings(largest := problem.largest) < 1:
+        return _TOO_OFTEN
+    return "its bits depend on the operands' alignment" if _is_cublas_faster(largest) is False else None
+
+
+@lru_cache(maxsize=4096)
+def _promised_roundings(problem: GemmProblem) -> int:
+    """Where the workspace leaves cuBLAS narrow panels, the promise is that of the kernel which needs none."""
+    if problem.element is ElementKind.F32 or not problem.operations:
+        return QUICK_ROUNDINGS
+    if problem.routing or problem.transposed:
+        return most_roundings(problem)
+    if is_small(problem, dots.terms(problem)["multiplying"]):
+        return 0
+    if problem.raggedness:  # a bucket's fewest tokens are over half its most
+        return 0 if library.has_narrow_panels(problem, 2 * library.FILLING_OUTPUTS) else most_roundings(problem)
+    if library.has_narrow_panels(problem):
+        return QUICK_ROUNDINGS
+    return 1 if _is_cublas_faster(problem) else most_roundings(problem)
+
+
+@lru_cache(maxsize=4096)
+def _is_cublas_faster(problem: GemmProblem) -> bool | None:
+    """Compare it with the persistent kernel, if both serve. It never counts as faster for a few tokens on many rows."""
+    own = persistent.PACKED[not problem.on_hopper]
+    if own.objection(problem) or library.CUBLAS.objection(problem):
+        return None
+    if not (choice := choose(problem)) or choice.workspace(problem).end > problem.room:
+        return None
+    m, n, k = problem.m, problem.n, problem.k
+    fewest = 8 if n <= 1024 and k > 8192 else 16 if n <= 1024 else 32 if n <= 8192 or k <= 256 else 128
+    is_open = m > fewest or problem.transposed or problem.element is ElementKind.F32
+    return is_open and sum(library.cublas_terms(problem).values()) < sum(choice.terms(problem).values())

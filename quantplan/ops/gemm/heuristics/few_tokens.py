@@ -1,0 +1,138 @@
+"""Choosing how the few-token GEMM on packed weights cuts up a problem, and laying out its shared memory."""
+
+from functools import lru_cache
+from itertools import product
+from math import gcd
+from typing import NamedTuple
+
+from quantplan.ops.gemm.heuristics.cost_model import BYTES_PER_MICROSECOND, Terms, overlapped
+from quantplan.ops.gemm.problem import GemmProblem
+from quantplan.planning.granularity import ceil_div
+from quantplan_kernels.dsl.cuda.pipeline import MOST_STAGES
+from quantplan_kernels.schedules.cuda.gemm.configs import CHUNK, SPAN, SPAN_PITCH, VECTOR, FewTokensConfig, odd_pitch
+
+_TILE_TOKENS = 32, 16, 8, 4, 2  # the most that fit are taken
+_RESERVED_BYTES = 1024  # of an SM's shared memory, for each CTA
+
+
+class Stages(NamedTuple):
+    start: int
+    stage_bytes: int
+    num_stages: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.stage_bytes * self.num_stages
+
+
+class Choice(NamedTuple):
+    """It holds for every `m` in a bucket."""
+
+    config: FewTokensConfig
+    tokens: int  # in an M tile
+    warps_k: int
+    row_pitch: int
+    scale_starts: tuple[int, ...]
+    scale_pitches: tuple[int, ...]
+    resident: bool  # all of the activations stay in shared memory
+    partials: Stages
+    activations: Stages
+    weights: Stages
+
+    @property
+    def block_n(self) -> int:
+        return self.config.consumer_warps // self.warps_k * self.config.warp_rows
+
+    def k_tiles(self, problem: GemmProblem) -> int:
+        return ceil_div(problem.k, self.warps_k * CHUNK)
+
+    def sixteens(self, problem: GemmProblem) -> int:
+        """Return the rows of all M tiles together, in sixteens."""
+        return (problem.m if problem.sums_experts else problem.m_tiles(self.tokens)) * ceil_div(problem.n, 16)
+
+    def ctas(self, problem: GemmProblem) -> int:
+        return min(self.sixteens(problem), problem.context.device.sm_count)
+
+    def terms(self, problem: GemmProblem) -> Terms:
+        """Return the parts of its time, in microseconds. The busiest CTA sets it."""
+        config, halves = self.config, self.config.warp_rows / 16
+        rows = 16 * ceil_div(self.sixteens(problem), self.ctas(problem))
+        tiles = ceil_div(rows, self.block_n) * (problem.top_k if problem.sums_experts else 1)
+        stage = 0.39 + halves * (0.31 + 0.2 * config.block_m / 8) + 0.32 * self.block_n / 128
+        reading = 0.9 * (problem.slots if problem.routing else 1) * problem.weight_bytes / BYTES_PER_MICROSECOND
+        starts_early = config.shares_sm and self.resident and problem.constant_weight
+        return {
+            "launches": 1.3,
+            "starting": 0.72 * (not starts_early),
+            "waiting": min(self.tokens, 4) / 2 * (config.hopper and not (problem.constant_weight or problem.routing)),
+            "without_pdl": 3.4 * (not config.hopper),
+            "routing": 0.6 * bool(problem.routing),
+            "gathering": (1 if self.resident else tiles) * self.tokens * problem.k * 2.4e-5,
+            **overlapped(multiplying=tiles * self.k_tiles(problem) * stage, reading=reading),
+            "storing": 0.7 * halves + tiles * self.tokens * self.block_n * 2.2e-4,
+        }
+
+
+def _config(problem: GemmProblem, tokens: int, warp_rows: int, shares_sm: bool) -> FewTokensConfig:
+    format = problem.weights
+    alignment = gcd(format.alignment(SPAN), format.packed_bytes(problem.k), VECTOR)
+    block_m, span_runs = max(8, 1 << (tokens - 1).bit_length()), format.span_runs(SPAN, problem.k)
+    return FewTokensConfig(
+        format.name, problem.context.has_sm90, block_m, warp_rows, alignment, span_runs, problem.sums_experts, shares_sm
+    )
+
+
+def _for_tma(size: int) -> int:
+    """Round up to the alignment that TMA needs of a box."""
+    return ceil_div(size, 128) * 128
+
+
+def _lay_out(problem: GemmProblem, config: FewTokensConfig, tokens: int, warps_k: int) -> Choice | None:
+    """Fit the pipelines into a share of an SM's shared memory. The weights get all that the others leave."""
+    format, block_k = problem.weights, warps_k * CHUNK
+    block_n, k_tiles = config.consumer_warps // warps_k * config.warp_rows, ceil_div(problem.k, block_k)
+    room = (problem.context.device.shared_bytes + _RESERVED_BYTES) // (1 + config.shares_sm) - _RESERVED_BYTES
+    row_pitch = odd_pitch(format.packed_bytes(block_k) + VECTOR - config.alignment)
+    pitches = tuple(odd_pitch(size + VECTOR - 1) for size in format.scale_bytes(block_k)) if config.span_runs else ()
+    starts = tuple(block_n * (row_pitch + sum(pitches[:plane])) for plane in range(len(pitches)))
+    of_weights, of_activations = (
+        _for_tma(block_n * (row_pitch + sum(pitches))),
+        _for_tma(warps_k * tokens * 4 * SPAN_PITCH),
+    )
+    partials = Stages(config.stages_start, _for_tma(warps_k * tokens * (block_n + 4) * 4), 1)
+    room -= partials.end + VECTOR  # a decoder may read a little past its span
+    can_stay = not problem.routing and problem.m <= tokens and k_tiles <= MOST_STAGES
+    resident = can_stay and k_tiles * of_activations + 2 * of_weights <= room
+    activations = Stages(
+        partials.end, of_activations, k_tiles if resident else min(3, room // (of_activations + of_weights))
+    )
+    depth = min(MOST_STAGES, (room - activations.num_stages * of_activations) // of_weights)
+    if depth < 2 or (activations.num_stages < 2 and not resident):
+        return None
+    weights = Stages(activations.end, of_weights, depth)
+    return Choice(config, tokens, warps_k, row_pitch, starts, pitches, resident, partials, activations, weights)
+
+
+def choices(problem: GemmProblem) -> list[Choice]:
+    """Only a card with PDL gains from sharing an SM, and then only with few enough tokens to fit."""
+    for most in _TILE_TOKENS:
+        tokens = 1 if problem.routing else ceil_div(problem.m, ceil_div(problem.m, most))
+        can_share = problem.context.has_sm90 and tokens <= 8 and not problem.sums_experts
+        shapes = product((True, False) if can_share else (False,), (16, 32), (8, 4, 2, 1))
+        laid_out = (
+            _lay_out(problem, _config(problem, tokens, rows, shares), tokens, warps_k)
+            for shares, rows, warps_k in shapes
+        )
+        if fitting := [*filter(None, laid_out)]:
+            break
+    return fitting
+
+
+def choose(problem: GemmProblem) -> Choice | None:
+    return _choose(problem.largest)
+
+
+@lru_cache(maxsize=4096)
+def _choose(problem: GemmProblem) -> Choice | None:
+    promised = problem._replace(constant_weight=True)  # the promise changes no kernel, and so no bits
+    return min(choices(problem), key=lambda choice: sum(choice.terms(promised).values()), default=None)
