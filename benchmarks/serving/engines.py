@@ -44,6 +44,7 @@ ENGINES = {
     "dense": Engine(),
     "Machete": Engine(W4A16, kernel="MacheteLinearKernel"),
     "u4": Engine(W4A16, {}),
+    "u4 with s8": Engine(W4A16, {"activations": "s8"}),
     "Marlin": Engine(W4A16, kernel="MarlinLinearKernel", disabled="MacheteLinearKernel"),
     "NF4": Engine(options={"format": "nf4"}),
     "Q4_K": Engine(options={"format": "Q4_K"}),

@@ -28,6 +28,8 @@ _PATIENCE = 600  # seconds
 # For each workload in turn, u4's targets. Other formats should have a share of them.
 _OVER_DENSE = {"H100": (2.15, 1.75, 1.17, 0.96), "H200": (1.7, 1.5, 1.02, 0.97)}
 _OVER_PEERS = 1.12, 1.1, None, None
+_WITH_S8 = {"H100": (2.15, 1.75, 1.4, 1.35), "H200": (1.7, 1.5, 1.25, 1.35)}
+_OVER_PEERS_WITH_S8 = 1.12, 1.1, 1.2, 1.35
 _SHARE = 0.88
 
 
@@ -54,7 +56,9 @@ def _compile_kernels(engines: list[Engine], device: str) -> None:
     dense = [nn.Linear(*shape, bias=False, device=device, dtype=torch.bfloat16) for shape in shapes]
     formats = [(engine.options or {}).get("format") for engine in engines]
     encoders = [encoder(name) if name else encoder("w4a16", mode="symmetric") for name in formats]
-    qt.warm(nn.ModuleList(encode(layer) for encode in encoders for layer in dense), MAX_TOKENS, backward=False)
+    blocks = (nn.ModuleList(map(encode, dense)) for encode in encoders)
+    codes = ((engine.options or {}).get("activations") for engine in engines)
+    qt.warm(nn.ModuleList(map(qt.quantize_activations, blocks, codes)), MAX_TOKENS, backward=False)
     del dense
     torch.cuda.empty_cache()
 
@@ -112,10 +116,11 @@ def rows(figures: dict[str, dict[str, float]], notes: dict[str, Notes], gpu: str
             speed = figure(name, workload)
             over_dense, over_peers = speed_over(speed, figure("dense", workload)), speed_over(speed, peer)
             row = {"tokens/s": speed, "over dense": over_dense, "over Marlin and Machete": over_peers}
-            wanted, share = [], 1 if name == "u4" else _SHARE
+            wanted, share = [], 1 if name.startswith("u4") else _SHARE
+            over = (_WITH_S8, _OVER_PEERS_WITH_S8) if name.endswith("s8") else (_OVER_DENSE, _OVER_PEERS)
             if ENGINES[name].options is not None and gpu in _OVER_DENSE:
-                wanted.append(at_least(over_dense, share * _OVER_DENSE[gpu][number], "dense"))
-                if least := _OVER_PEERS[number]:
+                wanted.append(at_least(over_dense, share * over[0][gpu][number], "dense"))
+                if least := over[1][number]:
                     wanted.append(at_least(over_peers, share * least, "Marlin and Machete"))
             yield {"case": f"{workload}, {name}"} | row | verdict(wanted, notes[name])
     for name in figures:

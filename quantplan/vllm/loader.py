@@ -103,6 +103,8 @@ def _make_ready(model: nn.Module, config: Any, device: torch.device) -> None:
     """Apply the options that act on packed layers, and load every kernel that a step can need."""
     packed = {name: one for name, one in model.named_modules() if isinstance(one, qt.PackedLinear)}
     _refuse_adapters_on_experts(model, config.lora_config)
+    if (options := Options.of(config.additional_config)).activations:
+        qt.quantize_activations(model, options.activations, min_tokens=options.min_tokens)
     tokens = config.scheduler_config.max_num_batched_tokens
     qt.warm(model, tokens, backward=False, constant_weight=True)
     for layer in model.modules():
@@ -111,7 +113,10 @@ def _make_ready(model: nn.Module, config: Any, device: torch.device) -> None:
                 layer.quant_method.embedding(layer, torch.zeros(count, dtype=torch.int64, device=device))
 
     # vLLM keeps compiled graphs under a hash of its config, and a graph holds each layer's format.
-    key, settings = f"{METHOD}_layers", [(name, layer.settings()) for name, layer in packed.items()]
+    key, settings = (
+        f"{METHOD}_layers",
+        [(name, layer.settings(), layer.packed.activations) for name, layer in packed.items()],
+    )
     text = repr((quantplan.__version__, settings, config.additional_config.get(key)))  # a draft model comes second
     config.additional_config = {**config.additional_config, key: hashlib.sha256(text.encode()).hexdigest()}
     if formats := Counter(layer.format for layer in packed.values()):

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, field_validator
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, field_validator
 from torch import nn
 
 from quantplan.checkpoints.stored import blaming
@@ -15,7 +15,10 @@ from quantplan.vllm.engine import METHOD
 
 
 class Options(BaseModel):
-    """`format`, `skip`, `include` and any other fields are the keywords of `QuantplanConfig`."""
+    """`format`, `skip`, `include` and any other fields are the keywords of `QuantplanConfig`.
+
+    `activations` and `min_tokens` are for `quantize_activations`.
+    """
 
     model_config = ConfigDict(extra="allow")
 
@@ -23,6 +26,8 @@ class Options(BaseModel):
     skip: Sequence[str] = ()
     include: Sequence[str] = ()
     gguf_file: str | None = None
+    activations: Literal["s8", "fp8e4m3"] | None = None
+    min_tokens: NonNegativeInt | None = None
 
     @classmethod
     def of(cls, additional_config: Any) -> Self:
@@ -30,6 +35,8 @@ class Options(BaseModel):
             if not isinstance(additional_config, dict):
                 raise InvalidProblemError(f"expected it in a dict, got a {type(additional_config).__name__}")
             options = cls.model_validate(additional_config.get(METHOD, {}))
+            if options.min_tokens is not None and options.activations is None:
+                raise InvalidProblemError("min_tokens: expected it only with activations")
             if options.format is not None:
                 options.encoder()
             elif stray := [*(options.model_extra or {}), *({"skip", "include"} & options.model_fields_set)]:
