@@ -12,6 +12,7 @@ from pathlib import Path
 from quantplan import __version__
 from quantplan.cli import commands
 from quantplan.cli.quantize.mixtures import CHOICES, FORMATS
+from quantplan.core.names import GgufBlockFormat
 from quantplan.runtime.errors import QuantPlanError
 
 _MODEL = "a folder, a hub name or a GGUF file"
@@ -29,6 +30,13 @@ def _at_least(least: int) -> Callable[[str], int]:
 
 def _path(text: str) -> Path:
     return Path(os.path.expanduser(text))
+
+
+def _format(text: str) -> str:
+    """Refuse GGUF's formats for activations. Other names are checked once the kind of input is known."""
+    if text.upper() in {*GgufBlockFormat} - {*CHOICES}:
+        raise argparse.ArgumentTypeError(f"expected a format for weights, got {text!r}")
+    return text
 
 
 def _override(text: str) -> tuple[re.Pattern[str], str]:
@@ -95,7 +103,7 @@ def _add_quantize_arguments(quantize: argparse.ArgumentParser) -> None:
     quantize.add_argument("source", type=_path, metavar="INPUT", help=f"a dense model: {_MODEL}")
     quantize.add_argument("target", type=_path, metavar="OUTPUT", help="a folder, or a file if the input is one")
     formats = f"for a folder, one of QuantplanConfig's, such as w4a16; for a file, {', '.join(CHOICES)}"
-    quantize.add_argument("--format", required=True, metavar="NAME", help=formats)
+    quantize.add_argument("--format", required=True, type=_format, metavar="NAME", help=formats)
     data = quantize.add_mutually_exclusive_group()
     data.add_argument("--calibration", type=_path, metavar="FILE", help=f"text for GPTQ: {_TEXT}")
     data.add_argument("--importance", type=_path, metavar="FILE", help="a file of llama-imatrix, GGUF or .dat")

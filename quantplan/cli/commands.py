@@ -146,6 +146,8 @@ def quantize(options: Namespace) -> Report:
     source, target = options.source, options.target
     is_gguf = source.is_file() or (source.suffix.lower() == ".gguf" and not source.is_dir())
     if target.suffix.lower() == ".gguf" and not is_gguf:
+        if source.is_absolute() or len(source.parts) != 2:  # which is no hub name
+            source.stat()
         raise InvalidProblemError(f"{source}: expected a GGUF file, such as llama.cpp's convert_hf_to_gguf.py writes")
     for flag in ("group_size", "skip", "include") if is_gguf else ("importance", "tensor_type"):
         if getattr(options, flag):
