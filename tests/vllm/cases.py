@@ -32,6 +32,7 @@ SCHEMES = {
     "gptq-act-order": Case(stored("gptq-act-order"), 4),
     "awq": Case(stored("awq"), 4),
     "w4a16": Case(compressed("W4A16", attention_bias=True), 8),
+    "w4a8": Case(compressed("W4A16"), 8, {"activations": "s8", "min_tokens": 0}, rounds_inputs=True),
     "w8a8": Case(compressed("W8A8"), 8, rounds_inputs=True),
     "fp8": Case(models.fp8, 8, rounds_inputs=True),
     "nvfp4": Case(compressed("NVFP4A16"), 14),  # each of q, k, v, gate and up has its own global scale

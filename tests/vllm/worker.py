@@ -79,9 +79,12 @@ def serve(case, path, device, folder):
         model, adapter = None, None
     else:
         options = dict(case.options)
+        activations, min_tokens = options.pop("activations", None), options.pop("min_tokens", None)
         model = load(
             path, device=device, dtype=dtype, quantization_config=(options and QuantplanConfig(**options)) or None
         )
+        if activations:
+            qt.quantize_activations(model, activations, min_tokens=min_tokens)
         model, adapter = with_adapter(model, folder / "adapter") if case.has_adapter else (model, None)
 
     sampling = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, detokenize=False, logprobs=-1)
