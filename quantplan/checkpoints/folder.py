@@ -2,21 +2,21 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from quantplan.checkpoints.checkpoint import Checkpoint
 from quantplan.checkpoints.experts import read_stacks
+from quantplan.checkpoints.native import activations_of
 from quantplan.checkpoints.repository import MissingFileError, Repository
 from quantplan.checkpoints.scheme import find_scheme
 from quantplan.checkpoints.shards import Shards as Shards
 from quantplan.checkpoints.stored import CACHE_SCALE, FLOATS, blaming
 from quantplan.runtime.errors import InvalidProblemError
-from quantplan.torch.nn.linear import PackedLinear
+from quantplan.torch import PackedLinear, quantize_activations
 
 _SCALE = re.compile(r"(\.scales|(weight|proj)_scale\w*)$")
 _WIDE = (*FLOATS, torch.float64)
@@ -82,7 +82,16 @@ class Folder(Checkpoint):
         return self._read(name, tensors, prefix).to_linear(torch.float32).state_dict()
 
     def stacks(self, keys: Mapping[str, str], name: str, experts: int) -> dict[str, PackedLinear]:
-        return read_stacks(self.shards, keys, experts, partial(self._read, name))
+        settings = []
+
+        def read(tensors: Mapping[str, Tensor], prefix: str) -> PackedLinear:
+            settings.append(activations_of(layer := self._read(name, tensors, prefix)))
+            return layer
+
+        stacks = read_stacks(self.shards, keys, experts, read)
+        if any(settings) and all(one == settings[0] for one in settings):  # which stacking has left behind
+            quantize_activations(nn.ModuleDict(stacks), **settings[0] or {})
+        return stacks
 
     def _read(self, name: str, tensors: Mapping[str, Tensor], prefix: str) -> PackedLinear:
         if self.scheme is None:

@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 from quantplan.checkpoints.scheme import Scheme, Settings
 from quantplan.checkpoints.stored import FLOATS, Stored
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
-from quantplan.torch import PackedExperts, PackedLinear
+from quantplan.torch import PackedExperts, PackedLinear, quantize_activations
 from quantplan.torch.nn.linear import LAYERS
 from quantplan.torch.nn.stacks import MixedStack
 
@@ -23,6 +23,7 @@ class Entry(Settings):
     type: str
     settings: dict[str, Any]
     names: list[str]
+    activations: dict[str, Any] | None = None  # the keywords of `quantize_activations`
 
     def empty_layer(self, dtype: torch.dtype | None) -> PackedLinear:
         """Return such a layer on the meta device."""
@@ -31,9 +32,9 @@ class Entry(Settings):
             raise InvalidProblemError(f"type: expected one of {', '.join(kinds)}, got {self.type!r}")
         try:
             layer: PackedLinear = kinds[self.type](**self.settings, device="meta", dtype=dtype)
+            return quantize_activations(layer, **self.activations) if self.activations else layer
         except TypeError as error:
             raise InvalidProblemError(f"settings: {error}") from None
-        return layer
 
 
 class Native(Scheme):
@@ -64,10 +65,18 @@ class Native(Scheme):
         return layer._holding(None if layer.bias is None else stored.take("bias", layer.bias.shape, *FLOATS), **state)
 
 
+def activations_of(layer: Any) -> dict[str, Any] | None:
+    """Return the keywords with which `quantize_activations` was called on a packed layer, if it was."""
+    own = getattr(layer, "_activations", None)
+    return own and {name: getattr(own, name) for name in ("quantized", "min_tokens", "backward")}
+
+
 def describe(modules: Iterable[tuple[str, Any]]) -> list[dict[str, Any]]:
     """Return the config's `layers` for some named packed layers, mixed stacks and `PackedExperts`."""
     names: dict[str, list[str]] = {}
     for name, module in modules:
         kind = next(kind for kind in (*LAYERS.values(), MixedStack, PackedExperts) if isinstance(module, kind))
-        names.setdefault(json.dumps({"type": kind.__name__, "settings": module.settings()}), []).append(name)
+        entry = {"type": kind.__name__, "settings": module.settings()}
+        entry |= {"activations": own} if (own := activations_of(module)) else {}
+        names.setdefault(json.dumps(entry), []).append(name)
     return [json.loads(text) | {"names": alike} for text, alike in names.items()]

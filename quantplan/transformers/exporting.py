@@ -15,6 +15,7 @@ from transformers.core_model_loading import WeightRenaming
 import quantplan.torch as qt
 from quantplan.checkpoints.compressed_tensors.writer import Writer, renames_weight
 from quantplan.checkpoints.experts import STACKS
+from quantplan.checkpoints.native import activations_of
 from quantplan.checkpoints.stored import blaming
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
 from quantplan.torch.nn.unpacking import conv1d_of, outermost_packed, to_dense
@@ -81,6 +82,11 @@ def _refuse_unfit(model: Any, packed: Mapping[str, Any]) -> None:
         raise UnsupportedError(f"{some(conv1ds)}: compressed-tensors has no form for a Conv1D")
     if absent := [name for name, one in model.state_dict().items() if one.is_meta]:
         raise UnsupportedError(f"{some(absent)}: expected its values, got none: load the model with no offloading")
+    if quantizing := [name for name, one in model.named_modules() if activations_of(one)]:
+        raise UnsupportedError(
+            f"{some(quantizing)}: an export would not quantize its activations: "
+            "call quantize_activations(model, None) first, or use save_pretrained"
+        )
     if unused := getattr(getattr(model.config, "quantization_config", None), "unused", None):
         raise UnsupportedError(
             f"its checkpoint had {', '.join(unused)}, which quantplan does not use, and an export would lack: "

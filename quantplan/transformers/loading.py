@@ -17,7 +17,9 @@ from quantplan.checkpoints.opening import locate, open_checkpoint
 from quantplan.checkpoints.repository import HUB_OPTIONS
 from quantplan.checkpoints.stored import FLOATS, blaming
 from quantplan.interop.devices import device_name, open_device
+from quantplan.interop.elements import ElementLike
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
+from quantplan.torch.nn.activations import checked_codes, quantize_activations
 from quantplan.torch.nn.linear import PackedLinear
 from quantplan.transformers import experts, layers
 from quantplan.transformers.choosing import is_written_to
@@ -36,6 +38,7 @@ def load(
     gguf_file: str | os.PathLike[str] | None = None,
     device: Any = "cpu",
     dtype: torch.dtype | str | None = None,
+    activations: ElementLike | None = None,
     **options: Any,
 ) -> Any:
     """A model of the class that its checkpoint names, with its weights packed, from a folder, a hub name or a `.gguf`.
@@ -43,10 +46,12 @@ def load(
     `gguf_file` names a file within the folder or the hub's repository. `dtype` is that of the activations and of what
     is dense: the checkpoint's own, or for GGUF f32 on the CPU and bf16 on a GPU. `options` are `from_pretrained`'s,
     such as `revision`, `attn_implementation` or a `QuantplanConfig` for the dense layers. Each is obeyed or refused.
+    `activations` is `s8` or `fp8e4m3`, for `quantize_activations`.
     """
     hub = {option: options.pop(option) for option in HUB_OPTIONS if option in options}
     given, variant, older_dtype = (options.pop(option, None) for option in ("config", "variant", "torch_dtype"))
     wants_report, place = options.pop("output_loading_info", False), usable_device(device)
+    checked_codes(activations, "activations")
     options, changes = split_options(options)
     if "device_map" in options and place.type != "cpu":
         raise InvalidProblemError("device: expected it or a device_map, got both")
@@ -86,6 +91,8 @@ def load(
         raise InvalidProblemError(f"{some(missing)}: expected this tensor in {repository.name}, got none")
     if unexpected := [key for key in report["unexpected_keys"] if not _is_spare(key, model, checkpoint)]:
         raise InvalidProblemError(f"{some(unexpected)}: expected no such tensor in {repository.name}, given its config")
+    if activations is not None:
+        quantize_activations(model, activations)
     refuse_text_adapters(model)
     return (model, report) if wants_report else model
 
@@ -159,6 +166,8 @@ def _read(checkpoint: Checkpoint, skeleton: Any) -> tuple[dict[str, Any], dict[s
             _prefix_of(keys)
             with blaming(owner):
                 mixture = experts.from_checkpoint(checkpoint.stacks(keys, owner, dense.num_experts), dense)
+            if setting := native.activations_of(mixture.down):  # which gate and up lose when they are joined
+                quantize_activations(mixture, **setting)
             packed |= mixture.named_modules(prefix=owner)
             state |= mixture.state_dict(prefix=prefix)
             continue

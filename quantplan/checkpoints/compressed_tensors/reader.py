@@ -12,7 +12,7 @@ from quantplan.checkpoints.scheme import Settings, expect
 from quantplan.checkpoints.stored import FLOATS, Stored, reading
 from quantplan.planning.granularity import ceil_div
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
-from quantplan.torch import AffineLinear, MxLinear, ScaledLinear
+from quantplan.torch import AffineLinear, MxLinear, ScaledLinear, quantize_activations
 
 _FORMATS = {f"{one}-quantized" for one in ("pack", "int", "float", "naive", "mxfp4-pack", "nvfp4-pack", "mxfp8")}
 _CODES = {"int": torch.int8, "float": torch.float8_e4m3fn}
@@ -26,7 +26,7 @@ class _Numbers(Settings):
 
     harmless = "observer observer_kwargs scale_dtype zp_dtype"  # tensors have their own types
     num_bits: int = 8
-    type: str = "int"
+    type: Literal["int", "float"] = "int"
     symmetric: bool = True
     strategy: str | None = None
     group_size: int | None = None
@@ -86,12 +86,13 @@ def read_layer(stored: Stored, scheme: Mapping[str, Any]) -> AffineLinear | MxLi
         raise UnsupportedError(f"weights: expected int4, int8, FP8, MXFP4, MXFP8 or NVFP4, got {weights}")
     if inputs and weights.num_bits == 8:
         return _scaled(stored, weights, inputs)
-    if inputs:
-        if (inputs.num_bits, inputs.granularity, inputs.dynamic) != (8, "token", True):
-            raise UnsupportedError(f"input_activations: expected 8 bits with a dynamic scale per token, got {inputs}")
-        stored.unused.add("input_activations")
+    if inputs and (inputs.num_bits, inputs.granularity, inputs.dynamic, inputs.symmetric) != (8, "token", True, True):
+        raise UnsupportedError(
+            f"input_activations: expected 8 symmetric bits with a dynamic scale per token, got {inputs}"
+        )
     is_packed = parsed.format == "pack-quantized" or stored.has("weight_packed")
-    return _packed(stored, weights) if is_packed else _bytes(stored, weights)
+    layer = _packed(stored, weights) if is_packed else _bytes(stored, weights)
+    return quantize_activations(layer, _CODES[inputs.type]) if inputs else layer
 
 
 def _microscaled(stored: Stored, format: Any, group_size: int) -> MxLinear:
