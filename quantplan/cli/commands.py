@@ -89,7 +89,10 @@ def explain(options: Namespace) -> Report:
         "descriptor": plan.descriptor.model_dump(mode="json"),
         "device": plan.device,
         "sku": plan.sku.model_dump(mode="json"),
-        "candidates": [dict(zip(("variant", "method", "outcome"), row, strict=True)) for row in plan._outcomes()],
+        "candidates": [
+            {"variant": one.variant, "method": one.method, "outcome": one.text(plan.sku.variant)}
+            for one in plan._outcomes()
+        ],
         "operands": operands,
         "workspace_size": plan.workspace_size,
         "cost": asdict(plan.cost),

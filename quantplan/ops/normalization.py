@@ -124,7 +124,7 @@ def _kernel(affine: AffineKernel, dynamic: bool) -> tuple[KernelOp, NormJobs]:
 
 
 def _span(desc: RmsNormQuantizeDescriptor) -> int | None:
-    """The columns that share a scale, unless that scale needs other rows or lies elsewhere for each."""
+    """Return the columns that share a scale, or `None` if a scale is computed over several rows."""
     width, last_axis = desc.shape[-1], desc.axis in (-1, len(desc.shape) - 1)
     if desc.group_size and last_axis:
         return min(desc.group_size, width)

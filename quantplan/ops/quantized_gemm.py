@@ -105,11 +105,11 @@ class MxGemmArgs(GemmArgs):
 
 
 class AffineGemmPlan(Plan[AffineGemmDescriptor, AffineGemmArgs]):
-    """A linear layer on integer or FP8 weights, whose activations stay floats."""
+    """A linear layer on integer or FP8 weights."""
 
 
 class MxGemmPlan(Plan[MxGemmDescriptor, MxGemmArgs]):
-    """A linear layer on MXFP8, MXFP4 or NVFP4 weights, whose activations stay floats."""
+    """A linear layer on MXFP8, MXFP4 or NVFP4 weights."""
 
 
 def decoding_fields(desc: AffineGemmDescriptor | MxGemmDescriptor) -> dict[str, Any]:

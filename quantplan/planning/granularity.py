@@ -69,10 +69,10 @@ class ScaleBlocks(NamedTuple):
         """The picture as `quantplan_kernels.jobs.granularity` takes it."""
         batch, rows, columns, block_rows, block_columns = self
         count, down, across = self.elements, self.down, self.across
-        in_turn = block_rows == 1 or (down == 1 and batch == 1)
+        in_turn = block_rows == 1 or (down == 1 and batch == 1)  # memory meets the scales in their own order
         return {
             "count": count,
-            "cyclic": int(in_turn and columns % block_columns == 0 and count < 2**31),
+            "cyclic": int(in_turn and columns % block_columns == 0 and count < 2**31),  # so one division finds them
             "scales": divisor(batch * down * across or 1),
             "rows": divisor(rows),
             "columns": divisor(columns),

@@ -152,14 +152,20 @@ def _split(problem: ScalingProblem, job: Job) -> tuple[Schedule, ScaleBlocks, Sc
         parts = ceil_div(block_columns, part)
         first = ScaleBlocks(1, blocks.elements // block_columns, block_columns, 1, part)
         return teams.sweep, first, ScaleBlocks(batch, rows, blocks.across * parts, block_rows, parts)
-    abreast = gcd(rows, 8 if columns % 8 and columns >= _LONG_RUN else 1 << (_LONG_RUN // columns).bit_length())
-    wide = ScaleBlocks(batch, rows // abreast, columns * abreast, 1, 1)  # narrow or uneven rows, several side by side
+    rows_folded = gcd(rows, 8 if columns % 8 and columns >= _LONG_RUN else 1 << (_LONG_RUN // columns).bit_length())
+    wide = ScaleBlocks(
+        batch, rows // rows_folded, columns * rows_folded, 1, 1
+    )  # narrow or uneven rows, several side by side
     if rows == 1 or block_rows < rows or _not_columns(job, problem.backend, wide):
         return None
     strips = batch * teams.strips(job, problem.backend, wide.columns)
     band = max(_LEAST_BAND, ceil_div(wide.rows * strips, _STRIPS)) if problem.backend is CUDA else _CPU_BAND
-    left = ceil_div(wide.rows, band) * abreast
-    return teams.columns, wide._replace(block_rows=band), ScaleBlocks(batch, left, columns, left, block_columns)
+    partials_per_column = ceil_div(wide.rows, band) * rows_folded
+    return (
+        teams.columns,
+        wide._replace(block_rows=band),
+        ScaleBlocks(batch, partials_per_column, columns, partials_per_column, block_columns),
+    )
 
 
 def _two_pass_objection(problem: ScalingProblem) -> str | None:

@@ -18,6 +18,7 @@ _COLUMN_WARPS, _COLUMN_STEPS = 8, 8  # few enough CTAs then run at once for thei
 
 
 def resident_lanes(job: Job, shape: str) -> int:
+    """Return the elements of each vector access, in a kernel that keeps its block in registers."""
     if (job.read_bits, job.written_bits, job.longest_run) == (16, 4, 32):  # one thread can have a block to itself
         return 32
     return min(256 // job.read_bits, 8 if shape == "ragged" else 16, 128 // (job.written_bits or 1))

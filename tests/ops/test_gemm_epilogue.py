@@ -72,6 +72,12 @@ def test_a_pass_takes_the_tokens_in_batches_where_the_workspace_is_small(device)
         )
 
 
+def test_batches_keep_the_precision_that_the_whole_is_promised():
+    desc, limits = gemm_of("NF4", 512, 4096, 1024, experts=8, top_k=2, sum_experts=True), (None, 2**22)
+    plans = [qp.select(desc, qp.PlanPreference(max_workspace_bytes=limit), device="sm_90") for limit in limits]
+    assert plans[0].precision_guarantee.max_relative_error >= plans[1].precision_guarantee.max_relative_error
+
+
 def test_the_workspace_for_a_sum_grows_no_faster_than_the_slots():
     sizes = [
         qp.select(gemm_of("u4", m, 2048, 768, experts=128, top_k=8, sum_experts=True), device="sm_90").workspace_size

@@ -49,6 +49,12 @@ def test_panels_and_a_column_order(device, transposed):
     assert_all_keep_their_guarantees(desc, device, inputs_of(desc) | order, max_workspace_bytes=2**19)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("m", "n", "k"), [(0, 6, 32), (5, 0, 32), (5, 6, 0)])
+def test_empty_problems(device, m, n, k, transposed):
+    assert_all_keep_their_guarantees(gemm_of("Q4_0", m, n, k, **S8, transposed=transposed), device)
+
+
 def test_a_row_has_the_same_bits_alone_and_in_any_batch(device):
     desc = gemm_of("u4", 4096, 96 if device == "cpu" else 4100, 512, **S8, gated="swiglu")
     inputs = inputs_of(desc)

@@ -83,6 +83,15 @@ def test_the_rows_scales_follow_the_weight_and_are_not_stored(device):
         assert torch.equal(twin(x.to(twin.bias.device)).cpu(), layer(x).cpu())
 
 
+@torch.no_grad()
+def test_shards_and_joins_keep_the_setting(device):
+    layer, x = qt.quantize_activations(layer_on(device), min_tokens=0), torch.randn(3, K, device=device)
+    swapped = qt.PackedLinear.from_packed(qt.PackedWeight.cat([layer.packed.rows(32, N), layer.packed.rows(0, 32)]))
+    assert torch.equal(swapped(x), qt.packed_linear(x, layer.packed).roll(-32, -1))
+    with pytest.raises(qp.InvalidProblemError, match="quantize their activations alike"):
+        qt.PackedWeight.cat([layer.packed, layer_on(device).packed])
+
+
 @pytest.mark.parametrize("backward", [False, True])
 def test_gradients_pass_straight_through(device, backward):
     layer = qt.quantize_activations(layer_on(device), min_tokens=0, backward=backward)

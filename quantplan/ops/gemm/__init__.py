@@ -64,7 +64,7 @@ NF4_GEMM = define_gemm(
     "nf4_gemm",
     Nf4GemmPlan,
     Packing.in_planes(lambda fields: Nf4(fields.get("block_size", 64), str(fields.get("levels", "nf4"))), "absmax"),
-    every(block_size=[64, 32], levels=get_args(Levels)),
+    every(block_size=[64, 32, 1024], levels=get_args(Levels)),
 )
 GGUF_GEMM = define_gemm(
     "gguf_gemm",

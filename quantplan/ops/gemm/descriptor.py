@@ -92,7 +92,7 @@ class Gemm(AnyGemm):
     transposed: Annotated[bool, Since("0.2")] = False
     """If true, `output[m, k] = activation[m, n] @ weight[n, k] + bias[k]`, which is the gradient of the activation."""
     activation_quantized: Annotated[Accepts[ElementLike | None, StoredElement | None], Since("0.3")] = default(None)
-    """s8 or fp8e4m3, if the activation is such codes. Each weight is then rounded to that type under `row_scale`."""
+    """s8 or fp8e4m3, if the activation is such codes. Weights are then rounded to that type: see `row_scale`."""
 
     @model_validator(mode="after")
     def _check_operands(self) -> Self:
@@ -126,4 +126,8 @@ class GemmArgs(AnyGemmArgs):
     activation_scale: Any = None
     """With `activation_quantized`: an f32 for each row of the activation."""
     row_scale: Any = None
-    """With `activation_quantized`: an f32 for each row of the weight, such as its largest magnitude over 127 or 448."""
+    """With `activation_quantized`: an f32 for each row of the weight, such as its largest magnitude over 127 or 448.
+
+    A `transposed` GEMM sums along those rows, so it multiplies by the codes alone: multiply the activation by
+    `row_scale` before quantizing it.
+    """

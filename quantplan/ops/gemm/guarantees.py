@@ -62,7 +62,8 @@ def _linear_sku(
     else:
         precision = MathPrecision(element if roundings else ElementKind.F32)
         error = round((roundings + 1) * unit + (_TENSOR_CORE_SUMS if roundings else _F32_SUMS) + 4e-6, 5)
-    is_steady_dot = (
+    # A loop for misaligned operands keeps the order of sums in the CPU's dots of codes and the GPU's dots of floats.
+    sum_order_ignores_alignment = (
         kernel.arch is ArchSku.CPU if quantized else kernel.variant == "dot" and kernel.arch is not ArchSku.CPU
     )
     guarantee = PrecisionGuarantee(
@@ -74,7 +75,7 @@ def _linear_sku(
         max_ulp=0 if is_exact else None,
         max_abs_error=0.0 if is_exact else None,
         max_relative_error=error,
-        bit_stable_at_any_address=is_s8 or kernel.variant.endswith("mma") or is_steady_dot,
+        bit_stable_at_any_address=is_s8 or kernel.variant.endswith("mma") or sum_order_ignores_alignment,
         batch_invariant=is_exact,
     )
     details = layout and layout.lower(), *kernel.details

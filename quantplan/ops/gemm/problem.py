@@ -94,6 +94,7 @@ class GemmProblem(NamedTuple):
     per_channel: bool = False
     blockwise: bool = False  # or else they have scales for each `GROUP` of K
     reserved: int = 0  # bytes of the workspace that a pass before or after it has taken
+    whole_m: int = 0  # if a pass has cut the tokens into batches, those of the whole, on which precision is promised
 
     @classmethod
     def of(
@@ -220,7 +221,9 @@ class GemmProblem(NamedTuple):
             operands |= words("column_order") if self.format.reorders else {}
             constants |= format_arguments(self.format)
         if self.quantized:
-            operands |= words(numbers=SCALES) | ({"weight_scale": "row_scale"} if self.format else {})
+            operands |= words(numbers=SCALES) | (
+                {"weight_scale": "row_scale"} if self.format and self.per_channel else {}
+            )
             constants |= {
                 "per_token": int(self.per_token),
                 "per_channel": int(self.per_channel),

@@ -50,7 +50,7 @@ class Routing:
         return self.experts * (1 - (1 - 1 / self.experts) ** slots)
 
     def likely_tiles(self, slots: int, block_m: int) -> float:
-        """Return the M tiles that such slots make."""
+        """Return the expected M tiles, by a normal approximation to each expert's count of slots."""
         mean = slots / self.experts
         spread, whole = sqrt(2 * mean + 1e-9), max(1, int(mean // block_m) - 2)
         more = (erfc((tiles * block_m + 0.5 - mean) / spread) / 2 for tiles in range(whole, whole + 6))

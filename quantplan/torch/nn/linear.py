@@ -23,7 +23,7 @@ from quantplan.torch.weights.format import Format
 from quantplan.torch.weights.layout import Layout
 from quantplan.torch.weights.packed_weight import Activations, PackedWeight
 from quantplan.torch.weights.product import packed_linear, plain_product
-from quantplan.torch.weights.requantizing import activations_for, row_scale
+from quantplan.torch.weights.requantizing import row_scale
 
 LAYERS: dict[type[Format], Any] = {}  # the subclass for each format
 
@@ -184,7 +184,9 @@ class PackedLinear(KeepsBuffers, nn.Linear):
         self, quantized: str | None, min_tokens: int | None = None, backward: bool = False
     ) -> None:
         is_on = quantized and not self._format.quantizer
-        self._activations = activations_for(self._unchecked(), str(quantized), min_tokens, backward) if is_on else None
+        self._activations = (
+            self._unchecked()._quantizing(str(quantized), min_tokens, backward).activations if is_on else None
+        )
         self._derive()
 
     def _derive(self) -> None:

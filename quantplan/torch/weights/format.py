@@ -1,5 +1,6 @@
 """What a weight format says about itself. Sharding, joining, saving and multiplying all follow from that."""
 
+import dataclasses
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
@@ -34,6 +35,7 @@ class Cell(NamedTuple):
 class Format(ABC):
     """A subclass is a frozen dataclass, whose fields are its layer's keywords."""
 
+    __dataclass_fields__: ClassVar[dict[str, Any]]
     op: ClassVar[Op]  # the GEMM, whose inputs have the names of the planes
 
     @abstractmethod
@@ -53,7 +55,8 @@ class Format(ABC):
         return (rows := weight.gather(ids)).format.decode(rows, dtype)
 
     def settings(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value is not None}
+        names = [field.name for field in dataclasses.fields(self)]  # torch 2.11's compiler cannot trace `vars`
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
     def gemm_fields(self) -> Fields:
         """Return the fields of the GEMM's descriptor that name this format."""

@@ -36,7 +36,7 @@ class PackedWeight:
     dtype: torch.dtype = torch.float32
     """The type that it decodes to unless it is given another."""
     activations: Activations | None = None
-    """Its layer's setting from `quantize_activations`, which shards and joined weights do not have."""
+    """Its layer's setting from `quantize_activations`, which its shards keep."""
 
     @property
     def gemm_fields(self) -> dict[str, Any]:
@@ -53,10 +53,23 @@ class PackedWeight:
         """The size of all the planes."""
         return sum(plane.nbytes for plane in self.planes.values())
 
+    def _quantizing(self, quantized: str, min_tokens: int | None, backward: bool) -> "PackedWeight":
+        """Return it with the setting of `quantize_activations`."""
+        described = type(self.format).__name__, self.format.settings(), self.shape, [*self.planes]
+        text = repr((*described, quantized, min_tokens, backward))
+        return replace(self, activations=Activations(quantized, min_tokens, backward, text))
+
+    def _like(self, shape: tuple[int, ...], planes: Mapping[str, Tensor]) -> "PackedWeight":
+        weight, setting = PackedWeight(self.format, shape, planes, self.dtype), self.activations
+        return (
+            weight if setting is None else weight._quantizing(setting.quantized, setting.min_tokens, setting.backward)
+        )
+
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """Return the values."""
         if len(self.shape) == 3:
-            return torch.stack([self.expert(number).dequantize(dtype) for number in range(self.shape[0])])
+            values_only = PackedWeight(self.format, self.shape, self.planes, self.dtype)
+            return torch.stack([values_only.expert(number).dequantize(dtype) for number in range(self.shape[0])])
         values: Tensor = self.format.decode(self, dtype or self.dtype)
         return values
 
@@ -70,7 +83,7 @@ class PackedWeight:
         if not 0 <= number < (count := self.shape[0] if len(self.shape) == 3 else 0):
             raise InvalidProblemError(f"number: expected one of this layer's {count} experts, got {number}")
         planes = {name: plane.detach()[number] for name, plane in self.planes.items()}
-        return PackedWeight(self.format, self.shape[1:], planes, self.dtype)
+        return self._like(self.shape[1:], planes)
 
     def rows(self, start: int, stop: int) -> "PackedWeight":
         """Return the shard with these output features. That of a matrix is on the matrix's memory."""
@@ -147,12 +160,13 @@ class PackedWeight:
     def _by_row(self) -> "PackedWeight":
         if len(self.shape) == 3:
             return self.stack([self.expert(number)._by_row() for number in range(self.shape[0])])
-        return self.gather(torch.arange(self.shape[0], device=self.device))
+        own = self.gather(torch.arange(self.shape[0], device=self.device))
+        return replace(self, format=own.format)._like(self.shape, own.planes)
 
     def _with(self, shape: tuple[int, ...], planes: Mapping[str, Tensor]) -> "PackedWeight":
         empty = self.format.empty_planes(shape)
         planes = {name: plane.detach().reshape(empty[name].shape).contiguous() for name, plane in planes.items()}
-        return PackedWeight(self.format, shape, planes, self.dtype)
+        return self._like(shape, planes)
 
     def __repr__(self) -> str:
         *stack, n, k = self.shape
@@ -163,6 +177,10 @@ def _first_of_alike(weights: Sequence[PackedWeight], extents: Callable[[tuple[in
     if not weights or not all(isinstance(weight, PackedWeight) for weight in weights):
         raise InvalidProblemError("weights: expected one or more of PackedWeight")
     for number, weight in enumerate(weights):
+        if len({one.activations and one.activations.quantized for one in (weight, weights[0])}) > 1:
+            raise InvalidProblemError(
+                f"weights: expected all to quantize their activations alike, but not number {number}"
+            )
         if len({(one.format, extents(one.shape), one.device) for one in (weight, weights[0])}) > 1:
             first, other = (f"{one.shape} of {one.format} on {one.device}" for one in (weights[0], weight))
             raise InvalidProblemError(f"weights: expected each to be like {first}, got {other} as number {number}")

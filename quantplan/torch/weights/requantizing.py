@@ -38,15 +38,6 @@ _LIBRARY.define(
 )
 
 
-def activations_for(weight: PackedWeight, quantized: str, min_tokens: int | None, backward: bool) -> Activations:
-    """Return the setting for this weight, with all that the op needs to know of it as text."""
-    format = weight.format
-    text = repr(
-        (type(format).__name__, format.settings(), weight.shape, [*weight.planes], quantized, min_tokens, backward)
-    )
-    return Activations(quantized, min_tokens, backward, text)
-
-
 def quantizer_of(activations: Activations) -> InputQuantizer:
     return InputQuantizer(activations.quantized, "per_token", True, "symmetric")
 

@@ -60,11 +60,11 @@ class Gemm:
         """Return the stored row that the accumulators' `row` multiplies by."""
         return self.epilogue.stored_row(p, at_most(row, p.n.to(row.dtype) - 1))
 
-    def group_scale(self, p: Arguments, token: Lanes, group: Lanes) -> Lanes:
+    def activation_block_scale(self, p: Arguments, token: Lanes, group: Lanes) -> Lanes:
         row = self.routing.activation_row(p, at_most(token, p.m - 1))
         return Tensor("activation_scale", FORMATS["f32"]).load(p, row * p.k_groups + group)
 
-    def block_scale(self, p: Arguments, row: Lanes, group: Lanes) -> Lanes:
+    def weight_block_scale(self, p: Arguments, row: Lanes, group: Lanes) -> Lanes:
         return Tensor("weight_scale", FORMATS["f32"]).load(p, (self.weight_row(p, row) >> 7) * p.k_groups + group)
 
     def requantizer(self, p: Arguments, stored_row: Lanes) -> Callable[[Lanes], Lanes]:
@@ -86,7 +86,7 @@ def multiply(
     gate: str | None,
     routing: str | None,
 ) -> Gemm:
-    """`scales` is `blockwise`, `rowwise` or none. `tables` is as for `weights.dequantize`."""
+    """`scales` is `blockwise`, `rowwise` or none. `tables` only keys the cache, by the version of any code books."""
     takes_zero_point = quantized == "s8" and scales == "rowwise" and not format
     epilogue = Epilogue(element, scales == "rowwise", takes_zero_point, gate, ROUTINGS[routing])
     return Gemm(format, quantized, scales == "blockwise", epilogue)

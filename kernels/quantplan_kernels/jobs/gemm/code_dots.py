@@ -63,8 +63,8 @@ class CodeDots:
             acc, weight_sums = self._sum(loads, start, at_most(start + chain, p.k))
             if job.blockwise:
                 of_tokens, of_rows = self._outer(
-                    [job.group_scale(p, token, start >> 7) for token in self.tokens],
-                    [job.block_scale(p, row, start >> 7) for row in self.rows],
+                    [job.activation_block_scale(p, token, start >> 7) for token in self.tokens],
+                    [job.weight_block_scale(p, row, start >> 7) for row in self.rows],
                 )
                 return fma(acc.to(f32), of_tokens * of_rows, total)
             total += acc.to(total.dtype)

@@ -73,7 +73,7 @@ class Epilogue:
     def has_zero_point(self, p: Arguments) -> Lanes | bool:
         return self.takes_zero_point and p.activation_zero_point | p.activation_zero_point_value != 0
 
-    def centre(self, p: Arguments, acc: Lanes, tokens: Tokens, weight_sums: Callable[[], Lanes]) -> Lanes:
+    def subtract_zero_point(self, p: Arguments, acc: Lanes, tokens: Tokens, weight_sums: Callable[[], Lanes]) -> Lanes:
         """Return the accumulators in f32, as if the zero point had been taken from each activation."""
 
         def centred() -> Lanes:

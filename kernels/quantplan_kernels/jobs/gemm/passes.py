@@ -114,7 +114,10 @@ def requantize(job: Gemm) -> MatrixPass:
 
 @dataclass(frozen=True)
 class _Transposing(MatrixPass):
-    """An index is a `TRANSPOSED_TILE`. Four neighbours go down the weight, so that they write whole sectors."""
+    """An index is a `TRANSPOSED_TILE`. Four neighbours go down the weight, so that they write whole sectors.
+
+    The launch argument `width` counts the tiles across.
+    """
 
     def apply(self, p: Arguments, indices: Sequence[Lanes], lanes: int, one_context: bool = False) -> None:
         rows, columns = TRANSPOSED_TILE
@@ -122,22 +125,22 @@ class _Transposing(MatrixPass):
         row, column = (4 * down + (indices[0] & 3)) * rows, p.first_column + across * columns
         corner = p.output + across * columns * p.n + row
 
-        def whole() -> None:
+        def vector_tile() -> None:
             tile = [self.compute(p, row + i, column, columns).view(u8) for i in range(rows)]
             for j in range(columns):
                 memory.store(corner + j * p.n, join([one[j] for one in tile]))
 
-        def one(i: Lanes, j: Lanes, _: None) -> None:
+        def one_element(i: Lanes, j: Lanes, _: None) -> None:
             memory.store(corner + j * p.n + i, self.compute(p, row + i, column + j, 1))
 
         def one_row(i: Lanes, _: None) -> None:
-            loop(constant(0, i64), at_most(p.k - column, columns), 1, partial(one, i), None)
+            loop(constant(0, i64), at_most(p.k - column, columns), 1, partial(one_element, i), None)
 
-        def singly() -> None:
+        def ragged_tile() -> None:
             loop(constant(0, i64), at_most(p.n - row, rows), 1, one_row, None)
 
         ragged = self.misalignment(p, columns) | p.k & columns - 1 | p.n & rows - 1 != 0
-        branch(ragged | (row >= p.n), singly, whole)
+        branch(ragged | (row >= p.n), ragged_tile, vector_tile)
 
     def vector_end(self, p: Arguments, lanes: int) -> Any:
         return p.count

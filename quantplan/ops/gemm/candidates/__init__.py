@@ -12,7 +12,7 @@ from quantplan_kernels.jobs.gemm import GROUP
 Table = Sequence[Candidate[GemmProblem]]
 
 
-def _halves_are_whole_blocks(problem: GemmProblem) -> bool:
+def _no_tile_straddles_a_scale_block(problem: GemmProblem) -> bool:
     """The tensor cores' kernels take one block scale for each half of a tile's rows."""
     return not problem.blockwise or problem.n % GROUP == 0
 
@@ -37,7 +37,7 @@ FLOATS: tuple[Table, Table] = (
 )
 
 _ON_TENSOR_CORES = [
-    GATE.added_to(one, unless=_halves_are_whole_blocks) for one in (few_tokens.SCALED, *persistent.SCALED)
+    GATE.added_to(one, unless=_no_tile_straddles_a_scale_block) for one in (few_tokens.SCALED, *persistent.SCALED)
 ]
 CODES: tuple[Table, Table] = (
     (*_ON_TENSOR_CORES, dots.OF_CODES, cpu.CODE_DOTS),

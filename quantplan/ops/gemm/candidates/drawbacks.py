@@ -9,7 +9,7 @@ from functools import lru_cache
 from quantplan.interop.elements import ElementKind
 from quantplan.ops.gemm.candidates import dots, library, persistent
 from quantplan.ops.gemm.heuristics.persistent import choose
-from quantplan.ops.gemm.heuristics.promises import QUICK_ROUNDINGS, is_small, most_roundings
+from quantplan.ops.gemm.heuristics.promises import QUICK_ROUNDINGS, most_roundings, promises_f32_dot
 from quantplan.ops.gemm.problem import GemmProblem
 
 _TOO_OFTEN = "it rounds the weights more often than this problem is promised"
@@ -31,12 +31,15 @@ def of_cublas(problem: GemmProblem) -> str | None:
 
 @lru_cache(maxsize=4096)
 def _promised_roundings(problem: GemmProblem) -> int:
-    """Where the workspace leaves cuBLAS narrow panels, the promise is that of the kernel which needs none."""
+    """Return the most that any candidate may have. f32 is never rounded, so there nothing is ruled out.
+
+    Where the workspace leaves cuBLAS narrow panels, the promise is that of the kernel which needs none.
+    """
     if problem.element is ElementKind.F32 or not problem.operations:
         return QUICK_ROUNDINGS
     if problem.routing or problem.transposed:
         return most_roundings(problem)
-    if is_small(problem, dots.terms(problem)["multiplying"]):
+    if promises_f32_dot(problem, dots.terms(problem)["multiplying"]):
         return 0
     if problem.raggedness:  # a bucket's fewest tokens are over half its most
         return 0 if library.has_narrow_panels(problem, 2 * library.FILLING_OUTPUTS) else most_roundings(problem)
@@ -47,13 +50,16 @@ def _promised_roundings(problem: GemmProblem) -> int:
 
 @lru_cache(maxsize=4096)
 def _is_cublas_faster(problem: GemmProblem) -> bool | None:
-    """Compare it with the persistent kernel, if both serve. It never counts as faster for a few tokens on many rows."""
+    """Compare it with the persistent kernel, if both serve.
+
+    Below `min_tokens` the few-token kernel would beat both, and cuBLAS does not count as faster.
+    """
     own = persistent.PACKED[not problem.on_hopper]
     if own.objection(problem) or library.CUBLAS.objection(problem):
         return None
     if not (choice := choose(problem)) or choice.workspace(problem).end > problem.room:
         return None
     m, n, k = problem.m, problem.n, problem.k
-    fewest = 8 if n <= 1024 and k > 8192 else 16 if n <= 1024 else 32 if n <= 8192 or k <= 256 else 128
-    is_open = m > fewest or problem.transposed or problem.element is ElementKind.F32
-    return is_open and sum(library.cublas_terms(problem).values()) < sum(choice.terms(problem).values())
+    min_tokens = 8 if n <= 1024 and k > 8192 else 16 if n <= 1024 else 32 if n <= 8192 or k <= 256 else 128
+    is_eligible = m > min_tokens or problem.transposed or problem.element is ElementKind.F32
+    return is_eligible and sum(library.cublas_terms(problem).values()) < sum(choice.terms(problem).values())

@@ -52,15 +52,15 @@ def _packed(problem: GemmProblem) -> Program:
     choice, row_bytes = few_tokens.choose(problem), problem.weights.packed_bytes(problem.k)
     assert choice
     config, ctas = choice.config, choice.ctas(problem)
-    each, rest = divmod(choice.sixteens(problem), ctas)
+    each, rest = divmod(choice.row_groups(problem), ctas)
     prefetched_rows = min(16 * each, choice.block_n)
     map = problem.weight_map("weight", row_bytes * (choice.row_pitch <= 256 * BOX_WORD), BOX_ROWS, choice.row_pitch)
     own: dict[str, int | Record] = {
         "has_tensor_map": int(map.row_bytes > 0),
         "read_once": int(problem.m <= choice.tokens),
-        "sixteens": each,
-        "more_sixteens": rest,
-        "n_sixteens": divisor(ceil_div(problem.n, 16)),
+        "groups_per_cta": each,
+        "remainder_groups": rest,
+        "groups_per_m_tile": divisor(ceil_div(problem.n, 16)),
         "block_n": choice.block_n,
         "row_quads": divisor(choice.block_n // 4),
         "tokens": choice.tokens,

@@ -84,6 +84,7 @@ class Pass(NamedTuple):
         return candidate._replace(
             objection=lambda problem: candidate.objection(inner(problem)),
             build=lambda problem: self._build(candidate, problem) if applies(problem) else candidate.build(problem),
+            drawback=lambda problem: candidate.drawback(inner(problem)),
             estimate=Estimate(estimate.model, terms),
         )
 
@@ -94,7 +95,11 @@ class Pass(NamedTuple):
 
     def _inner(self, problem: GemmProblem) -> GemmProblem:
         batch = self._batch(problem)
-        return self.without(problem)._replace(m=min(problem.m, batch)).reserving(batch * self.token_bytes(problem))
+        return (
+            self.without(problem)
+            ._replace(m=min(problem.m, batch), whole_m=problem.whole_m or problem.bucket)
+            .reserving(batch * self.token_bytes(problem))
+        )
 
     def _build(self, candidate: Candidate[GemmProblem], problem: GemmProblem) -> Program:
         """The last batch overlaps the one before it, so that all have one size and so the same kernels."""

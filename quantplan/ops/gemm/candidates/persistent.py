@@ -13,7 +13,7 @@ from quantplan.ops.gemm.guarantees import Fp8Sums, Kernel, sku_of
 from quantplan.ops.gemm.heuristics import persistent
 from quantplan.ops.gemm.heuristics.cost_model import Estimate, Terms
 from quantplan.ops.gemm.heuristics.persistent import Choice
-from quantplan.ops.gemm.heuristics.promises import most_roundings, sums_fp8_roughly
+from quantplan.ops.gemm.heuristics.promises import fp8_accumulation_drawback, most_roundings
 from quantplan.ops.gemm.problem import GemmProblem, recipe
 from quantplan.planning.granularity import ceil_div
 from quantplan.planning.jobs import words
@@ -39,8 +39,8 @@ def _objection(hopper: bool, problem: GemmProblem) -> str | None:
         return "it transposes only 16-bit weights"
     if problem.format and problem.quantized is ElementKind.FP8E4M3 and not hopper:
         return "only `wgmma` takes FP8 that is decoded in registers"
-    k_tiles = problem.largest.m_tiles(8) * ceil_div(problem.gemm_n, 128) * ceil_div(problem.gemm_k, 128)
-    objection = not_for_tensor_cores(problem) or nothing_to_multiply(problem) or too_large(problem, k_tiles)
+    work_units = problem.largest.m_tiles(8) * ceil_div(problem.gemm_n, 128) * ceil_div(problem.gemm_k, 128)
+    objection = not_for_tensor_cores(problem) or nothing_to_multiply(problem) or too_large(problem, work_units)
     return objection or (None if persistent.choose(problem) else "no tile fits in shared memory")
 
 
@@ -213,5 +213,5 @@ REQUANTIZED = _for_both(
     ("wgmma", "persistent_mma"), "decodes large tiles to 8 bits, for the tensor cores", "requantized", build=_packed
 )
 SCALED = _for_both(
-    ("wgmma", "tiled_mma"), "stages tiles in shared memory", "scaled", build=_scaled, drawback=sums_fp8_roughly
+    ("wgmma", "tiled_mma"), "stages tiles in shared memory", "scaled", build=_scaled, drawback=fp8_accumulation_drawback
 )

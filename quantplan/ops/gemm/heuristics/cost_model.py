@@ -40,7 +40,7 @@ def card_of(device: Device) -> str:
 
 @cache
 def cpu_slowness() -> int:
-    """Return how many of this CPU's registers make one of AVX-512, on one core of which the CPU's terms are."""
+    """Return AVX-512's vector width over this CPU's. The CPU's terms are for one core with AVX-512."""
     return 1 if cpu_has("avx512f") else 2 if cpu_has("avx2") else 4
 
 

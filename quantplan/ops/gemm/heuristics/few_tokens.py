@@ -46,19 +46,22 @@ class Choice(NamedTuple):
     def k_tiles(self, problem: GemmProblem) -> int:
         return ceil_div(problem.k, self.warps_k * CHUNK)
 
-    def sixteens(self, problem: GemmProblem) -> int:
-        """Return the rows of all M tiles together, in sixteens."""
+    def row_groups(self, problem: GemmProblem) -> int:
+        """Return the rows of all M tiles together, in groups of 16."""
         return (problem.m if problem.sums_experts else problem.m_tiles(self.tokens)) * ceil_div(problem.n, 16)
 
     def ctas(self, problem: GemmProblem) -> int:
-        return min(self.sixteens(problem), problem.context.device.sm_count)
+        return min(self.row_groups(problem), problem.context.device.sm_count)
 
     def terms(self, problem: GemmProblem) -> Terms:
-        """Return the parts of its time, in microseconds. The busiest CTA sets it."""
-        config, halves = self.config, self.config.warp_rows / 16
-        rows = 16 * ceil_div(self.sixteens(problem), self.ctas(problem))
+        """Return the parts of its time, in microseconds. The busiest CTA sets it.
+
+        The constants are fitted to a sweep of every choice on an H100, so as to pick the fastest.
+        """
+        config, mma_rows = self.config, self.config.warp_rows / 16
+        rows = 16 * ceil_div(self.row_groups(problem), self.ctas(problem))
         tiles = ceil_div(rows, self.block_n) * (problem.top_k if problem.sums_experts else 1)
-        stage = 0.39 + halves * (0.31 + 0.2 * config.block_m / 8) + 0.32 * self.block_n / 128
+        stage = 0.39 + mma_rows * (0.31 + 0.2 * config.block_m / 8) + 0.32 * self.block_n / 128
         reading = 0.9 * (problem.slots if problem.routing else 1) * problem.weight_bytes / BYTES_PER_MICROSECOND
         starts_early = config.shares_sm and self.resident and problem.constant_weight
         return {
@@ -69,7 +72,7 @@ class Choice(NamedTuple):
             "routing": 0.6 * bool(problem.routing),
             "gathering": (1 if self.resident else tiles) * self.tokens * problem.k * 2.4e-5,
             **overlapped(multiplying=tiles * self.k_tiles(problem) * stage, reading=reading),
-            "storing": 0.7 * halves + tiles * self.tokens * self.block_n * 2.2e-4,
+            "storing": 0.7 * mma_rows + tiles * self.tokens * self.block_n * 2.2e-4,
         }
 
 
@@ -95,21 +98,23 @@ def _lay_out(problem: GemmProblem, config: FewTokensConfig, tokens: int, warps_k
     row_pitch = odd_pitch(format.packed_bytes(block_k) + VECTOR - config.alignment)
     pitches = tuple(odd_pitch(size + VECTOR - 1) for size in format.scale_bytes(block_k)) if config.span_runs else ()
     starts = tuple(block_n * (row_pitch + sum(pitches[:plane])) for plane in range(len(pitches)))
-    of_weights, of_activations = (
+    weight_stage_bytes, activation_stage_bytes = (
         _for_tma(block_n * (row_pitch + sum(pitches))),
         _for_tma(warps_k * tokens * 4 * SPAN_PITCH),
     )
     partials = Stages(config.stages_start, _for_tma(warps_k * tokens * (block_n + 4) * 4), 1)
     room -= partials.end + VECTOR  # a decoder may read a little past its span
     can_stay = not problem.routing and problem.m <= tokens and k_tiles <= MOST_STAGES
-    resident = can_stay and k_tiles * of_activations + 2 * of_weights <= room
+    resident = can_stay and k_tiles * activation_stage_bytes + 2 * weight_stage_bytes <= room
     activations = Stages(
-        partials.end, of_activations, k_tiles if resident else min(3, room // (of_activations + of_weights))
+        partials.end,
+        activation_stage_bytes,
+        k_tiles if resident else min(3, room // (activation_stage_bytes + weight_stage_bytes)),
     )
-    depth = min(MOST_STAGES, (room - activations.num_stages * of_activations) // of_weights)
+    depth = min(MOST_STAGES, (room - activations.num_stages * activation_stage_bytes) // weight_stage_bytes)
     if depth < 2 or (activations.num_stages < 2 and not resident):
         return None
-    weights = Stages(activations.end, of_weights, depth)
+    weights = Stages(activations.end, weight_stage_bytes, depth)
     return Choice(config, tokens, warps_k, row_pitch, starts, pitches, resident, partials, activations, weights)
 
 

@@ -101,10 +101,10 @@ class Choice(NamedTuple):
         return Workspace(flags, flags + ctas * FLAG_BYTES, staged, tile, staged + m_tiles * tile)
 
     def format_terms(self, problem: GemmProblem, terms: Terms) -> Terms:
-        """Return what a format adds to the `terms`: codes too wide for a table, and rows that TMA cannot take."""
+        """Return what a format adds: codes that no table of 16 decodes, and rows that TMA cannot take."""
         if not (format := problem.format):
             return {}
-        is_wide, rows = (
+        is_not_4_bit, rows = (
             not 4 <= 8 * problem.weight_bytes / (problem.n * problem.k) < 5,
             [format.packed_bytes(problem.k)],
         )
@@ -113,7 +113,7 @@ class Choice(NamedTuple):
             self.config.hopper and any(size % VECTOR for size in rows),
             terms["multiplying"] + terms["reading"],
         )
-        return {"unpacking": 0.5 * mainloop * is_wide, "copying": 0.5 * mainloop * by_threads}
+        return {"unpacking": 0.5 * mainloop * is_not_4_bit, "copying": 0.5 * mainloop * by_threads}
 
     def terms(self, problem: GemmProblem) -> Terms:
         """Return the parts of its time that tell one choice from another, in microseconds."""
@@ -180,6 +180,7 @@ def _epilogue_microseconds(config: PersistentConfig) -> float:
 
 
 def _k_tile_microseconds(config: PersistentConfig) -> float:
+    """Return a CTA's time for one K tile. The packed mainloop's constants are fitted to a sweep of tiles on an H100."""
     if isinstance(config, ScaledConfig):  # the tensor cores, shared memory or L2 holds it up
         multiplying = config.block_m * config.block_n * GROUP / (4096 if config.hopper else 2048)
         reading = (
@@ -205,7 +206,7 @@ def _fits(config: PackedConfig) -> bool:
 
 
 def _decodes_in_f32(problem: GemmProblem) -> bool:
-    """Some formats' quick way rounds only once as it is."""
+    """Tell whether decoding in 16 bits would round a weight more often than is promised."""
     is_quick = not (problem.element is ElementKind.F32 or problem.transposed)
     is_enough = most_roundings(problem) == QUICK_ROUNDINGS or (
         is_quick and problem.weights.rounds_once(problem.element)

@@ -8,15 +8,16 @@ QUICK_ROUNDINGS = 4  # of a weight that is decoded in the activation's 16 bits
 
 
 def most_roundings(problem: GemmProblem) -> int:
-    """Return how often a weight may be rounded to `element`, on its way into the tensor cores."""
+    """Return how often a weight may be rounded to `element` for the tensor cores, going by the tokens alone."""
     if problem.element is ElementKind.F32:
         return 0
+    m = problem.whole_m or problem.m
     if problem.raggedness:
-        return int(problem.transposed or problem.m > (4 if problem.k % 8 else 8))
-    return 1 if problem.transposed or problem.m > (128 if problem.context.has_sm90 else 64) else QUICK_ROUNDINGS
+        return int(problem.transposed or m > (4 if problem.k % 8 else 8))
+    return 1 if problem.transposed or m > (128 if problem.context.has_sm90 else 64) else QUICK_ROUNDINGS
 
 
-def is_small(problem: GemmProblem, microseconds: float) -> bool:
+def promises_f32_dot(problem: GemmProblem, microseconds: float) -> bool:
     """Tell whether f32 sums that take so long are promised, as they cost little beside the tensor cores' latency."""
     if problem.context.has_sm90:
         return microseconds <= (0.75 if problem.m <= 16 else 1.5) + 1.5e-4 * problem.k
@@ -33,7 +34,7 @@ def tokens_per_weight(problem: GemmProblem) -> int:
     )
 
 
-def sums_fp8_roughly(problem: GemmProblem) -> str | None:
+def fp8_accumulation_drawback(problem: GemmProblem) -> str | None:
     """A few tokens' FP8 products are added up in full f32, unless Hopper has a tile for nearly every SM."""
     if problem.quantized is not ElementKind.FP8E4M3:
         return None

@@ -152,7 +152,7 @@ class PackedConfig(PersistentConfig):
         return 60 * 1024 // self.threads & -8
 
     @property
-    def traded_registers(self) -> tuple[int, int]:
+    def setmaxnreg_counts(self) -> tuple[int, int]:
         """A producer's and a consumer's, after `setmaxnreg`."""
         return 48, (self.registers * self.threads - 48 * WARPGROUP) // self.consumers & -8
 
@@ -196,14 +196,18 @@ class PackedConfig(PersistentConfig):
         scratch = self.has_table * self.weight_format.table_entries * TABLE_PITCH
         scratch = self.block_n // 64 * self.block_k * SLICE_BYTES if self.transposed else scratch
         room = self.shared_limit - scratch - 2560  # less the barriers, and what the staging kernel's CTA needs
-        of_activations = self.slices_per_stage * self.block_m * SLICE_BYTES
-        of_weights = self.scales_start + self.block_n * self.scale_pitch
-        deep = max(2, min(8, (room - (3 if self.slices_per_stage == 4 else 4) * of_activations) // of_weights))
-        shallow = min(8, (room - deep * of_weights) // of_activations)
-        weights_start = shallow * of_activations + scratch
-        barriers = weights_start + deep * of_weights
-        activations = Pipeline(0, of_activations, shallow, barriers, self.cluster)
-        return activations, Pipeline(weights_start, of_weights, deep, barriers + shallow * BARRIER_BYTES)
+        activation_stage_bytes = self.slices_per_stage * self.block_m * SLICE_BYTES
+        weight_stage_bytes = self.scales_start + self.block_n * self.scale_pitch
+        weight_stages = max(
+            2, min(8, (room - (3 if self.slices_per_stage == 4 else 4) * activation_stage_bytes) // weight_stage_bytes)
+        )
+        activation_stages = min(8, (room - weight_stages * weight_stage_bytes) // activation_stage_bytes)
+        weights_start = activation_stages * activation_stage_bytes + scratch
+        barriers = weights_start + weight_stages * weight_stage_bytes
+        activations = Pipeline(0, activation_stage_bytes, activation_stages, barriers, self.cluster)
+        return activations, Pipeline(
+            weights_start, weight_stage_bytes, weight_stages, barriers + activation_stages * BARRIER_BYTES
+        )
 
     @property
     def fits(self) -> bool:
@@ -229,7 +233,7 @@ class ScaledConfig(PersistentConfig):
         return 2 * self.block_m
 
     @property
-    def traded_registers(self) -> tuple[int, int] | None:
+    def setmaxnreg_counts(self) -> tuple[int, int] | None:
         return (40, 232) if self.consumers > WARPGROUP else None
 
     @property

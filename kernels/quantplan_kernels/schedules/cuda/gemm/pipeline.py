@@ -50,7 +50,7 @@ class Mainloop(ABC):
         return 1
 
     @property
-    def traded_registers(self) -> tuple[int, int] | None:
+    def setmaxnreg_counts(self) -> tuple[int, int] | None:
         """The registers of a producer and of a consumer, if they trade by `setmaxnreg`."""
         return None
 
@@ -84,6 +84,11 @@ def empty_barrier_arrivals(by_tma: Lanes | bool, cluster: int = 1) -> Lanes:
     return branch(by_tma, lambda: constant(1, i32), lambda: constant(WARP // cluster, i32))
 
 
+def full_barrier_arrivals(by_tma: Lanes | bool, threads: int) -> Lanes:
+    """Return how many producers commit a stage: the one that asks TMA, or all the threads that copy."""
+    return branch(by_tma, lambda: constant(1, i32), lambda: constant(threads, i32))
+
+
 def warp_specialised(mainloop: Callable[..., Mainloop], job: Gemm, config: Any) -> Callable[..., None]:
     """Return the kernel that runs a `Mainloop`. Each role waits for the kernel ahead as late as it can."""
 
@@ -92,8 +97,8 @@ def warp_specialised(mainloop: Callable[..., Mainloop], job: Gemm, config: Any) 
         fence_barrier_init()
 
     def role(cta: Mainloop, is_consumer: bool) -> None:
-        if cta.traded_registers:
-            wgmma.set_registers(cta.traded_registers[is_consumer], more=is_consumer)
+        if cta.setmaxnreg_counts:
+            wgmma.set_registers(cta.setmaxnreg_counts[is_consumer], more=is_consumer)
         branch(is_consumer, cta.consume, lambda: cta.produce(cta.thread - config.consumers))
         branch(cta.cluster > 1, hopper.cluster_barrier)  # no CTA may exit while a peer can still arrive at its barriers
 

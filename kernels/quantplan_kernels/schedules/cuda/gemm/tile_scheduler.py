@@ -58,6 +58,7 @@ class PersistentMainloop(Mainloop):
     config: PersistentConfig
 
     def __post_init__(self) -> None:
+        """With sorted experts, work out the stream-K schedule here, from the table's count of tiles."""
         if self.job.routing is SORTED:
             p, workers = self.p, self.p.workers.value.to(i32)
             tiles = (SORTED.m_tiles(p) * p.n_tiles.value).to(i32)

@@ -61,9 +61,9 @@ class FewTokensCta(Mainloop):
         return self.warps_k * CHUNK
 
     @property
-    def first_sixteen(self) -> Lanes:
-        """The rows of all M tiles are counted in sixteens, end to end, and each CTA has an equal range of those."""
-        return self.cta * self.argument("sixteens") + at_most(self.cta, self.argument("more_sixteens"))
+    def first_row_group(self) -> Lanes:
+        """The rows of all M tiles are counted in groups of 16, end to end, and each CTA has an equal range of those."""
+        return self.cta * self.argument("groups_per_cta") + at_most(self.cta, self.argument("remainder_groups"))
 
     def initialise_barriers(self) -> None:
         consumers, (of_weights, of_activations, of_epilogue) = self.config.consumers, self.config.producer_warps
@@ -72,8 +72,8 @@ class FewTokensCta(Mainloop):
         self.partials.initialise(self.lane, consumers, WARP * of_epilogue)
 
     def each_row_tile(self, visit: Callable[[RowTile, T], T], state: T) -> T:
-        begin, per_m_tile, block_n = self.first_sixteen, self.p.n_sixteens, self.argument("block_n")
-        end = begin + self.argument("sixteens") + (self.cta < self.argument("more_sixteens")).to(i32)
+        begin, per_m_tile, block_n = self.first_row_group, self.p.groups_per_m_tile, self.argument("block_n")
+        end = begin + self.argument("groups_per_cta") + (self.cta < self.argument("remainder_groups")).to(i32)
 
         def of_m_tile(m_tile: Lanes, state: T) -> T:
             first, last = ((one - m_tile * per_m_tile.value.to(i32)) * 16 for one in (begin, end))

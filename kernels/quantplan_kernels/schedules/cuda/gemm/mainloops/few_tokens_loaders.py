@@ -88,7 +88,7 @@ class WeightLoader:
             begin, end = start + VECTOR - 1 & -VECTOR, start + p.prefetched_bytes & -VECTOR
             branch(begin < end, partial(tma.prefetch, begin, end))
 
-        first = divide_i32(cta.first_sixteen, p.n_sixteens)[1] * 16
+        first = divide_i32(cta.first_row_group, p.groups_per_m_tile)[1] * 16
         loop(
             first + self.thread,
             at_most(first + cta.argument("prefetched_rows"), cta.argument("n")),
@@ -113,16 +113,16 @@ class WeightLoader:
             cta.weights.producer_commit(stage.state)
 
         uses_tma = cta.config.hopper and (cta.p.has_tensor_map != 0) & (cta.p.weight & VECTOR - 1 == 0)
-        stored_bytes = branch(uses_tma, by_tma, by_threads)
+        used_st_shared = branch(uses_tma, by_tma, by_threads)
         if cta.config.span_runs:  # the last warp takes the first rows, as the first may be asking TMA
-            stored_bytes = loop(
+            used_st_shared = loop(
                 self.threads - 1 - self.thread,
                 stage.tile.rows,
                 self.threads,
                 partial(self._copy_scales, stage),
-                stored_bytes,
+                used_st_shared,
             )[1]
-        branch(stored_bytes != 0, after_stores, partial(cta.weights.commit_after_copies, stage.state))
+        branch(used_st_shared != 0, after_stores, partial(cta.weights.commit_after_copies, stage.state))
 
     def _first_byte(self, k_tile: Lanes) -> Lanes:
         """Return where a K tile starts in a row of codes."""
@@ -143,16 +143,16 @@ class WeightLoader:
 
         loop(constant(0, i32), tile.rows, BOX_ROWS, copy, None)
 
-    def _copy_codes(self, stage: _Stage, row: Lanes, stored_bytes: Lanes) -> Lanes:
+    def _copy_codes(self, stage: _Stage, row: Lanes, used_st_shared: Lanes) -> Lanes:
         cta, p = self.cta, stage.p
         start = cta.job.epilogue.stored_row(p, stage.tile.first_row + row).to(i64) * p.row_bytes
         begin, end = (at_most(self._first_byte(one).to(i64), p.row_bytes) for one in (stage.k_tile, stage.k_tile + 1))
         codes, place = _Range(p.weight, start + begin, start + end, p.n * p.row_bytes), row * cta.argument("row_pitch")
-        return stored_bytes | _copy(
+        return used_st_shared | _copy(
             cta.weights.buffer(stage.state) + place, codes, cta.lane & _LANES_IN_A_ROW - 1, _LANES_IN_A_ROW
         )
 
-    def _copy_scales(self, stage: _Stage, row: Lanes, stored_bytes: Lanes) -> Lanes:
+    def _copy_scales(self, stage: _Stage, row: Lanes, used_st_shared: Lanes) -> Lanes:
         cta, p, format = self.cta, stage.p, self.cta.job.weights
 
         def index(row: Lanes, column: Lanes) -> Lanes:
@@ -164,10 +164,10 @@ class WeightLoader:
         count = index(cta.argument("n") - 1, last_column) + 1
         for plane, (array, size, _) in enumerate(format.scale_planes(p)):
             items = _Range(array, first * size, where(array == 0, first, end) * size, count * size)
-            stored_bytes |= _copy(
+            used_st_shared |= _copy(
                 cta.weights.buffer(stage.state) + cta.scales_place(plane, row), items, constant(0, i32), 1
             )
-        return stored_bytes
+        return used_st_shared
 
 
 def _copy(place: Lanes, source: _Range, lane: Lanes, lanes: int) -> Lanes:

@@ -17,7 +17,7 @@ from quantplan_kernels.dsl.cuda.ptx import keep, statement
 from quantplan_kernels.dsl.cuda.wgmma import Accumulators
 from quantplan_kernels.dsl.lanes import DType, Lanes, constant, f32, i32, i64, interleave, join, u32
 from quantplan_kernels.dsl.offsets import Offset
-from quantplan_kernels.dsl.primitives import branch, loop, where
+from quantplan_kernels.dsl.primitives import branch, loop
 from quantplan_kernels.formats.half2 import BF16_PARTS, Half2
 from quantplan_kernels.formats.weights.format import Span, StoredScales
 from quantplan_kernels.formats.weights.runs import Bytes
@@ -39,7 +39,12 @@ from quantplan_kernels.schedules.cuda.gemm.mainloops.weight_loader import (
     WeightTile,
     uses_tma,
 )
-from quantplan_kernels.schedules.cuda.gemm.pipeline import CONSUMER_BARRIER, empty_barrier_arrivals, warp_specialised
+from quantplan_kernels.schedules.cuda.gemm.pipeline import (
+    CONSUMER_BARRIER,
+    empty_barrier_arrivals,
+    full_barrier_arrivals,
+    warp_specialised,
+)
 from quantplan_kernels.schedules.cuda.gemm.tile_scheduler import PersistentMainloop, WorkTile
 
 Decode = Callable[[Span], Iterator[Lanes]]  # gives a span's weights as registers of A, four at a time
@@ -62,8 +67,8 @@ class PackedMainloop(PersistentMainloop):
     config: PackedConfig
 
     @property
-    def traded_registers(self) -> tuple[int, int] | None:
-        return self.config.traded_registers if self.config.hopper else None
+    def setmaxnreg_counts(self) -> tuple[int, int] | None:
+        return self.config.setmaxnreg_counts if self.config.hopper else None
 
     @property
     def row(self) -> Lanes:
@@ -81,13 +86,13 @@ class PackedMainloop(PersistentMainloop):
     def __post_init__(self) -> None:
         super().__post_init__()
         arrivals = map(empty_barrier_arrivals, (self.config.hopper, uses_tma(self.config, self.p)))
-        vars(self)["_arrivals"] = (*arrivals,)
+        vars(self)["_empty_arrivals"] = (*arrivals,)
 
     def initialise_barriers(self) -> None:
-        (activations, weights), (of_activations, of_weights) = self.config.pipelines, vars(self)["_arrivals"]
-        warps = self.config.consumers // WARP
-        activations.initialise(self.lane, of_activations, warps * of_activations)
-        weights.initialise(self.lane, where(of_weights == 1, of_weights, LOADER_THREADS), warps * of_weights)
+        by_tma, warps = (self.config.hopper, uses_tma(self.config, self.p)), self.config.consumers // WARP
+        producers = map(full_barrier_arrivals, by_tma, (WARP, LOADER_THREADS))
+        for pipeline, full, empty in zip(self.config.pipelines, producers, vars(self)["_empty_arrivals"], strict=True):
+            pipeline.initialise(self.lane, full, warps * empty)
         super().initialise_barriers()
 
     def produce(self, thread: Lanes) -> None:
@@ -211,11 +216,11 @@ class PackedMainloop(PersistentMainloop):
 
     def release_weights(self, state: LoopState) -> LoopState:
         branch(self.config.hopper, tma.fence_async_proxy)
-        self.config.pipelines[1].consumer_release(state.weights.stage, self.lane, vars(self)["_arrivals"][1])
+        self.config.pipelines[1].consumer_release(state.weights.stage, self.lane, vars(self)["_empty_arrivals"][1])
         return state._replace(weights=self.config.pipelines[1].advance(state.weights))
 
     def _release_activations(self, stage: Lanes) -> None:
-        self.config.pipelines[0].consumer_release(stage, self.lane, vars(self)["_arrivals"][0])
+        self.config.pipelines[0].consumer_release(stage, self.lane, vars(self)["_empty_arrivals"][0])
 
     def multiply_slice(self, state: LoopState, k_slice: int, a: Sequence[Lanes]) -> LoopState:
         """Issue the WGMMAs of one K slice, and wait for the previous slice. Other cards multiply at once."""

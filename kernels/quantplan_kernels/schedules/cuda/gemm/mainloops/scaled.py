@@ -30,7 +30,11 @@ from quantplan_kernels.schedules.cuda.gemm.configs import SLICE_BYTES, VECTOR, W
 from quantplan_kernels.schedules.cuda.gemm.epilogue import store_token_fragment
 from quantplan_kernels.schedules.cuda.gemm.mainloops.byte_mma import ByteMma, load_vector_by_bytes
 from quantplan_kernels.schedules.cuda.gemm.mainloops.weight_loader import weight_box
-from quantplan_kernels.schedules.cuda.gemm.pipeline import empty_barrier_arrivals, warp_specialised
+from quantplan_kernels.schedules.cuda.gemm.pipeline import (
+    empty_barrier_arrivals,
+    full_barrier_arrivals,
+    warp_specialised,
+)
 from quantplan_kernels.schedules.cuda.gemm.tile_scheduler import PersistentMainloop, WorkTile
 
 BlockScales: TypeAlias = list[Lanes | None]  # for each of a thread's tokens; under a gate, with a lane for each half
@@ -53,8 +57,8 @@ class ScaledMainloop(PersistentMainloop):
     config: ScaledConfig
 
     @property
-    def traded_registers(self) -> tuple[int, int] | None:
-        return self.config.traded_registers if self.config.hopper else None
+    def setmaxnreg_counts(self) -> tuple[int, int] | None:
+        return self.config.setmaxnreg_counts if self.config.hopper else None
 
     @property
     def pipeline(self) -> Pipeline:
@@ -78,7 +82,7 @@ class ScaledMainloop(PersistentMainloop):
     def __post_init__(self) -> None:
         branch(self.job.routing is SORTED, hopper.wait_for_the_kernel_ahead)  # which writes the table of tiles
         super().__post_init__()
-        vars(self)["_arrivals"] = empty_barrier_arrivals(self.uses_tma, self.cluster)
+        vars(self)["_empty_arrivals"] = empty_barrier_arrivals(self.uses_tma, self.cluster)
 
     def rasterise(self, index: Lanes) -> tuple[Lanes, Lanes]:
         """Go down a band of tokens first, which stays in L2 while all the weights meet it."""
@@ -90,9 +94,8 @@ class ScaledMainloop(PersistentMainloop):
         return m_tile + band * p.band_height.value.to(i32), n_tile
 
     def initialise_barriers(self) -> None:
-        arrivals = vars(self)["_arrivals"]
-        producers = where(arrivals == 1, arrivals, WARPGROUP)
-        self.pipeline.initialise(self.lane, producers, arrivals * (self.config.consumers // WARP))
+        consumers = vars(self)["_empty_arrivals"] * (self.config.consumers // WARP)
+        self.pipeline.initialise(self.lane, full_barrier_arrivals(self.uses_tma, WARPGROUP), consumers)
         super().initialise_barriers()
 
     def produce(self, thread: Lanes) -> None:
@@ -219,12 +222,17 @@ class ScaledMainloop(PersistentMainloop):
         job, p, firsts = self.job, work.p, range(0, self.config.block_n, GROUP)
         if not job.blockwise:
             return [[None] * len(tokens) for _ in firsts]
-        of_tokens, halves = [job.group_scale(p, token, k_tile) for token in tokens], range(job.epilogue.rows_per_output)
+        of_tokens, halves = (
+            [job.activation_block_scale(p, token, k_tile) for token in tokens],
+            range(job.epilogue.rows_per_output),
+        )
         rows = ((work.first_n + constant([first + half for half in halves], i32)).to(i64) for first in firsts)
-        return [[one * block for one in of_tokens] for block in (job.block_scale(p, row, k_tile) for row in rows)]
+        return [
+            [one * block for one in of_tokens] for block in (job.weight_block_scale(p, row, k_tile) for row in rows)
+        ]
 
     def _release(self, stage: Lanes) -> None:
-        self.pipeline.consumer_release(stage, self.lane, vars(self)["_arrivals"])
+        self.pipeline.consumer_release(stage, self.lane, vars(self)["_empty_arrivals"])
 
     def _add_weights(self, buffer: Lanes, total: Lanes) -> Lanes:
         for vector in range(SLICE_BYTES // VECTOR):
@@ -249,7 +257,7 @@ class ScaledMainloop(PersistentMainloop):
         return tuple(promoted)
 
     def _promote(self, acc: Accumulators, products: Accumulators, scales: BlockScales) -> Accumulators:
-        """Add the products to as many accumulators. Of each four, two are of one token and two of the next."""
+        """Add the products to as many accumulators. Of each four, two are of a token and two of token + 8."""
 
         def scale(place: int) -> Lanes | None:
             return None if (one := scales[place // 2 % 2]) is None else one[place % len(one)]
@@ -312,7 +320,7 @@ class ScaledMainloop(PersistentMainloop):
         for n, (number, token) in product(range(0, width, 32), enumerate(tokens)):
             start, row = (number // 2 * width + n) // 2 + number % 2 * 2, self.corner[1] + n
             own = join([acc[start + 4 * eighth + odd] for eighth in range(4) for odd in range(2)])
-            own = epilogue.centre(self.p, own, of_tokens[number], partial(read, row, _WEIGHT_SUM, i32))
+            own = epilogue.subtract_zero_point(self.p, own, of_tokens[number], partial(read, row, _WEIGHT_SUM, i32))
             channels = Channels(read(row, _SCALE, f32) if epilogue.scaled else None, read(row, _BIAS, f32))
             values = epilogue.linear(own, of_tokens[number], channels)
             store_token_fragment(epilogue, work.p, token, work.first_n + row, self.lane, values)

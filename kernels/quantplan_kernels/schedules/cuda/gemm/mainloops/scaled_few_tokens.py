@@ -106,9 +106,12 @@ class _Cta:
             return [None] * len(firsts)
         token, block = (
             self.first_token + self._quad[1] * 2,
-            job.block_scale(p, self.first_row + (self._quad[0] & 1 if job.epilogue.gate else 0), group),
+            job.weight_block_scale(p, self.first_row + (self._quad[0] & 1 if job.epilogue.gate else 0), group),
         )
-        return [(job.group_scale(p, token + constant([i, i + 1], i64), group) * block)[[0, 1, 0, 1]] for i in firsts]
+        return [
+            (job.activation_block_scale(p, token + constant([i, i + 1], i64), group) * block)[[0, 1, 0, 1]]
+            for i in firsts
+        ]
 
     def _place(self, warp: Lanes, token: Lanes | int, row: Lanes) -> Lanes:
         return (warp * self.config.warp_bytes + (token * self.config.pitch + row) * 4).to(i32)
@@ -130,7 +133,7 @@ class _Cta:
             return loop(constant(0, i64), p.warps, 1, add, constant([0] * epilogue.rows_per_output, dtype))[1]
 
         tokens = epilogue.tokens(p, self.first_token + token)
-        acc = epilogue.centre(p, total(token), tokens, lambda: total(self.config.block_m))
+        acc = epilogue.subtract_zero_point(p, total(token), tokens, lambda: total(self.config.block_m))
         epilogue.store(p, self.first_token + token, self.first_row + row, epilogue.linear(acc, tokens, channels))
 
 
