@@ -1,6 +1,7 @@
 """The gradients of a GEMM's activation, bias and routing weights. The weight and all scales are constants."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from quantplan.core.op import Backward, Fields, Op
@@ -13,7 +14,12 @@ _GATE_FIELDS = "gated", "gate", "alpha", "limit"
 def saved_for(inputs: tuple[str, ...], fields: Fields, given: Mapping[str, Any]) -> tuple[str, ...]:
     """A gate and the routing weights need the sums, which are computed again from the activation and the bias."""
     recomputes = fields.get("gated") or given.get("routing_weights") is not None
-    return inputs if recomputes else tuple(one for one in inputs if one not in ("activation", "bias"))
+    return inputs if recomputes else _constants(inputs)
+
+
+@cache
+def _constants(inputs: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(one for one in inputs if one not in ("activation", "bias"))
 
 
 def gradients(op: Op, backward: Backward) -> Fields:

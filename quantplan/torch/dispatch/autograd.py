@@ -18,7 +18,7 @@ def save(ctx: Any, op: Any, operands: Mapping[str, Any], fields: Fields) -> list
     """`operands` are a call's inputs and its result. Returns the tensors among them that were saved."""
     function, names, tensors, numbers = op.function, [], [], {}
     for name in function.gradient.saves(fields, operands):
-        if isinstance(value := operands.get(name), Tensor):
+        if (value := operands.get(name)) is not None and isinstance(value, Tensor):  # the first test is far quicker
             names.append(name)
             tensors.append(value)
         else:
