@@ -56,6 +56,7 @@ _COMPUTED_SCALES: list[Fields] = [
     *({"kind": "per_channel", "shape": (rows, width), "axis": 1} for rows in (7, 150) for width in (96, 98, 6, 2)),
     *({"kind": "per_channel", "shape": (20, 6, width), "axis": 1} for width in (64, 18, 2)),
     *({"kind": "per_channel", "shape": (rows, 6, 2), "axis": 1} for rows in (7, 40)),
+    *({"kind": "per_block", "shape": (batch, 128, 450), "block_shape": (128, 9)} for batch in (1, 5)),
     *({"kind": "per_group", "shape": (19, 66), "group_size": size} for size in (33, 3)),
     {"kind": "per_channel", "shape": (1, 600), "axis": 0},
 ]
