@@ -121,6 +121,11 @@ def test_other_layouts_of_the_same_model(name, tensors, metadata, tmp_path):
     agrees(load(edited(name, tmp_path, tensors=tensors, metadata=metadata)), name)
 
 
+def test_lfm2_has_the_widths_that_only_vllm_reads():
+    config = load(FOLDER / "lfm2.gguf").config
+    assert config.conv_dim == config.block_dim == config.hidden_size
+
+
 def test_the_largest_gemma_3_scales_attention_by_its_width(tmp_path):
     def deeper(stored):
         first = {key.removeprefix("blk.0."): one for key, one in stored.items() if key.startswith("blk.0.")}

@@ -52,6 +52,7 @@ VARIANTS = {
     "int8-experts": Case(models.int8_experts, 4),
     "gguf-experts": Case(gguf_mixture("mixtral", "Q8_0"), 2),
     "gguf-gpt-oss": Case(models.gpt_oss_in_gguf, 6),
+    "gguf-deepseek": Case(stored("../gguf/deepseek2.gguf"), 16),
     "gguf-float-experts": Case(gguf_mixture("qwen3_moe", "F16"), 4, {"format": "Q8_0"}),
     "dense-experts": Case(dense("gpt_oss"), 9, {"format": "Q8_0", "include": "lm_head"}),
     "compiled": Case(MIXED, 11, engine={"enforce_eager": False}),

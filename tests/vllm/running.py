@@ -37,6 +37,7 @@ def environment(folder, device):
     if device == "cpu":
         groups["vllm.platform_plugins"] = {"torch_only": f"{__name__}:platform"}
         settings["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
+        settings["VLLM_MLA_DISABLE"] = "1"  # its kernels for latent attention take only a real model's head size
         settings |= {"CUDA_VISIBLE_DEVICES": "", "QUANTPLAN_NUM_THREADS": "1", "TRITON_INTERPRET": "1"}
     (metadata := folder / "site" / "quantplan-0.dist-info").mkdir(parents=True, exist_ok=True)
     (metadata / "METADATA").write_text("Name: quantplan\nVersion: 0\n")

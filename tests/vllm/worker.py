@@ -104,7 +104,7 @@ def serve(case, path, device, folder):
 
 def import_architectures():
     """vLLM would start a process to inspect each class that it has not imported."""
-    for name in "Llama", "Qwen2", "Qwen2Moe", "Qwen3Moe", "Mixtral", "GptOss", "Falcon", "GPT2":
+    for name in "Llama", "Qwen2", "Qwen2Moe", "Qwen3Moe", "Mixtral", "GptOss", "DeepseekV3", "Falcon", "GPT2":
         name += "LMHeadModel" if name == "GPT2" else "ForCausalLM"
         lazy = ModelRegistry.models[name]
         with suppress(ImportError):  # which then fails only the cases that need it

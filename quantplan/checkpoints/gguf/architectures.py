@@ -205,6 +205,7 @@ ARCHITECTURES = {
         "DeepseekV3ForCausalLM",
         (fields.deepseek_v3, fields.mlp),
         (undoing.fuse_kv_b,),
+        constants={"topk_method": "noaux_tc", "scoring_func": "sigmoid"},  # transformers assumes these, and vLLM asks
         block=_block(
             attn_q_a="self_attn.q_a_proj",
             attn_q_a_norm="self_attn.q_a_layernorm",

@@ -127,6 +127,7 @@ def lfm2(file: Metadata) -> Fields:
         "head_dim": head_dim,
         "num_key_value_heads": _shared(file, "attention.head_count_kv", [one for one in counts if one]),
         "layer_types": ["full_attention" if one else "conv" for one in counts],
+        **dict.fromkeys(["conv_dim", "block_dim"], file.size("embedding_length")),  # which only vLLM reads
         "conv_L_cache": file.size("shortconv.l_cache"),
         "norm_eps": file.real("attention.layer_norm_rms_epsilon"),
         "rope_parameters": rope_parameters(file, head_dim),
