@@ -20,8 +20,8 @@ def test_every_format_follows_the_rule_to_the_bit(device, weight):
     assert qp.select(desc, device="sm_90").precision_guarantee.bit_exact_across_backends
     if device == "cuda" or weight in ("u4", "NF4", "Q4_K", "nvfp4", "s4 by 48"):
         return assert_all_keep_their_guarantees(desc, device)
-    inputs = inputs_of(desc)  # each kernel takes seconds to compile, and the two share the rounding
-    output = run(desc, device, qp.PlanPreference(variant="two_pass"), **inputs)["output"]
+    inputs = inputs_of(desc)  # the others round as `tiled` does in the rows that saturate
+    output = run(desc, device, qp.PlanPreference(variant="tiled"), **inputs)["output"]
     return assert_same_bits(output, evaluate(desc, **inputs)["output"])
 
 

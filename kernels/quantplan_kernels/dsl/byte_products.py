@@ -1,6 +1,6 @@
 """Exact sums of products of bytes, four to an instruction."""
 
-from quantplan_kernels.dsl.cpu.machine import cpu_has
+from quantplan_kernels.dsl.cpu.machine import has_vnni
 from quantplan_kernels.dsl.cuda.ptx import ptx
 from quantplan_kernels.dsl.lanes import Lanes, i8, i16, i32, u8
 from quantplan_kernels.dsl.primitives import call
@@ -22,6 +22,6 @@ def _dp4a(unsigned: Lanes, signed: Lanes, sums: Lanes) -> Lanes:
 
 @dot4.overload("cpu")
 def _vnni(unsigned: Lanes, signed: Lanes, sums: Lanes) -> Lanes | None:
-    if not cpu_has("avx512vnni", "avxvnni"):
+    if not has_vnni():
         return None
     return Lanes(call(f"llvm.x86.avx512.vpdpbusd.{32 * len(sums)}", sums.ir.type, sums.ir, unsigned.ir, signed.ir), i32)

@@ -45,6 +45,7 @@ def for_codes(element: ElementKind, device: Device) -> list[Probes]:
     paired = every(m=[250], n=[each * (device.sm_count // 2) - 8 for each in (64, 192, 224)], k=[1040])
     many = [*every(m=[13, 30, 60, 125, 250], n=[152, *wide], k=[1040]), *paired] if device.sm_count else []
     routed = _with([*few, *many] if many else few[:1], experts=[2, 8], top_k=[2])
+    many = many or every(m=[13], n=[150], k=[416])
     fused = _epilogues([*every(m=[7, 60], n=[256], k=[400]), *_ROUTED], ["swiglu"])
     return [Probes(settings, [*few, *many, *routed, *fused])]
 

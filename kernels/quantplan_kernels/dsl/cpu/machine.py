@@ -31,6 +31,11 @@ def cpu_has(*features: str) -> bool:
     return not set(host_cpu().features.split(",")).isdisjoint(f"+{feature}" for feature in features)
 
 
+def has_vnni() -> bool:
+    """Whether one instruction sums four products of bytes."""
+    return cpu_has("avx512vnni", "avxvnni")
+
+
 def target_machine() -> Any:
     cpu = host_cpu()
     target = binding.Target.from_triple(cpu.triple)

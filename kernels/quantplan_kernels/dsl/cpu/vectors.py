@@ -6,7 +6,7 @@ from llvmlite import ir
 
 from quantplan_kernels.dsl import memory
 from quantplan_kernels.dsl.cpu.machine import cpu_has
-from quantplan_kernels.dsl.lanes import Lanes, builder, f32, i64, interleave, join, llvm_type, u8
+from quantplan_kernels.dsl.lanes import Lanes, boolean, builder, f32, i64, interleave, join, llvm_type, u8
 from quantplan_kernels.dsl.primitives import call
 
 
@@ -32,6 +32,11 @@ def spill(x: Lanes) -> Lanes:
     address = stack(len(x) * x.dtype.itemsize)
     memory.store(address, x)
     return address
+
+
+def any_lane(flags: Lanes) -> Lanes:
+    mask = builder().bitcast(flags.ir, ir.IntType(len(flags)))
+    return Lanes(builder().icmp_unsigned("!=", mask, mask.type(0)), boolean)
 
 
 def permute_floats(table: Lanes, index: Lanes) -> Lanes:

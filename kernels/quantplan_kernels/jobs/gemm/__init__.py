@@ -69,7 +69,10 @@ class Gemm:
 
     def requantizer(self, p: Arguments, stored_row: Lanes) -> Callable[[Lanes], Lanes]:
         """Return what rounds a row's decoded weights to words of the activation's type, under its `row_scale`."""
-        return partial(self._requantize, 1 / OptionalTensor("weight_scale", FORMATS["f32"]).load(p, stored_row))
+        return partial(self._requantize, self.inverse_row_scale(p, stored_row))
+
+    def inverse_row_scale(self, p: Arguments, stored_row: Lanes) -> Lanes:
+        return 1 / OptionalTensor("weight_scale", FORMATS["f32"]).load(p, stored_row)
 
     def _requantize(self, inverse: Lanes, values: Lanes) -> Lanes:
         scaled = values * inverse

@@ -7,15 +7,29 @@ in one vector, or the table of every weight that a run can hold.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial, singledispatch
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from quantplan_kernels.dsl import memory
-from quantplan_kernels.dsl.bytewise import multiply_add
+from quantplan_kernels.dsl.bytewise import EACH_BYTE, multiply_add
 from quantplan_kernels.dsl.cpu.primitives import prefetch
-from quantplan_kernels.dsl.cpu.vectors import permute_floats, register_lanes, spill
-from quantplan_kernels.dsl.lanes import Arguments, Lanes, broadcast, constant, f32, i8, i32, i64, join, u8, u32, u64
+from quantplan_kernels.dsl.cpu.vectors import permute_floats, register_lanes, stack
+from quantplan_kernels.dsl.lanes import (
+    Arguments,
+    Lanes,
+    broadcast,
+    constant,
+    each,
+    f32,
+    i8,
+    i32,
+    i64,
+    join,
+    u8,
+    u32,
+    u64,
+)
 from quantplan_kernels.dsl.offsets import Offset
 from quantplan_kernels.dsl.primitives import lane_numbers, loop
 from quantplan_kernels.formats.weights.blocks import Block, BlockFormat
@@ -58,25 +72,20 @@ def registers(format: WeightFormat, p: Arguments, index: Lanes, count: int) -> I
 
 @registers.register
 def _of_blocks(format: BlockFormat, p: Arguments, index: Lanes, count: int) -> Iterator[Lanes]:
-    source = Bytes(p.weight + (p.first + index >> format.block_size.bit_length() - 1) * format.block_bytes, 1)
-    scales = _Scales(format, source, count)
+    blocks = Blocks(format, p, index, count, stack(count // 2))
+    blocks.find_scales()
     for first in range(0, count, SHORTEST_BLOCK):
-        block, at = divmod(first, format.block_size)
-        place = source, Offset.of(block * format.block_bytes), Offset.of(at), SHORTEST_BLOCK
-        scaled = partial(scales.apply, first)
-        looked_up = _looked_up(format, _EveryCode(*place), scaled)
-        yield from looked_up or _converted(format.decode(_Gathering(*place)), scaled)
+        yield from _looked_up(blocks, first) or _converted(blocks, first)
 
 
 @registers.register
 def _of_rows(format: RowScaled, p: Arguments, index: Lanes, count: int) -> Iterator[Lanes]:
     """With AVX-512, 4-bit codes pick among the 16 weights that their run can have."""
     run, width = min(format.run, count), register_lanes()
-    row, column = (n.to(u32) for n in divide(index.to(u64), p.row_length))
-    scales = format.scales(p, row, column + constant(range(0, count, run), u32))
-    places = [None if lanes is None else (spill(lanes), lanes.dtype) for lanes in scales]
-    for number, first in enumerate(range(0, count, run)):
-        scale = Scale._make(place and memory.load(place[0] + 4 * number, place[1]) for place in places)
+    runs = Runs(format, p, index, count, stack(count // 2))
+    runs.find_scales()
+    for first in range(0, count, run):
+        scale = runs.scales(first)
         if format.bits == 4 and width == _TABLE:
             table = format.values(constant([0x76543210, 0xFEDCBA98], u32), _TABLE, scale)
             for at in range(first, first + run, _TABLE):
@@ -88,22 +97,67 @@ def _of_rows(format: RowScaled, p: Arguments, index: Lanes, count: int) -> Itera
             yield from (values[start : start + width] for start in range(0, length, width))
 
 
-class _Scales:
-    """Those of a stretch. They wait in memory, from where a broadcast costs no arithmetic."""
+class Runs:
+    """A stretch of a `RowScaled` format. Its scales wait in memory, from where a broadcast costs no arithmetic."""
 
-    def __init__(self, format: BlockFormat, source: Bytes, count: int) -> None:
-        self.run_length = length = format.longest_run
-        blocks, places = zip(*(divmod(first, format.block_size) for first in range(0, count, length)), strict=True)
+    def __init__(self, format: RowScaled, p: Arguments, index: Lanes, count: int, scratch: Lanes) -> None:
+        """`scratch` is the address of `count / 2` bytes, for `find_scales` to fill."""
+        row, column = (n.to(u32) for n in divide(index.to(u64), p.row_length))
+        self.run, self.every = format.run, format.scales(p, row, column + constant(range(0, count, format.run), u32))
+        self.addresses = Scale(scratch, scratch + count // 4)
+
+    def find_scales(self) -> None:
+        each(lambda lanes, address: memory.store(address, lanes), self.every, self.addresses)
+
+    def scales(self, weight: int) -> Scale:
+        """Those of that weight, counting from the stretch's first."""
+        offset = weight // self.run * 4
+        own: Scale = each(lambda like, address: memory.load(address + offset, like.dtype), self.every, self.addresses)
+        return own
+
+
+class Field(NamedTuple):
+    """The one narrow field of which a weight's code is a function, for `SHORTEST_BLOCK` weights."""
+
+    steps: Lanes  # the f32 code, less the zero, for each value that the field can have
+    in_bytes: Lanes
+    in_words: Lanes  # a lane each, with other bits above it
+
+
+class Blocks:
+    """The same for GGUF's blocks."""
+
+    def __init__(self, format: BlockFormat, p: Arguments, index: Lanes, count: int, scratch: Lanes) -> None:
+        self.format, self.count = format, count
+        self.source = Bytes(p.weight + (p.first + index >> format.block_size.bit_length() - 1) * format.block_bytes, 1)
+        self.addresses = [scratch, scratch + count // 4][: 1 if self.run(0).minimum is None else 2]
+
+    def find_scales(self) -> None:
+        format, length = self.format, self.format.longest_run
+        blocks, places = zip(*(divmod(first, format.block_size) for first in range(0, self.count, length)), strict=True)
         start = Offset(constant(blocks if any(blocks) else 0, u32), format.block_bytes)
         at = Offset(constant([place // length for place in places] if any(places) else 0, u32), length)
-        every = format.decode(_EveryRun(source, start, at, 4))
+        every = format.decode(_EveryRun(self.source, start, at, 4))
         parts = [part for part in (every.scale, every.minimum) if part is not None]
-        self.addresses = [spill(broadcast(part, len(blocks))) for part in parts]
+        for address, part in zip(self.addresses, parts, strict=True):
+            memory.store(address, broadcast(part, len(blocks)))
 
-    def apply(self, first: int, further: int, steps: Lanes) -> Lanes:
-        """The weights from number `first + further` on, given their codes less the zero."""
-        scale, *minimum = (memory.load(each + (first + further) // self.run_length * 4, f32) for each in self.addresses)
-        return multiply_add(steps, scale, *minimum) if minimum else steps * scale
+    def scales(self, weight: int) -> tuple[Lanes, ...]:
+        """The scale of that weight, and its minimum if it has one."""
+        return tuple(memory.load(one + weight // self.format.longest_run * 4, f32) for one in self.addresses)
+
+    def run(self, first: int) -> Run:
+        """The codes of `SHORTEST_BLOCK` weights, and their zero. Its scale may be that of only some of them."""
+        return self.format.decode(_Gathering(*self._place(first)))
+
+    def field(self, first: int) -> Field | None:
+        run = self.format.decode(block := _EveryCode(*self._place(first)))
+        only = block.fields[0] if len(block.fields) == 1 else None
+        return only and Field(steps_of(run).to(f32), *only)
+
+    def _place(self, first: int) -> tuple[Bytes, Offset, Offset, int]:
+        block, at = divmod(first, self.format.block_size)
+        return self.source, Offset.of(block * self.format.block_bytes), Offset.of(at), SHORTEST_BLOCK
 
 
 class _Gathering(Block):
@@ -131,45 +185,49 @@ class _EveryRun(_Gathering):
 
 @dataclass(frozen=True)
 class _EveryCode(Block):
-    """In place of a run's fields, it gives each value that they can have. It keeps the real ones, as indices."""
+    """In place of a run's fields, it gives each value that they can have. It keeps the real ones too."""
 
-    indices: list[Lanes | None] = field(default_factory=list)  # None for what is not a field of up to 4 bits
+    fields: list[tuple[Lanes, Lanes] | None] = field(default_factory=list)  # None for what is no field of up to 4 bits
 
     def codes(self, offset: int, *, bits: int, stride: int) -> Lanes:
         size = min(_TABLE, stride)
-
-        def widened(index: Offset) -> Lanes:
-            """Higher bits are left in. LLVM would move a shift of u32 lanes back to the bytes, and widen them twice."""
-            byte, bit = self.locate(offset, index, bits, stride)
-            return (self.read(byte, size).view(u8).to(u32).view(u64) >> bit.value.to(u64)).view(u32)
-
-        parts = [widened(self.at + part) for part in range(0, self.count, size)]
-        self.indices.append(join(parts) if 2**bits <= _TABLE else None)
+        places = [self.locate(offset, self.at + part, bits, stride) for part in range(0, self.count, size)]
+        parts = [(self.read(byte, size), bit.value) for byte, bit in places]
+        shifts = join([broadcast(bit, len(words)) for words, bit in parts])
+        in_bytes = join([words for words, _ in parts]) >> shifts & (2**bits - 1) * EACH_BYTE
+        # LLVM would move a shift of u32 lanes back to the bytes, and widen them twice.
+        in_words = join([(words.view(u8).to(u32).view(u64) >> bit.to(u64)).view(u32) for words, bit in parts])
+        self.fields.append((in_bytes, in_words) if 2**bits <= _TABLE else None)
         return constant([code % 2**bits for code in range(_TABLE)], u8).view(u32)
 
     def flags(self, *where: object, **how: object) -> Lanes:
-        self.indices.append(None)
+        self.fields.append(None)
         return constant(0, u32)
 
     each = flags
 
 
-def _looked_up(format: BlockFormat, block: _EveryCode, scaled: Callable[[int, Lanes], Lanes]) -> Iterator[Lanes] | None:
+def _looked_up(blocks: Blocks, first: int) -> Iterator[Lanes] | None:
     """If a weight's code is a single narrow field, it picks among the 16 weights that its run can have."""
-    if register_lanes() != _TABLE:
+    if register_lanes() != _TABLE or not (codes := blocks.field(first)):
         return None
-    run = format.decode(block)
-    if len(block.indices) != 1 or (indices := block.indices[0]) is None:
-        return None
-    steps = _steps(run).to(f32)
-    return (permute_floats(scaled(at, steps), indices[at : at + _TABLE]) for at in range(0, block.count, _TABLE))
+    return (
+        permute_floats(scaled(codes.steps, *blocks.scales(first + at)), codes.in_words[at : at + _TABLE])
+        for at in range(0, SHORTEST_BLOCK, _TABLE)
+    )
 
 
-def _converted(run: Run, scaled: Callable[[int, Lanes], Lanes]) -> Iterator[Lanes]:
+def _converted(blocks: Blocks, first: int) -> Iterator[Lanes]:
     """The codes stay in registers: widening them from the stack saves instructions, yet takes a quarter longer."""
-    steps, width = _steps(run), register_lanes()
-    return (scaled(at, steps[at : at + width].to(i32).to(f32)) for at in range(0, len(steps), width))
+    steps, width = steps_of(blocks.run(first)), register_lanes()
+    for at in range(0, len(steps), width):
+        yield scaled(steps[at : at + width].to(i32).to(f32), *blocks.scales(first + at))
 
 
-def _steps(run: Run) -> Lanes:
+def steps_of(run: Run) -> Lanes:
+    """Its codes less its zero."""
     return (run.codes.view(u8) - run.zero).view(i8)
+
+
+def scaled(steps: Lanes, scale: Lanes, minimum: Lanes | None = None) -> Lanes:
+    return steps * scale if minimum is None else multiply_add(steps, scale, minimum)

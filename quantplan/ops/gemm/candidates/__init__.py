@@ -39,15 +39,17 @@ FLOATS: tuple[Table, Table] = (
 _ON_TENSOR_CORES = [
     GATE.added_to(one, unless=_no_tile_straddles_a_scale_block) for one in (few_tokens.SCALED, *persistent.SCALED)
 ]
+_CODES_ON_THE_CPU = cpu.CODE_DOTS, cpu.BYTE_TILES
 CODES: tuple[Table, Table] = (
-    (*_ON_TENSOR_CORES, dots.OF_CODES, cpu.CODE_DOTS),
-    _summing(*_ON_TENSOR_CORES, dots.OF_CODES, cpu.by_expert([cpu.CODE_DOTS])),
+    (*_ON_TENSOR_CORES, dots.OF_CODES, *_CODES_ON_THE_CPU),
+    _summing(*_ON_TENSOR_CORES, dots.OF_CODES, cpu.by_expert(_CODES_ON_THE_CPU)),
 )
 
 _TWO_PASS, _TWO_PASS_ON_THE_CPU = (
     REORDER.added_to(two_pass.candidate(one, CODES[0])) for one in (BackendKind.CUDA, BackendKind.CPU)
 )
+_REQUANTIZED_ON_THE_CPU = REORDER.added_to(cpu.BYTE_TILES), cpu.CODE_DOTS, _TWO_PASS_ON_THE_CPU
 REQUANTIZED: tuple[Table, Table] = (
-    (*persistent.REQUANTIZED, _TWO_PASS, dots.OF_CODES, cpu.CODE_DOTS, _TWO_PASS_ON_THE_CPU),
-    _summing(*persistent.REQUANTIZED, dots.OF_CODES, cpu.by_expert([cpu.CODE_DOTS, _TWO_PASS_ON_THE_CPU])),
+    (*persistent.REQUANTIZED, _TWO_PASS, dots.OF_CODES, *_REQUANTIZED_ON_THE_CPU),
+    _summing(*persistent.REQUANTIZED, dots.OF_CODES, cpu.by_expert(_REQUANTIZED_ON_THE_CPU)),
 )

@@ -1,4 +1,4 @@
-"""The CPU's own GEMMs: dot products for few tokens or for codes, outer products for more, and a loop over experts."""
+"""The CPU's own GEMMs: dot products in registers, tiles in L1 for many tokens or for s8, and a loop over experts."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -14,11 +14,12 @@ from quantplan.ops.gemm.problem import GemmProblem, token_buckets
 from quantplan.planning.granularity import ceil_div
 from quantplan.runtime.experts import ByExpert, Rows
 from quantplan.runtime.launch import Launch, Step
-from quantplan_kernels.dsl.cpu.machine import cpu_has
+from quantplan_kernels.dsl.cpu.machine import cpu_has, has_vnni
 from quantplan_kernels.formats.weights.format import SHORTEST_BLOCK
 
 _DOT_ROWS, _DOT_TOKENS, _CODE_TOKENS = 4, 8, 4
 _BLOCK_ROWS, _BLOCK_TOKENS = 96, 128  # 48 KiB of sums, and a weight's decoding is then a fifteenth of its cost
+_BYTE_ROWS = 8  # a register of sums for each
 _TOKEN_GRAIN = 32  # the widest pair of registers
 _MOST_TILED_TOKENS = 2**13  # a plan holds two launches for each block of them, and a BLAS comes close by then
 _LEAST_ROOM = 2048  # bytes for each of N and K, which hold the narrowest panel
@@ -36,6 +37,11 @@ def _not_for_dots(problem: GemmProblem) -> str | None:
 def _millions(problem: GemmProblem) -> float:
     """Return the millions of weights, times how much longer than with AVX-512 each takes."""
     return problem.n * problem.k / 1e6 * cpu_slowness()
+
+
+def _byte_slowness() -> int:
+    """Return how much longer than with VNNI a register of s8 products takes."""
+    return 1 if has_vnni() else 3
 
 
 def _dots(problem: GemmProblem, schedule: str, tokens: int) -> Program:
@@ -67,8 +73,8 @@ def _code_dot_terms(problem: GemmProblem) -> Terms:
     passes = _millions(problem) * ceil_div(problem.m, _CODE_TOKENS)
     return {
         "requantizing": 250 * passes * bool(problem.format),
-        "reading": 20 * passes,
-        "multiplying": 4 * _millions(problem) * problem.m,
+        "reading": 20 * passes * _byte_slowness(),
+        "multiplying": 4 * _millions(problem) * problem.m * _byte_slowness(),
     }
 
 
@@ -97,6 +103,27 @@ def _tiled(problem: GemmProblem) -> Program:
         launches.append(problem.launch("tiled", block, ceil_div(problem.n, _BLOCK_ROWS), tokens))
     scratch = 4 * problem.k * min(_BLOCK_TOKENS, ceil_div(problem.bucket, _TOKEN_GRAIN) * _TOKEN_GRAIN)
     return Program(sku_of(problem, Kernel("tiled")), launches, problem.operations, scratch)
+
+
+def _not_for_byte_tiles(problem: GemmProblem) -> str | None:
+    if not problem.is_exact:
+        return "it multiplies s8, with one scale for all of a row"
+    if problem.k % SHORTEST_BLOCK:
+        return f"a row of {problem.k} is no multiple of {SHORTEST_BLOCK}"
+    return _not_for_dots(problem) or _ragged(problem)
+
+
+def _byte_tiles(problem: GemmProblem) -> Program:
+    block = {"rows": _BYTE_ROWS, "tokens": _BLOCK_TOKENS}
+    launch = problem.launch("byte_tiles", block, ceil_div(problem.n, _BYTE_ROWS), {})
+    return Program(sku_of(problem, Kernel("tiled")), [launch] if problem.m and problem.n else [], problem.operations)
+
+
+def _byte_tile_terms(problem: GemmProblem) -> Terms:
+    return {
+        "filling": (50 if problem.format else 28) * _millions(problem) * ceil_div(problem.m, _BLOCK_TOKENS),
+        "multiplying": 2.4 * _millions(problem) * problem.m * _byte_slowness(),
+    }
 
 
 def _dense(table: Sequence[Candidate[GemmProblem]], problem: GemmProblem, rows: int) -> Program:
@@ -172,4 +199,12 @@ TILED = Candidate(
     _tiled,
     _untuned,
     Estimate("tiled", _tiled_terms),
+)
+BYTE_TILES = Candidate(
+    "tiled",
+    BackendKind.CPU,
+    "puts tiles of s8 weights in L1, for integer dot products",
+    _not_for_byte_tiles,
+    _byte_tiles,
+    estimate=Estimate("byte_tiles", _byte_tile_terms),
 )
