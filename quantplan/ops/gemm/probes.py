@@ -27,7 +27,7 @@ def for_packed(settings: Sequence[Fields], element: ElementKind, device: Device)
         ]
     else:
         floats = [*every(m=[1, 3, 5, 60], n=[37], k=[768]), _BACKWARD[0], *_ROUTED, *_with(_ROUTED, transposed=[True])]
-        codes = every(m=[1, 3], n=[37], k=[768])
+        codes = [*every(m=[1, 3, 13], n=[37], k=[768]), *every(m=[3], n=[37], k=[768, 776], transposed=[False, True])]
     codes = _with([*codes, _BACKWARD[0], *_ROUTED], activation_quantized=CODES)
     few = [*every(m=[3, 60], n=[152], k=[768]), *_ROUTED]
     return [
@@ -45,7 +45,7 @@ def for_codes(element: ElementKind, device: Device) -> list[Probes]:
     paired = every(m=[250], n=[each * (device.sm_count // 2) - 8 for each in (64, 192, 224)], k=[1040])
     many = [*every(m=[13, 30, 60, 125, 250], n=[152, *wide], k=[1040]), *paired] if device.sm_count else []
     routed = _with([*few, *many] if many else few[:1], experts=[2, 8], top_k=[2])
-    many = many or every(m=[13], n=[150], k=[416])
+    many = many or every(m=[13], n=[150], k=[416], gated=[None, "swiglu"])
     fused = _epilogues([*every(m=[7, 60], n=[256], k=[400]), *_ROUTED], ["swiglu"])
     return [Probes(settings, [*few, *many, *routed, *fused])]
 
