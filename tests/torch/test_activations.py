@@ -12,6 +12,8 @@ import quantplan as qp
 import quantplan.torch as qt
 from quantplan.core import plan as plans
 from quantplan.runtime import cache
+from quantplan.torch.weights.requantizing import fewest_tokens
+from quantplan_kernels.dsl.cpu.machine import cpu_has
 
 N, K = 96, 128
 
@@ -51,6 +53,15 @@ def test_only_calls_of_enough_tokens_are_quantized(device):
     assert torch.equal(qt.packed_linear(x, layer.packed, layer.bias, out=torch.empty_like(floats)), layer(x))
     assert torch.equal(qt.quantize_activations(layer, None)(x), floats)
     assert_near(qt.quantize_activations(layer, "fp8e4m3", min_tokens=0)(x), floats, 0.05)
+
+
+@pytest.mark.skipif(not cpu_has("avx2"), reason="the CPU's s8 kernel is tuned for AVX2")
+@pytest.mark.parametrize(
+    ("size", "codes", "fewest"), [(256, "s8", 64), (2048, "s8", 8), (8192, "s8", 2), (8192, "fp8e4m3", 64)]
+)
+def test_on_the_cpu_a_larger_layer_takes_s8_sooner(size, codes, fewest):
+    layer = qt.quantize_activations(qt.Nf4Linear(size, size, device="meta"), codes)
+    assert fewest_tokens(layer.packed) == fewest
 
 
 @torch.no_grad()

@@ -18,6 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from quantplan.core.op import Fields
 from quantplan.interop import torch_private
 from quantplan.ops.dynamic import COMPUTE_SCALE
+from quantplan.ops.gemm.heuristics.cost_model import cpu_slowness
 from quantplan.planning.granularity import ceil_div
 from quantplan.torch.dispatch.autograd import scatter_add
 from quantplan.torch.dispatch.calls import call, is_watched
@@ -26,6 +27,7 @@ from quantplan.torch.weights.input_quantizer import InputQuantizer
 from quantplan.torch.weights.packed_weight import Activations, PackedWeight
 
 _GPU_CROSSOVER, _CPU_CROSSOVER = 128, 64  # tokens for each weight
+_CPU_PRODUCTS = 2**25  # of a token and a weight, on which s8 saves the time that it costs the host
 _DECODED_AT_ONCE = 2**24  # weights, while their rows' scales are found
 _ROW_SCALES: WeakKeyDictionary[Any, dict[Any, tuple[Any, Tensor]]] = WeakKeyDictionary()  # by the codes' storage
 
@@ -47,8 +49,16 @@ def fewest_tokens(weight: PackedWeight, top_k: int = 1) -> int:
     assert weight.activations is not None
     if weight.activations.min_tokens is not None:
         return weight.activations.min_tokens
-    crossover = _GPU_CROSSOVER if weight.device.type == "cuda" else _CPU_CROSSOVER
+    crossover = _GPU_CROSSOVER if weight.device.type == "cuda" else _cpu_crossover(weight)
     return ceil_div(crossover * prod(weight.shape[:-2]), top_k)
+
+
+def _cpu_crossover(weight: PackedWeight) -> int:
+    """With AVX2, the kernel for s8 is as fast as those for floats from two tokens on. FP8's never is."""
+    assert weight.activations is not None
+    if weight.activations.quantized != "s8" or cpu_slowness() > 2:
+        return _CPU_CROSSOVER
+    return min(max(2, _CPU_PRODUCTS // (prod(weight.shape[-2:]) or 1)), _CPU_CROSSOVER)
 
 
 def row_scale(weight: PackedWeight) -> Tensor:
