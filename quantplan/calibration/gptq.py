@@ -1,7 +1,7 @@
 """GPTQ on one matrix, in any format.
 
-The scales are fixed first. So the features can be rounded from the most important down, and yet be stored in their own
-order, with no permutation for an engine to undo.
+Either the scales are fixed first, or whole blocks are encoded in turn. So the features can be rounded from the most
+important down, and yet be stored in their own order, with no permutation for an engine to undo.
 """
 
 from dataclasses import replace
@@ -16,17 +16,28 @@ from quantplan.calibration.hessian import Factor, Hessian
 from quantplan.calibration.scales import Encode, searched
 from quantplan.core.plan import Plan, select
 from quantplan.ops.gptq import GptqArgs, GptqDescriptor
+from quantplan.torch.formats.gguf import GgufFormat
 from quantplan.torch.weights.packed_weight import PackedWeight
 
 _PANEL = 128  # features for one launch; a GEMM carries the errors from one panel to the next
+
+# GGUF's search finds a scale that suits a block's very values, and feedback would then move them. If a row has many
+# small blocks, searching after the feedback gains more than feedback within each block does.
+_SMALL_BLOCK, _MANY_BLOCKS = 32, 16
 
 
 def gptq(weight: Tensor, hessian: Hessian, encode: Encode) -> PackedWeight:
     """Return the matrix in the format of `encode`, such that its outputs change little on the Hessian's inputs."""
     empty = encode(weight.to("meta"))
-    if codebook := codebook_of(empty.format):
+    if not _has_many_small_blocks(empty) and (codebook := codebook_of(empty.format)):
         return _by_features(weight, hessian.factor(), codebook, encode)
     return _by_blocks(weight, hessian, empty, encode)
+
+
+def _has_many_small_blocks(weight: PackedWeight) -> bool:
+    n, k = weight.shape
+    largest = min(_SMALL_BLOCK, k // _MANY_BLOCKS)
+    return isinstance(weight.format, GgufFormat) and weight.format.layout(n, k).block_size <= largest
 
 
 def _by_features(weight: Tensor, factor: Factor, codebook: Codebook, encode: Encode) -> PackedWeight:
@@ -59,7 +70,7 @@ def _plan(n: int, k: int, level_count: int, device: torch.device) -> Plan[Any, A
 
 
 def _by_blocks(weight: Tensor, hessian: Hessian, empty: PackedWeight, encode: Encode) -> PackedWeight:
-    """Where a code stands for several weights, the format's search rounds a whole block, and later blocks make up."""
+    """The format's search rounds a whole block, even if a code stands for several weights, and later blocks make up."""
     n, k = weight.shape
     size = empty.format.layout(n, k).block_size
     order, feedback, importance = hessian.factor(size)

@@ -11,8 +11,8 @@ _STRIP = 1024  # rows of the upper triangle that one product fills
 
 # Damping adds to each diagonal element a share of their mean, and a share of itself, which shrinks the correlations:
 # the more so, the fewer tokens there are for each feature. GPTQ's usual 1% of the mean fits the calibration text too
-# closely. On another kind of text, these shares take about a quarter off SmolLM2-135M's KL divergence.
-_OF_MEAN, _OF_ITSELF = 0.05, 0.1
+# closely. On another kind of text, shares like these take about a quarter off SmolLM2-135M's KL divergence.
+_OF_MEAN, _OF_ITSELF = 0.05, 0.2
 
 
 class Factor(NamedTuple):

@@ -13,6 +13,7 @@ from quantplan.runtime.errors import InvalidProblemError
 Data: TypeAlias = str | Iterable[str] | Tensor
 
 LENGTH = 2048  # tokens in a sample that is cut from a text
+_MOST_RANDOM = 8192  # tokens
 
 
 def tokenizer_of(name: str) -> Any:
@@ -44,6 +45,19 @@ def samples_of(data: Data, model: Any, *, joined: bool) -> list[Tensor]:
             f"data: expected a row of token ids for each sample, got {data.dtype} {(*data.shape,)}"
         )
     return checked([*data.long().cpu()], model)
+
+
+def random_like(samples: Sequence[Tensor], model: Any) -> list[Tensor]:
+    """Return up to half as many samples, with the same lengths and first tokens, and otherwise seeded random tokens.
+
+    Low ids are the likeliest, since most tokenizers number their tokens from the commonest.
+    """
+    vocabulary, generator = model.config.get_text_config().vocab_size, torch.Generator().manual_seed(0)
+    count = min(len(samples) // 2, max(1, _MOST_RANDOM // max(map(len, samples))))
+    draws = (
+        torch.rand(len(one) - 1, generator=generator, dtype=torch.float64, device="cpu") for one in samples[:count]
+    )
+    return [torch.cat([one[:1], (vocabulary * draw**4).long()]) for one, draw in zip(samples, draws, strict=False)]
 
 
 def context_of(model: Any, length: int = LENGTH) -> int:

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch.nn.functional import linear, normalize
 from transformers.utils.logging import tqdm
 
 import quantplan.torch as qt
+from quantplan.calibration.blocks import BlockRunner
 from quantplan.calibration.gptq import gptq
 from quantplan.calibration.hessian import Hessian
 from quantplan.calibration.scales import Encode
@@ -20,9 +21,14 @@ from quantplan.checkpoints.stored import blaming
 from quantplan.torch.nn.experts import activate
 from quantplan.transformers import experts
 from quantplan.transformers.running import blocks_of, running
+from quantplan.transformers.samples import random_like
 
 _BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
 _NAMED = 8  # of the matrices that a warning is about
+
+# Most heads attend to a sample's first token, the attention sink, so an error there reaches every other token. Yet its
+# inputs are often the smallest. So it is added again, with this share of the whole sample's sum of squares.
+_SINK_SHARE = 0.1
 
 
 class Source(NamedTuple):
@@ -43,28 +49,35 @@ class Matrix(NamedTuple):
 
 @torch.no_grad()
 def solve_by_block(model: Any, matrices: Sequence[Matrix], samples: Sequence[Tensor], device: torch.device) -> None:
-    """The Hessians are those of the dense `model`, so each block runs once."""
-    blocks, unreached = blocks_of(model), []
+    """The Hessians are those of the dense `model`, on the samples and on some random tokens.
+
+    GPTQ moves its errors to the inputs that it has not seen, which another kind of text may have. Random tokens show it
+    many of those, but do not count as reaching a matrix.
+    """
+    blocks, unreached = blocks_of(model), list[str]()
     numbers = {module: number for number, block in enumerate(blocks) for module in block.modules()}
     by_block = defaultdict(list)
     for matrix in matrices:
         by_block[numbers.get(model.get_submodule(matrix.source.module))].append(matrix)
 
-    def solve(matrices: Sequence[Matrix], run: Callable[[], object]) -> None:
+    def solve(matrices: Sequence[Matrix], run: Callable[[BlockRunner], object]) -> None:
         with _Observer(model, {matrix.source.module for matrix in matrices}) as hessians:
-            run()
+            run(on_text)
+            reached = {source for source, hessian in hessians.items() if not hessian.is_empty}
+            run(on_random)
         for matrix in matrices:
-            if (hessian := hessians.get(matrix.source)) is None or hessian.is_empty:
+            if matrix.source not in reached:
                 unreached.append(matrix.name)
                 continue
             with blaming(matrix.name):
-                matrix.write(gptq(matrix.read().to(device), hessian, matrix.encode))
+                matrix.write(gptq(matrix.read().to(device), hessians[matrix.source], matrix.encode))
 
-    with running(model, _batches(samples, _BATCH_TOKENS[device.type]), device) as runner:
+    text, random = (_batches(one, _BATCH_TOKENS[device.type]) for one in (samples, random_like(samples, model)))
+    with running(model, text, device) as on_text, running(model, random, device) as on_random:
         for number in tqdm(range(len(blocks)), desc="Calibrating", unit="block", leave=False):
-            solve(by_block[number], partial(runner.run, number))
+            solve(by_block[number], partial(BlockRunner.run, number=number))
         if others := by_block[None]:
-            solve(others, lambda: deque(runner.outputs(), 0))
+            solve(others, lambda runner: deque(runner.outputs(), 0))
     if unreached:
         names = ", ".join(unreached[:_NAMED]) + f" and {len(unreached) - _NAMED} more" * (len(unreached) > _NAMED)
         warnings.warn(f"rounded to nearest, as the calibration data never reaches them: {names}", stacklevel=5)
@@ -107,6 +120,9 @@ class _Observer:
         if hessian and seen is x and self._hessians.setdefault(Source(name), hessian) is hessian:
             return
         self._add(Source(name), x)
+        if x.dim() == 3:
+            norms = torch.linalg.vector_norm(x, dim=(1, 2), dtype=torch.promote_types(x.dtype, torch.float32))
+            self._add(Source(name), normalize(x[:, 0].float()) * norms[:, None] * _SINK_SHARE**0.5)
         self._latest = x, self._hessians[Source(name)]
 
     def _of_experts(self, name: str, dense: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:

@@ -76,6 +76,15 @@ def test_the_search_for_scales_beats_the_range(format, device):
     assert ours < 0.92 * plain
 
 
+def test_small_gguf_blocks_keep_the_gain_of_their_search(device, monkeypatch):
+    """Weak correlations give feedback little to gain, though it still moves weights off the scales that suited them."""
+    encode, weight = encoding("IQ4_NL", {}), normal(64, 512, device=device)
+    x = normal(4000, 512, device=device) + normal(4000, 128, device=device) @ normal(128, 512, device=device) / 11
+    ours = loss(gptq(weight, hessian_of(x), encode), weight, x)
+    monkeypatch.setattr("quantplan.calibration.gptq._SMALL_BLOCK", 0)
+    assert ours < 0.97 * loss(gptq(weight, hessian_of(x), encode), weight, x)
+
+
 def test_a_format_of_grid_points_feeds_errors_from_block_to_block(device):
     encode, weight = encoding("IQ3_S", {}), normal(8, 1024, device=device)
     seen, unseen = inputs(5000, 1024, device).split(4000)

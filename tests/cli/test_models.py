@@ -91,15 +91,19 @@ def test_a_gguf_file_needs_no_importance(kind, command, text, tmp_path, monkeypa
     by_gguf(tiny(tie_word_embeddings=True), source, lambda key: "F16") if kind == "llama" else as_gguf(
         kind, source, "F16"
     )
-    found = command(
-        "quantize", source, tmp_path / "ours.gguf", *options, "--calibration", text, "--length", 64, "--json"
-    )
-    command("quantize", source, tmp_path / "plain.gguf", *options)
+
+    def write_both(*more):
+        command("quantize", source, tmp_path / "plain.gguf", *options, *more)
+        calibration = "--calibration", text, "--length", 64, "--json"
+        return command("quantize", source, tmp_path / "ours.gguf", *options, *more, *calibration)
+
+    write_both()
     ours, plain = (gguf.GGUFReader(tmp_path / f"{name}.gguf").tensors for name in ("ours", "plain"))
     for one, other in zip(ours, plain, strict=True):
         is_multiplied = one.tensor_type.name == "Q4_0" and (kind == "llama" or one.name != "token_embd.weight")
         assert (one.name, one.tensor_type) == (other.name, other.tensor_type)
         assert (one.data.tobytes() != other.data.tobytes()) == is_multiplied, one.name
+    found = write_both("--tensor-type", "token_embd=F16")  # no calibration lessens the error of a row that is looked up
     ours, plain = (
         command("compare", tmp_path / f"{name}.gguf", source, "--text", text, "--length", 64, "--json")["kl"]
         for name in ("ours", "plain")

@@ -11,6 +11,7 @@ import quantplan as qp
 import quantplan.torch as qt
 from quantplan.transformers import QuantplanConfig, calibrate, compare, export, load, solving
 from quantplan.transformers.calibrating import rounded
+from quantplan.transformers.samples import random_like
 from tests.support.harness import needs_gpu
 from tests.support.language_models import bytewise_tokenizer, logits, tiny
 from tests.transformers.test_mixtures import ARCHITECTURES
@@ -58,14 +59,31 @@ def test_each_input_has_one_hessian_which_is_that_of_a_whole_pass(kind, monkeypa
     assert len({*hessians.values()}) == 2 * 4
     for layer in dense.base_model.modules():
         if isinstance(layer, torch.nn.Linear):
-            layer.register_forward_pre_hook(
-                lambda layer, x: expected.update({layer.weight.data_ptr(): x[0].flatten(0, -2)})
-            )
+            layer.register_forward_pre_hook(lambda layer, x: expected.update({layer.weight.data_ptr(): x[0]}))
     with torch.no_grad():
-        dense(SEEN)
+        dense(torch.stack([*SEEN, *random_like([*SEEN], dense)]))
     assert hessians.keys() == expected.keys()
     for key, x in expected.items():
-        assert_close(hessians[key]._upper.triu(), (x.T @ x).triu(), rtol=1e-4, atol=1e-2)
+        counts = torch.ones(x.shape[:2])
+        counts[:, 0] += 0.1 * x.square().sum((1, 2)) / x[:, 0].square().sum(1)  # the attention sink
+        true = torch.einsum("st,sti,stj->ij", counts, x, x)
+        assert_close(hessians[key]._upper.triu(), true.triu(), rtol=1e-4, atol=1e-2)
+
+
+def test_random_tokens_protect_those_that_the_text_lacks(monkeypatch):
+    dense, others = model_of("llama"), torch.randint(24, 256, (8, 48), generator=torch.Generator().manual_seed(0))
+    ours = compare(calibrate(dense, U4, SEEN, device="cpu"), dense, others).kl
+    monkeypatch.setattr(solving, "random_like", lambda *_: [])
+    assert ours < 0.9 * compare(calibrate(dense, U4, SEEN, device="cpu"), dense, others).kl
+
+
+@pytest.mark.parametrize(("count", "length", "expected"), [(1, 8, 0), (6, 8, 3), (128, 2048, 4), (4, 9000, 1)])
+def test_random_samples_are_few_and_start_as_the_texts_do(count, length, expected):
+    samples, dense = [*torch.full((count, length), 255)], tiny()
+    random = random_like(samples, dense)
+    assert [(len(one), int(one[0])) for one in random] == [(length, 255)] * expected
+    assert all(0 <= one.min() < one.max() < 256 for one in random)
+    assert all(map(torch.equal, random, random_like(samples, dense)))
 
 
 @pytest.mark.parametrize("kind", ["experts", "transposed experts"])
@@ -92,7 +110,7 @@ def test_an_experts_hessians_give_the_size_of_its_output(kind, monkeypatch):
 def test_experts_that_no_token_reaches_are_rounded_to_nearest_and_named():
     dense = tiny("qwen3_moe", **ARCHITECTURES["qwen3_moe"] | {"num_experts_per_tok": 1, "num_hidden_layers": 1})
     with pytest.warns(UserWarning, match="never reaches them: model.layers.0.mlp.experts.gate_up") as caught:
-        ours = calibrate(dense, U4, torch.tensor([[5, 5]]), device="cpu")
+        ours = calibrate(dense, U4, torch.full((8, 16), 5), device="cpu")  # the random tokens reach others
     stacks = (one.model.layers[0].mlp.experts.down.dequantize() for one in (ours, rounded(dense, U4)))
     same = [*map(torch.equal, *stacks)]
     assert same.count(False) == 1
