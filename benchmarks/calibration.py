@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 
-from benchmarks.model import SIZES
 from benchmarks.rows import Options, Row, Target, verdict
+from benchmarks.sizes import LLAMA_8B
 
 _SAMPLES, _LENGTH, _MOST_SECONDS = 128, 2048, 90
-_WHOLE = SIZES["num_hidden_layers"]
+_WHOLE = LLAMA_8B["num_hidden_layers"]
 
 
 def measure(section: str, options: Options) -> Iterator[Row]:
-    ids = torch.randint(SIZES["vocab_size"], (_SAMPLES, _LENGTH), generator=torch.Generator().manual_seed(0))
+    ids = torch.randint(LLAMA_8B["vocab_size"], (_SAMPLES, _LENGTH), generator=torch.Generator().manual_seed(0))
     _calibrate(_llama(1, options.device), ids[:8], options.device)  # it compiles the kernels
     first = None
     for blocks in (count for count in (2, 6, _WHOLE) if options.wants(f"{count} blocks")):
@@ -41,7 +41,7 @@ def _llama(blocks: int, device: str) -> Any:
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     with torch.device(device):
-        config = LlamaConfig(**SIZES | {"num_hidden_layers": blocks})
+        config = LlamaConfig(**LLAMA_8B | {"num_hidden_layers": blocks})
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().cpu()
 
 
@@ -52,7 +52,7 @@ def _calibrate(dense: Any, ids: torch.Tensor, device: str) -> float:
     start = time.perf_counter()
     model = calibrate(dense, QuantplanConfig("w4a16"), ids, device=device)
     seconds = time.perf_counter() - start
-    ours, true = (one.model.layers[-1].mlp.down_proj.weight.float() for one in (model, dense))
+    ours, true = (one.model.layers[-1].mlp.down_proj.weight.detach().float() for one in (model, dense))
     if not (error := float((ours - true).norm() / true.norm())) < 0.3:
         raise ArithmeticError(f"a wrong result: the last layer's weights are off by {error:.2f}")
     return seconds

@@ -21,8 +21,9 @@ from torch import nn
 
 import quantplan as qp
 from benchmarks.encoding import libggml
-from benchmarks.model import SIZES, llama
+from benchmarks.model import llama
 from benchmarks.rows import Options, Row, Target, verdict
+from benchmarks.sizes import LLAMA_8B
 from benchmarks.timing import wall_times
 from quantplan.interop.gguf_files import FLOATS, GgufModel
 from quantplan.runtime.threads import thread_count
@@ -97,7 +98,7 @@ def _write_safetensors(skeleton: Any, folder: Path, scheme: dict[str, Any], devi
             columns = (torch.randperm if scheme.get("desc_act") else torch.arange)(k, dtype=torch.int32)
             planes |= {"qweight": words(k // 8, n), "g_idx": columns // _GROUP}
         tensors |= {f"{name}.{end}": plane for end, plane in planes.items()}
-    type(skeleton.config)(**SIZES, dtype=skeleton.dtype, quantization_config=scheme).save_pretrained(folder)
+    type(skeleton.config)(**LLAMA_8B, dtype=skeleton.dtype, quantization_config=scheme).save_pretrained(folder)
     save_file(tensors, file := folder / "model.safetensors")
     return file
 

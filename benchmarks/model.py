@@ -1,11 +1,11 @@
-"""A transformers Llama of 8B's sizes with random weights, in NF4 beside dense bf16 and bitsandbytes.
+"""A transformers Llama of 8B's sizes with random weights, beside dense bf16 and, in NF4, beside bitsandbytes.
 
 The embeddings and the head stay dense, as they do in bitsandbytes' checkpoints.
 """
 
 import copy
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,24 +14,20 @@ from torch import nn
 import quantplan.torch as qt
 from benchmarks.families.nf4 import bitsandbytes
 from benchmarks.rows import Notes, Options, Row, at_least, speed_over, verdict
+from benchmarks.sizes import LLAMA_8B
 from benchmarks.timing import bring_clocks_up, card, gpu_time, wall_times
+from quantplan.torch.formats import encoder
 
-SIZES = {
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-}
 _PROMPT = 16  # tokens
-_NF4_ERROR = 0.15  # of a layer's output; rounding normal weights to NF4 costs about 0.09
+_ERROR = 0.15  # of a layer's output; rounding normal weights to 4 bits costs about 0.1
 
 
-def _generate(model: Any, ids: torch.Tensor) -> None:
+def _generate(model: Any, ids: torch.Tensor, **options: str) -> None:
     prompt, count = ids[:, :_PROMPT], ids.shape[1]
     lengths = {"min_new_tokens": count, "max_new_tokens": count}
-    model.generate(prompt, attention_mask=torch.ones_like(prompt), do_sample=False, pad_token_id=0, **lengths)
+    model.generate(
+        prompt, attention_mask=torch.ones_like(prompt), do_sample=False, pad_token_id=0, **lengths, **options
+    )
 
 
 @torch.no_grad()
@@ -49,48 +45,58 @@ class Workload(NamedTuple):
     what: str
     run: Callable[[Any, torch.Tensor], object]
     tokens: int
-    over_dense: float | None  # the target on an H100
+    over_dense: dict[str, float]  # the target on each card
+    format: str = "nf4"
+    activations: str | None = None
 
     @property
     def name(self) -> str:
-        return f"{self.what}, {self.tokens} token{'s' * (self.tokens > 1)}"
+        tokens = f"{self.tokens} token{'s' * (self.tokens > 1)}"
+        return ", ".join(
+            [self.what, tokens, self.format, *[f"{self.activations} activations"] * bool(self.activations)]
+        )
 
 
-_UNDER_A_GRAPH = {1: 1.8, 16: None, 64: None, 128: 1.2, 256: 0.95}
+_STATIC = partial(_generate, cache_implementation="static")  # with which transformers compiles the model
+_UNDER_A_GRAPH = {1: {"H100": 1.8}, 16: {}, 64: {}, 128: {"H100": 1.2}, 256: {"H100": 0.95}}
+_TRAINING = partial(Workload, "forward and backward", _forward_and_backward)
 WORKLOADS = (
-    Workload("eager generate", _generate, 24, 0.95),
-    *(Workload("forward and backward", _forward_and_backward, *each) for each in ((512, 0.8), (2048, 0.9))),
+    Workload("generate with a static cache", _STATIC, 128, {"H100": 1.35, "H200": 1.15}, "w4a16"),
+    Workload("eager generate", _generate, 24, {"H100": 0.95}),
+    _TRAINING(512, {"H100": 0.8}),
+    _TRAINING(2048, {"H100": 0.9}),
+    *(_TRAINING(2048, {"H100": 1.15, "H200": 1.15}, format, "s8") for format in ("nf4", "w4a16")),
     *(Workload("forward under a CUDA graph", _forward, *each) for each in _UNDER_A_GRAPH.items()),
 )
 
 
 def measure(section: str, options: Options) -> Iterator[Row]:
-    device, absent = options.device, Notes()
+    device = options.device
     dense = llama(device)
-    models = {"dense": dense, "ours": _swapped(dense, qt.Nf4Linear.from_linear)}
-    qt.warm(models["ours"], max(workload.tokens for workload in WORKLOADS))
-    if theirs := absent.attempt("bitsandbytes", partial(_swapped, dense, _in_bitsandbytes)):
-        models["bitsandbytes"] = theirs
+    ours = cache(lambda format: _swapped(dense, encoder(format)))
+    theirs = cache(partial(_swapped, dense, _in_bitsandbytes))
     for workload in (one for one in WORKLOADS if options.wants(one.name)):
-        notes = copy.deepcopy(absent)
+        notes, models = Notes(), {"dense": dense, "ours": ours(workload.format)}
+        qt.quantize_activations(models["ours"], workload.activations, backward=bool(workload.activations))
+        if workload.format == "nf4" and (peer := notes.attempt("bitsandbytes", theirs)):
+            models["bitsandbytes"] = peer
         notes.attempt("ours", partial(_check, models["ours"], dense, workload.tokens), ours=True)
         times = _times(workload, models, device, notes)
         over = {name: speed_over(times.get(name), times.get("ours")) for name in ("dense", "bitsandbytes")}
-        wanted = [at_least(over["dense"], workload.over_dense, "dense")] if workload.over_dense else []
-        if workload.run is _forward_and_backward:
+        least = workload.over_dense.get(card(device))
+        wanted = [at_least(over["dense"], least, "dense")] if least else []
+        if least and workload.run is _forward_and_backward and workload.format == "nf4":
             wanted.append(at_least(over["bitsandbytes"], 1, "bitsandbytes"))
         row = {f"{name} ms".removeprefix("ours "): time and time / 1e3 for name, time in times.items()}
         row |= {f"speed over {name}": speed for name, speed in over.items()}
-        yield {"case": workload.name} | row | verdict(wanted if card(device) == "H100" else [], notes)
-    del dense, models, theirs
-    torch.cuda.empty_cache()
+        yield {"case": workload.name} | row | verdict(wanted, notes)
 
 
 def _times(workload: Workload, models: dict[str, nn.Module], device: str, notes: Notes) -> dict[str, float | None]:
     def attempt(name: str, function: Callable[[], Any]) -> Any:
         return notes.attempt(name, function, ours=name != "bitsandbytes")
 
-    ids = torch.randint(1, SIZES["vocab_size"], (1, workload.tokens), device=device)
+    ids = torch.randint(1, LLAMA_8B["vocab_size"], (1, workload.tokens), device=device)
     calls = {name: partial(workload.run, model, ids) for name, model in models.items()}
     calls = {name: call for name, call in calls.items() if attempt(name, partial(wall_times, {name: call}, device, 1))}
     bring_clocks_up(device)
@@ -103,7 +109,7 @@ def llama(device: str) -> nn.Module:
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     with torch.device(device):
-        model = AutoModelForCausalLM.from_config(LlamaConfig(**SIZES), dtype=torch.bfloat16)
+        model = AutoModelForCausalLM.from_config(LlamaConfig(**LLAMA_8B), dtype=torch.bfloat16)
     return model.eval().requires_grad_(False)
 
 
@@ -129,5 +135,5 @@ def _check(packed: Any, dense: Any, tokens: int) -> None:
         if isinstance(linear, nn.Linear):
             x = torch.randn(tokens, linear.in_features, dtype=linear.weight.dtype, device=linear.weight.device)
             expected = linear(x).float()
-            if not (packed.model.layers[0].get_submodule(name)(x) - expected).norm() < _NF4_ERROR * expected.norm():
+            if not (packed.model.layers[0].get_submodule(name)(x) - expected).norm() < _ERROR * expected.norm():
                 raise ArithmeticError(f"a wrong result from {name}")

@@ -3,6 +3,7 @@
 A fault on a GPU spoils the whole process. So when a section fails, a new process takes up the rest.
 """
 
+import gc
 import os
 import re
 import sys
@@ -100,8 +101,18 @@ def _serve(names: list[str], options: Options, sender: Connection) -> None:
             traceback.print_exc()
             sender.send((name, {"failure": f"{type(error).__name__}: {error}"[:300]}))
             return
+        _free_memory(options.device)
         sender.send((name, {"seconds": time.perf_counter() - start}))
         print(f"{name}: {time.perf_counter() - start:.0f} s", file=sys.stderr)
+
+
+def _free_memory(device: str) -> None:
+    """The next section may start processes that need the GPU's memory."""
+    import torch
+
+    gc.collect()
+    if device != "cpu":
+        torch.cuda.empty_cache()
 
 
 def _machine(device: str) -> dict[str, str]:

@@ -52,6 +52,12 @@ def draw_ids(m: int, experts: int, top_k: int, routing: str, device: Any) -> tor
     return torch.multinomial(odds.expand(m, -1), top_k).int()
 
 
+def by_expert(ids: torch.Tensor, experts: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the slots in the order of their experts, and the bounds of each expert's."""
+    ends = ids.view(-1).bincount(minlength=experts).cumsum(0).int()
+    return ids.view(-1).argsort(), torch.nn.functional.pad(ends, (1, 0))
+
+
 def _cases(mixture: Mixture, options: Options) -> list[tuple[int, str]]:
     return [case for case in product(_TOKENS, ("even", "skewed")) if options.wants(mixture.name(*case))]
 
@@ -93,16 +99,13 @@ class _Operands:
 
     def humming(self, draws: list[torch.Tensor]) -> Calls:
         """Sorting and gathering the rows is not counted."""
-        (order, _), y = self._sorted(draws[0]), self.x.new_empty(draws[0].numel(), self.mixture.n)
-        starts = [torch.nn.functional.pad(self._sorted(ids)[1], (1, 0)) for ids in draws]
-        how = {"inputs": self.x[order // self.mixture.top_k], "compute_config": {"gemm_type": "grouped_contiguous"}}
-        calls = [partial(self._in_humming[turn % 2], **how, expert_layout=one) for turn, one in enumerate(starts)]
+        order, y = by_expert(draws[0], self.mixture.experts)[0], self.x.new_empty(draws[0].numel(), self.mixture.n)
+        rows, bounds = self.x[order // self.mixture.top_k], (by_expert(ids, self.mixture.experts)[1] for ids in draws)
+        calls = [
+            partial(peers.on_sorted_rows, self._in_humming[turn % 2], rows, one) for turn, one in enumerate(bounds)
+        ]
         self.check(y.index_copy(0, order, calls[0]()), draws[0])
         return calls
-
-    def _sorted(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The slots by expert, and where each expert's end."""
-        return ids.view(-1).argsort(), ids.view(-1).bincount(minlength=self.mixture.experts).cumsum(0).int()
 
     def draw(self, m: int, routing: str) -> torch.Tensor:
         return draw_ids(m, self.mixture.experts, self.mixture.top_k, routing, self.x.device)
@@ -124,7 +127,10 @@ class _Operands:
     def grouped_mm(self, draws: list[torch.Tensor]) -> Calls:
         """On dense experts. Sorting and gathering the rows is not counted."""
         rows = self.x[: len(draws[0])].repeat(self.mixture.top_k, 1)
-        return [partial(torch._grouped_mm, rows, self.dense.mT, self._sorted(ids)[1]) for ids in draws]
+        return [
+            partial(torch._grouped_mm, rows, self.dense.mT, by_expert(ids, len(self.dense))[1][1:].clone())
+            for ids in draws
+        ]
 
     def one_dense(self, m: int) -> Calls:
         rows = self.x[:m].repeat(self.mixture.top_k, 1)

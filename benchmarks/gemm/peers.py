@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from functools import lru_cache, partial
-from importlib import import_module
 
 import torch
 
+from benchmarks.case import Tensors
 from benchmarks.families import nf4
 from benchmarks.gemm.operands import Dense, Packed
 from benchmarks.gemm.points import U4_GROUP, Point
@@ -14,7 +14,6 @@ from quantplan.checkpoints.integers import as_words, pack, unpack
 
 Layer = Callable[[torch.Tensor], torch.Tensor]
 
-_MARLIN_U4 = 4 << 8 | 1 << 50  # vLLM's number for the type
 _HUMMING_CODES = {"s8": "int8", "fp8e4m3": "float8e4m3"}
 _GEMLITE_TUNED = (14336, 4096), (4096, 14336)  # the shapes for which it ships configs; others take minutes to tune
 
@@ -29,17 +28,44 @@ def bitsandbytes(packed: Packed, m: int) -> Calls:
     return calls
 
 
-def _marlin(weight: torch.Tensor, scale: torch.Tensor, zero_point: torch.Tensor) -> Layer:
+def _for_marlin(weight: torch.Tensor, scale: torch.Tensor, zero_point: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Return the codes, the scales and the zero points in Marlin's order."""
+    from vllm._custom_ops import gptq_marlin_repack
+
     def shuffled(groups: torch.Tensor) -> torch.Tensor:
         return groups.T.reshape(-1, 8, 8).mT.reshape(-1, n)
 
-    import_module("vllm._C")
-    n, k, ints = len(weight), 2 * weight.shape[1], partial(torch.zeros, dtype=torch.int32, device=weight.device)
-    codes = torch.ops._C.gptq_marlin_repack(as_words(weight).T.contiguous(), ints(0), k, n, 4, False)
-    scales, zeros = shuffled(scale), as_words(pack(shuffled(zero_point).view(-1, 4, 2).mT.reshape(-1, n), 4))
-    locks = ints(torch.cuda.get_device_properties().multi_processor_count)
-    operands = None, codes, None, scales, None, None, zeros, None, None, locks, _MARLIN_U4
-    return lambda x: torch.ops._C.marlin_gemm(x, *operands, len(x), n, k, True, False, True, False)
+    n, k, words = len(weight), 2 * weight.shape[1], as_words(weight).T.contiguous()
+    zeros = as_words(pack(shuffled(zero_point).view(-1, 4, 2).mT.reshape(-1, n), 4))
+    return gptq_marlin_repack(words, words.new_empty(0), k, n, 4), shuffled(scale), zeros
+
+
+def _locks(like: torch.Tensor) -> torch.Tensor:
+    return like.new_zeros(4 * torch.cuda.get_device_properties().multi_processor_count, dtype=torch.int32)
+
+
+def _marlin(weight: torch.Tensor, scale: torch.Tensor, zero_point: torch.Tensor) -> Layer:
+    from vllm._custom_ops import marlin_gemm
+    from vllm.scalar_type import scalar_types
+
+    n, k, (codes, scales, zeros) = len(weight), 2 * weight.shape[1], _for_marlin(weight, scale, zero_point)
+    operands = None, codes, None, scales, None, None, zeros, None, None, _locks(weight), scalar_types.uint4
+    return lambda x: marlin_gemm(x, *operands, len(x), n, k, use_fp32_reduce=True)
+
+
+def marlin_experts(*stacks: Tensors) -> Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]:
+    """vLLM's whole layer on the u4 planes of gate and up, and of down. It takes what `PackedExperts` takes."""
+    from vllm.model_executor.layers.fused_moe.experts.marlin_moe import fused_marlin_moe
+    from vllm.scalar_type import scalar_types
+
+    def repacked(planes: Tensors) -> list[torch.Tensor]:
+        experts = map(_for_marlin, planes["weight"], planes["scale"], planes["zero_point"])
+        return [*map(torch.stack, zip(*experts, strict=True))]
+
+    (w1, scale1, zeros1), (w2, scale2, zeros2) = map(repacked, stacks)
+    operands = w1, w2, None, None, scale1, scale2
+    more = {"w1_zeros": zeros1, "w2_zeros": zeros2, "workspace": _locks(w1)}
+    return lambda x, ids, weights: fused_marlin_moe(x, *operands, weights, ids, scalar_types.uint4.id, **more)
 
 
 def humming(
@@ -58,6 +84,11 @@ def humming(
     layer.load_from_tensors({"weight": as_words(weight), "weight_scale": scale, "zero_point": zeros})
     layer.transform()
     return layer
+
+
+def on_sorted_rows(stack: Callable[..., torch.Tensor], rows: torch.Tensor, bounds: torch.Tensor) -> torch.Tensor:
+    """Humming's GEMM of each expert, whose rows lie together."""
+    return stack(inputs=rows, expert_layout=bounds, compute_config={"gemm_type": "grouped_contiguous"})
 
 
 def _gemlite(weight: torch.Tensor, scale: torch.Tensor, zero_point: torch.Tensor) -> Layer:

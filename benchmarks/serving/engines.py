@@ -1,4 +1,4 @@
-"""vLLM on dummy weights of Llama-8B's sizes. Each engine has a process, which starts, waits its turn and is timed."""
+"""vLLM on dummy weights. Each engine has a process, which starts, waits its turn and is timed."""
 
 import json
 import os
@@ -9,12 +9,14 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmarks.sizes import LLAMA_8B, QWEN3_MOE
+
 _GROUPS_OF_128 = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 128}
 W4A16 = {
     "quant_method": "compressed-tensors",
     "format": "pack-quantized",
     "config_groups": {"linear": {"targets": ["Linear"], "weights": _GROUPS_OF_128}},
-    "ignore": ["lm_head"],
+    "ignore": ["lm_head", "re:.*mlp.gate$"],
 }
 MAX_TOKENS = 4096  # of a step
 DECODE = {f"decode, batch {batch}": batch for batch in (1, 32, 128)}
@@ -33,11 +35,18 @@ class Engine(NamedTuple):
     options: dict[str, Any] | None = None  # ours, if it runs our kernels
     kernel: str | None = None  # or else the class of vLLM's that must run
     disabled: str = ""  # any that vLLM would prefer
+    is_moe: bool = False
+
+    @property
+    def config(self) -> dict[str, Any]:
+        name, kind, sizes = ("Qwen3Moe", "qwen3_moe", QWEN3_MOE) if self.is_moe else ("Llama", "llama", LLAMA_8B)
+        config = {"architectures": [f"{name}ForCausalLM"], "model_type": kind, "max_position_embeddings": 8192, **sizes}
+        return config | ({"quantization_config": self.checkpoint} if self.checkpoint else {})
 
     @property
     def memory(self) -> int:
         """A bound on the bytes that its process holds."""
-        return (10 if self.checkpoint or self.options else 20) << 30
+        return (14 if self.is_moe else 10 if self.checkpoint or self.options else 20) << 30
 
 
 ENGINES = {
@@ -49,9 +58,10 @@ ENGINES = {
     "NF4": Engine(options={"format": "nf4"}),
     "Q4_K": Engine(options={"format": "Q4_K"}),
 }
+ENGINES |= {f"MoE, {name}": ENGINES[name]._replace(is_moe=True) for name in ("Machete", "u4", "u4 with s8")}
 
 
-def serve(engine: Engine, sizes: dict[str, int], parent: Connection) -> None:
+def serve(engine: Engine, parent: Connection) -> None:
     """Send the seconds that starting took and then, when told to, the tokens a second of each workload."""
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # vLLM logs to where the tables go
     with tempfile.TemporaryDirectory() as folder:  # so no engine finds compiled graphs
@@ -59,7 +69,7 @@ def serve(engine: Engine, sizes: dict[str, int], parent: Connection) -> None:
         os.environ.update(_SETTINGS, **caches, VLLM_DISABLED_KERNELS=engine.disabled)
         try:
             start = time.perf_counter()
-            llm = _started(engine, sizes, Path(folder))
+            llm = _started(engine, Path(folder))
             parent.send(time.perf_counter() - start)
             parent.recv()
             parent.send(_speeds(llm))
@@ -68,12 +78,10 @@ def serve(engine: Engine, sizes: dict[str, int], parent: Connection) -> None:
             raise
 
 
-def _started(engine: Engine, sizes: dict[str, int], folder: Path) -> Any:
+def _started(engine: Engine, folder: Path) -> Any:
     from vllm import LLM
 
-    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "max_position_embeddings": 8192, **sizes}
-    config |= {"quantization_config": engine.checkpoint} if engine.checkpoint else {}
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(engine.config))
     _randomize_dummy_codes()
     ours = {"quantization": "quantplan", "additional_config": {"quantplan": engine.options}}
     llm = LLM(
@@ -91,7 +99,7 @@ def _started(engine: Engine, sizes: dict[str, int], folder: Path) -> Any:
         **({} if engine.options is None else ours),
     )
     if engine.kernel:
-        [kernel] = llm.apply_model(lambda model: type(model.model.layers[0].mlp.down_proj.scheme.kernel).__name__)
+        [kernel] = llm.apply_model(lambda model: type(model.model.layers[0].self_attn.o_proj.scheme.kernel).__name__)
         if kernel != engine.kernel:
             raise RuntimeError(f"vLLM chose {kernel}")
     return llm
@@ -106,7 +114,7 @@ def _randomize_dummy_codes() -> None:
     def load_weights(loader: Any, model: Any, model_config: Any) -> None:
         load_floats(loader, model, model_config)
         for name, parameter in model.named_parameters():
-            if name.endswith(".weight_packed"):
+            if name.endswith("weight_packed"):
                 parameter.data.random_(-(2**31), 2**31)
 
     DummyModelLoader.load_weights = load_weights
