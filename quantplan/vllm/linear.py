@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.linear import LinearMethodBase
 from vllm.model_executor.utils import set_weight_attrs
 
+from quantplan.functional.gemm import ProductFields
 from quantplan.runtime.errors import InvalidProblemError
 from quantplan.torch import PackedLinear, PackedWeight, packed_linear
 from quantplan.torch.nn.linear import linear_with
@@ -20,16 +21,18 @@ Encode = Callable[[nn.Linear], PackedLinear]
 class FusedLinear(nn.Module):
     """The rows of a vLLM layer, such as q, k and v, in as few `parts` as leave every value as it was.
 
-    A part is a `PackedLinear`, or an `nn.Linear` for rows of floats and of padding. None has a bias.
+    A part is a `PackedLinear`, or an `nn.Linear` for rows of floats and of padding. None has a bias. A layer of one
+    packed part may have a `gate`, which holds the fields of its epilogue.
     """
 
     def __init__(self, parts: Sequence[nn.Linear]) -> None:
         super().__init__()
         self.parts: Any = nn.ModuleList(parts)
+        self.gate: ProductFields = {}
 
     def forward(self, input: Tensor, bias: Tensor | None) -> Any:
         if len(self.parts) == 1:
-            return _multiply(self.parts[0], input, bias, None)
+            return _multiply(self.parts[0], input, bias, None, **self.gate)
         sizes = [part.out_features for part in self.parts]
         biases = [None] * len(sizes) if bias is None else bias.split(sizes)
         if torch.compiler.is_compiling():  # vLLM's compiler would copy the whole output for each write to a slice
@@ -45,9 +48,9 @@ class FusedLinear(nn.Module):
         return torch.cat([part.dequantize() if isinstance(part, PackedLinear) else part.weight for part in self.parts])
 
 
-def _multiply(part: Any, input: Tensor, bias: Tensor | None, out: Tensor | None) -> Any:
+def _multiply(part: Any, input: Tensor, bias: Tensor | None, out: Tensor | None, **gate: Any) -> Any:
     if isinstance(part, PackedLinear):
-        return packed_linear(input, part.packed, bias, out=out, constant_weight=True)
+        return packed_linear(input, part.packed, bias, out=out, constant_weight=True, **gate)
     product = nn.functional.linear(input, part.weight, bias)
     return product if out is None else out.copy_(product)
 

@@ -19,8 +19,10 @@ from quantplan.checkpoints.repository import Repository
 from quantplan.checkpoints.walking import stored_modules
 from quantplan.ops.gemm.problem import token_buckets
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
+from quantplan.torch.nn.warming import warm_products
 from quantplan.vllm import dummy, model_files
 from quantplan.vllm.engine import METHOD
+from quantplan.vllm.gates import fuse_gates
 from quantplan.vllm.layers import pending_layers
 from quantplan.vllm.options import Options
 from quantplan.vllm.reading import read_into
@@ -107,6 +109,9 @@ def _make_ready(model: nn.Module, config: Any, device: torch.device) -> None:
         qt.quantize_activations(model, options.activations, min_tokens=options.min_tokens)
     tokens = config.scheduler_config.max_num_batched_tokens
     qt.warm(model, tokens, backward=False, constant_weight=True)
+    if config.lora_config is None:  # an adapter adds to the rows of gate and up before the activation
+        gated = [(layer.parts[0].packed, layer.gate) for layer in fuse_gates(model)]
+        warm_products(gated, tokens, constant_weight=True)
     for layer in model.modules():
         if isinstance(layer, VocabParallelEmbedding) and not isinstance(layer, ParallelLMHead):
             for count in token_buckets(tokens):

@@ -97,6 +97,11 @@ def test_in_two_stages(name, on_the_cpu):
     check_in_f32(cases.IN_TWO_STAGES[name], result(on_the_cpu[1], name))
 
 
+def test_the_activation_joins_a_gemm_of_one_part_that_has_no_adapter(on_the_cpu):
+    gates = {name: result(on_the_cpu[0], name)["gates"] for name in ("w4a16", "w4a8", "nvfp4", "adapter")}
+    assert gates == {"w4a16": 2, "w4a8": 2, "nvfp4": 0, "adapter": 0}
+
+
 def test_dummy_weights_have_the_format_of_the_config_or_the_options(on_the_cpu):
     for name, case in cases.DUMMIES.items():
         seen = result(on_the_cpu[0], name)

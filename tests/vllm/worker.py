@@ -69,12 +69,16 @@ def count_packed(model):
     return sum(isinstance(one, qt.PackedLinear) for one in model.modules())
 
 
+def count_gates(model):
+    return sum(bool(one.fused.gate) for one in model.modules() if hasattr(one, "fused"))
+
+
 @torch.no_grad()
 def serve(case, path, device, folder):
     dtype = os.environ.get("QUANTPLAN_TEST_DTYPE", "float32" if device == "cpu" else "bfloat16")
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = case.start_method
     llm = engine_for(path, device, dtype, case)
-    packed, *_ = llm.apply_model(count_packed)
+    packed, gates = (llm.apply_model(count)[0] for count in (count_packed, count_gates))
     if llm.llm_engine.vllm_config.load_config.model_loader_extra_config.get("dummy"):
         model, adapter = None, None
     else:
@@ -99,7 +103,7 @@ def serve(case, path, device, folder):
         expected += [] if model is None else model(ids).logits[0, -NEW_TOKENS:].float().cpu()
     if "pipeline_parallel_size" in case.engine:  # its stages are processes of their own
         llm.llm_engine.engine_core.shutdown()
-    return {"got": got, "expected": expected, "packed": packed, "late_kernels": fetch.call_count}
+    return {"got": got, "expected": expected, "packed": packed, "gates": gates, "late_kernels": fetch.call_count}
 
 
 def import_architectures():

@@ -1,8 +1,10 @@
 """Loading ahead of time the kernels that a model's packed layers can need."""
 
 from collections import Counter
+from collections.abc import Iterable, Mapping
 from functools import partial
 from numbers import Integral
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +15,7 @@ from quantplan.interop.devices import device_name
 from quantplan.runtime.errors import InvalidProblemError, QuantPlanError
 from quantplan.torch.nn.experts import PackedExperts
 from quantplan.torch.nn.linear import PackedLinear
+from quantplan.torch.weights.packed_weight import PackedWeight
 from quantplan.torch.weights.product import descriptors
 
 
@@ -42,6 +45,16 @@ def warm(model: nn.Module, max_tokens: int, *, backward: bool = True, constant_w
                 problems += [(desc, device) for desc in calls(int(max_tokens), dtype, backward)]
         except QuantPlanError as error:
             raise type(error)(f"{name or 'model'}: {error}") from None
+    load_kernels(problems, frugal(None))
+
+
+def warm_products(products: Iterable[tuple[PackedWeight, Mapping[str, Any]]], max_tokens: int, **common: Any) -> None:
+    """Load the kernels for calls of `packed_linear` on weights, each with some fields of its own."""
+    problems = [
+        (desc, device_name(weight.device))
+        for weight, own in products
+        for desc in descriptors(weight, max_tokens, weight.dtype, False, **own, **common)
+    ]
     load_kernels(problems, frugal(None))
 
 
