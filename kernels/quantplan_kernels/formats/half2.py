@@ -1,5 +1,6 @@
 """Pairs of f16 or bf16 in u32 words, as the tensor cores take them."""
 
+from collections.abc import Iterator
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -50,6 +51,18 @@ class Half2(NamedTuple):
         if signed:
             return join([best("max", pairs), best("min", pairs)])
         return best("max", ptx(f"abs.{self.element}x2 $0, $1;", u32, pairs))
+
+
+class Unscaled(NamedTuple):
+    """Neighbouring weights, each of which is `scale` times a 16-bit float, plus any `offset`."""
+
+    eights: Iterator[Lanes]  # those floats, in four pairs at a time
+    scale: Lanes  # f32
+    offset: Lanes | None = None
+
+    def pairs(self, half2: Half2) -> Iterator[Lanes]:
+        scale, offset = half2.twice(self.scale), None if self.offset is None else half2.twice(self.offset)
+        return (half2.fma(eight, scale, offset) for eight in self.eights)
 
 
 BF16_PARTS = Half2("bf16", True), Half2("bf16", True, rest=True)  # their sum is within 2^-17 of an f32

@@ -1,24 +1,21 @@
 """What `Quantize` writes for a matrix: integer or FP8 codes, whose weights are `(code - zero_point) * scale`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import product
+from itertools import product, starmap
 
 from quantplan_kernels.dsl.bytewise import EACH_BYTE, spread_nibbles, to_floats
 from quantplan_kernels.dsl.cuda.primitives import permute
 from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, f32, i32, join, u8, u32, unsigned
 from quantplan_kernels.dsl.primitives import branch
-from quantplan_kernels.formats.half2 import Half2
+from quantplan_kernels.formats.half2 import Half2, Unscaled
 from quantplan_kernels.formats.numbers import FORMATS
 from quantplan_kernels.formats.weights.format import ScalePlane, Span, StoredScales
 from quantplan_kernels.formats.weights.row_scaled import RUNS, RowScaled, Scale, look_up
+from quantplan_kernels.formats.weights.runs import from_subnormals, runs_of, widened
 from quantplan_kernels.math.division import divide
 
 CODES, SCALES = ("u4", "s4", "s8", "u8", "fp8e4m3", "fp8e5m2"), ("f32", "f16", "bf16")
-
-# A byte in the low bits of a 16-bit float is that many of its smallest step: for each type, the step's exponent and
-# the largest that the type has.
-_EXPONENTS = {"f16": (-24, 15), "bf16": (-133, 127)}
 
 
 @dataclass(frozen=True)
@@ -95,45 +92,31 @@ class Affine(RowScaled):
         return (constant([code ^ self._offset for code in range(16)], f32) - scale.zero.to(f32)) * scale.scale
 
     def pairs(self, half2: Half2, span: Span) -> Iterator[Lanes]:
-        words = span.codes.read(span.first // (8 // self.bits), span.length * self.bits // 8)
-        each, eight = len(words) // len(span.scales), self.bits // 4
-        runs = [
-            ([words[first : first + eight] for first in range(run * each, (run + 1) * each, eight)], scale)
-            for run, scale in enumerate(span.scales)
-        ]
+        """Codes less their zero point are exact, so a scale of the activations' own type leaves just one rounding."""
         if self._is_fp8 or half2.rest or (half2.round_once and not self.rounds_once(half2.element)):
-            order = [0, 4, 1, 5, 2, 6, 3, 7] if span.interleaved else [*range(8)]
+            runs, order = self._runs(span), [0, 4, 1, 5, 2, 6, 3, 7] if span.interleaved else [*range(8)]
             return (half2.pairs(self.values(codes, 8, scale)[order]) for eights, scale in runs for codes in eights)
-        return (pairs for run in runs for pairs in self._in_half2(half2, *run, span.interleaved))
+        return (pairs for run in self.unscaled(half2, span) for pairs in run.pairs(half2))
+
+    def unscaled(self, half2: Half2, span: Span) -> Iterable[Unscaled]:
+        shift = 4 * (self.bits == 4 and half2.element == "f16")
+        spread = _as_they_lie if span.interleaved else _in_order if self.bits == 4 else lambda words, _: widened(words)
+        shifts = (0, 4, 0, 4) if span.interleaved and not shift else (shift,)
+
+        def of_run(eights: list[Lanes], scale: Scale) -> Unscaled:
+            assert scale.zero is not None
+            codes = (spread(self._unsigned(words), shift) for words in eights)
+            return from_subnormals(half2, codes, scale.zero.to(f32), scale.scale, shifts)
+
+        return () if self._is_fp8 else starmap(of_run, self._runs(span))
 
     def rounds_once(self, element: str) -> bool:
         return self._is_fp8 or self.scale_element == element
 
-    def _in_half2(self, half2: Half2, eights: list[Lanes], scale: Scale, interleaved: bool) -> Iterator[Lanes]:
-        """Codes less their zero point are exact, so a scale of the activations' own type leaves just one rounding.
-
-        They come out smaller than they are, which also keeps a small scale within f16's range.
-        """
-        assert scale.zero is not None
-        (smallest, largest), high = _EXPONENTS[half2.element], 4 * (self.bits == 4 and half2.element == "f16")
-        unit = 2.0 ** (smallest + largest + high)
-        factor = half2.twice(2.0**largest)
-        if interleaved and not high:  # every other pair is left a nibble up, which spares it a shift
-            factor = join([factor, half2.twice(2.0 ** (largest - 4))] * 2)
-        zero, grown = half2.twice(scale.zero.to(f32) * -unit), half2.twice(scale.scale * (1 / unit))
-        for words in eights:
-            codes = (_as_they_lie if interleaved else self._subnormals)(self._unsigned(words), high)
-            yield half2.fma(half2.fma(codes, factor, zero), grown)
-
-    def _subnormals(self, words: Lanes, shift: int) -> Lanes:
-        """Eight codes in 16 bits each. Nibbles are `shift` bits up."""
-        nothing = constant(0, u32)
-        if self.bits == 8:
-            return join([permute(word, nothing, selector) for word in words for selector in (0x4140, 0x4342)])
-        if shift:
-            return join([permute(words << 4, words, 0x0400 + 0x0101 * byte) & 0x00F000F0 for byte in range(4)])
-        low, high = words & 15 * EACH_BYTE, words >> 4 & 15 * EACH_BYTE
-        return join([permute(low, high, 0x8480 + 0x0101 * byte) for byte in range(4)])  # a sign, which is 0, on top
+    def _runs(self, span: Span) -> list[tuple[list[Lanes], Scale]]:
+        """Return the words of each eight codes, by their scale."""
+        runs, eight = runs_of(span.words(self.bits), span.scales), self.bits // 4
+        return [([words[at : at + eight] for at in range(0, len(words), eight)], scale) for words, scale in runs]
 
     @property
     def _is_fp8(self) -> bool:
@@ -148,8 +131,16 @@ class Affine(RowScaled):
         return words ^ self._offset * (2**32 - 1) // (2**self.bits - 1) if self._offset else words
 
 
+def _in_order(word: Lanes, shift: int) -> Lanes:
+    """Give each of eight nibbles 16 bits, in which it is `shift` bits up."""
+    if shift:
+        return join([permute(word << 4, word, 0x0400 + 0x0101 * byte) & 0x00F000F0 for byte in range(4)])
+    low, high = word & 15 * EACH_BYTE, word >> 4 & 15 * EACH_BYTE
+    return join([permute(low, high, 0x8480 + 0x0101 * byte) for byte in range(4)])  # a sign, which is 0, on top
+
+
 def _as_they_lie(word: Lanes, shift: int) -> Lanes:
-    """Like `_subnormals`, but a nibble is paired with the fourth after it."""
+    """The same, but a nibble is paired with the fourth after it. With no `shift`, odd pairs stay a nibble up."""
     if shift:
         return join([word << 4, word, word >> 4, word >> 8]) & 0x00F000F0
     return join([word, word >> 8])[[0, 0, 1, 1]] & constant([0x000F000F, 0x00F000F0] * 2, u32)

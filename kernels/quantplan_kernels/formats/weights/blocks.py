@@ -12,7 +12,7 @@ from quantplan_kernels.dsl.bytewise import EACH_BYTE, spread_bits
 from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, join, u8, u16, u32
 from quantplan_kernels.dsl.offsets import Offset
 from quantplan_kernels.dsl.primitives import fold, is_nan, lane_numbers, where
-from quantplan_kernels.formats.half2 import Half2
+from quantplan_kernels.formats.half2 import Half2, Unscaled
 from quantplan_kernels.formats.minifloat import from_f16, to_f16
 from quantplan_kernels.formats.weights.format import ZERO, Plane, Requantize, Span, WeightFormat
 from quantplan_kernels.formats.weights.runs import Bytes, Run
@@ -168,6 +168,9 @@ class BlockFormat(WeightFormat):
 
     def pairs(self, half2: Half2, span: Span) -> Iterator[Lanes]:
         return chain.from_iterable([run.pairs(half2) for run in self.runs(span.codes, span.first, span.length)])
+
+    def unscaled(self, half2: Half2, span: Span) -> Iterator[Unscaled]:
+        return (run.unscaled(half2) for run in self.runs(span.codes, span.first, span.length))
 
     def requantized(self, requantize: Requantize, span: Span) -> Iterator[Lanes]:
         runs = self.runs(span.codes, span.first, span.length)

@@ -1,12 +1,12 @@
 """What every weight format is: its planes, and its decoder in the forms that schedules take."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, i64
 from quantplan_kernels.dsl.offsets import Offset
-from quantplan_kernels.formats.half2 import Half2
+from quantplan_kernels.formats.half2 import Half2, Unscaled
 from quantplan_kernels.formats.weights.runs import Bytes
 
 ZERO = constant(0, i64)
@@ -44,6 +44,10 @@ class Span(NamedTuple):
     scales: Sequence[Any]  # the staged f32 scales or else a `RowScaled` format's, which share the span equally
     table: Lanes  # where this thread's bank has the first entry of the format's table
     interleaved: bool = False  # in each eight weights, a pair is one of the first four and the fourth after it
+
+    def words(self, bits: int) -> Lanes:
+        """Load its codes, where those lie end to end."""
+        return self.codes.read(self.first // (8 // bits), self.length * bits // 8)
 
 
 class WeightFormat(ABC):
@@ -97,6 +101,10 @@ class WeightFormat(ABC):
     @abstractmethod
     def pairs(self, half2: Half2, span: Span) -> Iterator[Lanes]:
         """A span's weights for the tensor cores, eight at a time. Its codes are loaded now, and decoded as taken."""
+
+    def unscaled(self, half2: Half2, span: Span) -> Iterable[Unscaled]:
+        """The same before any scale is applied, run by run. A format that cannot decode them so gives none."""
+        return ()
 
     @abstractmethod
     def requantized(self, requantize: Requantize, span: Span) -> Iterator[Lanes]:

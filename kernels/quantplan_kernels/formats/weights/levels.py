@@ -15,7 +15,8 @@ from quantplan_kernels.dsl.cuda.ptx import ptx
 from quantplan_kernels.dsl.lanes import Lanes, builder, constant, f32, i32, interleave, join, u8, u16, u32
 from quantplan_kernels.dsl.primitives import call, where
 from quantplan_kernels.dsl.target import Primitive
-from quantplan_kernels.formats.half2 import Half2
+from quantplan_kernels.formats.half2 import Half2, Unscaled
+from quantplan_kernels.formats.weights.runs import runs_of
 
 TABLE_ENTRIES = 256  # two levels for each byte of codes
 
@@ -39,25 +40,18 @@ class Levels:
 
     def pairs(self, half2: Half2, words: Lanes, scales: Sequence[Lanes], table: Lanes) -> Iterator[Lanes]:
         """Eight weights at a time. The scales share the words equally."""
-        each = len(words) // len(scales)
-        for part, scale in enumerate(scales):
-            codes = words[part * each : (part + 1) * each]
-            if half2.round_once:
-                yield from self._from_registers(half2, codes, scale)
-            else:
-                yield from self._from_table(half2, codes, scale, table)
+        if half2.round_once:
+            return (pairs for run in runs_of(words, scales) for pairs in self._from_registers(half2, *run))
+        return (pairs for run in self.unscaled(half2, words, scales, table) for pairs in run.pairs(half2))
+
+    def unscaled(self, half2: Half2, words: Lanes, scales: Sequence[Lanes], table: Lanes) -> Iterator[Unscaled]:
+        shrink = self._shrink(half2)
+        for codes, scale in runs_of(words, scales):
+            yield Unscaled((_from_table(word, table) for word in codes), scale * shrink if shrink > 1 else scale)
 
     def _shrink(self, half2: Half2) -> int:
         """A scale that is smaller than its weights would leave f16's range first. So the levels shrink instead."""
         return self.reach if half2.element == "f16" else 1
-
-    def _from_table(self, half2: Half2, words: Lanes, scale: Lanes, table: Lanes) -> Iterator[Lanes]:
-        """`dp4a` picks a byte and indexes the table by it."""
-        scale = scale * shrink if (shrink := self._shrink(half2)) > 1 else scale
-        for word in words:
-            picks = [constant(128 << 8 * byte, u32) for byte in range(4)]
-            places = [ptx("dp4a.u32.u32 $0, $1, $2, $3;", i32, word, pick, table) for pick in picks]
-            yield half2.fma(join([shared.load(place, u32) for place in places]), half2.twice(scale))
 
     def _from_registers(self, half2: Half2, words: Lanes, scale: Lanes) -> Iterator[Lanes]:
         """The block's 16 weights are rounded first. Then `prmt` looks up their low bytes and their high ones."""
@@ -67,6 +61,13 @@ class Levels:
         for word in words:
             low, high = (_look_up(plane, word) for plane in planes)
             yield interleave(*(permute(low, high, selector) for selector in selectors))
+
+
+def _from_table(word: Lanes, table: Lanes) -> Lanes:
+    """`dp4a` picks a byte and indexes the table by it."""
+    picks = [constant(128 << 8 * byte, u32) for byte in range(4)]
+    places = [ptx("dp4a.u32.u32 $0, $1, $2, $3;", i32, word, pick, table) for pick in picks]
+    return join([shared.load(place, u32) for place in places])
 
 
 def look_up_bytes(table: Lanes, words: Lanes, high_first: bool = False) -> Iterator[Lanes]:

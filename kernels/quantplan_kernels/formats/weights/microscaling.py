@@ -1,6 +1,6 @@
 """What `MxQuantize` writes for a matrix: FP8 or E2M1 codes, and a byte of scale for each 32 or 16 of a row."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
@@ -10,7 +10,7 @@ import numpy as np
 from quantplan_kernels.dsl import memory
 from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, f32, i64, join, u8, u32
 from quantplan_kernels.dsl.primitives import at_most, branch, low_bytes
-from quantplan_kernels.formats.half2 import Half2
+from quantplan_kernels.formats.half2 import Half2, Unscaled
 from quantplan_kernels.formats.minifloat import from_e8m0
 from quantplan_kernels.formats.numbers import FORMATS
 from quantplan_kernels.formats.weights.format import ScalePlane, Span, StoredScales
@@ -80,11 +80,15 @@ class Microscaled(RowScaled):
         return _E2M1.times(scale.scale)
 
     def pairs(self, half2: Half2, span: Span) -> Iterator[Lanes]:
-        words = span.codes.read(span.first // (8 // self.bits), span.length * self.bits // 8)
+        words = span.words(self.bits)
         if self.bits == 4:
             return _E2M1.pairs(half2, words, [one.scale for one in span.scales], span.table)
         eights = ((words[at // 4 : at // 4 + 2], span.scales[at // self.run]) for at in range(0, span.length, 8))
         return (half2.pairs(self.values(codes, 8, scale)) for codes, scale in eights)
+
+    def unscaled(self, half2: Half2, span: Span) -> Iterable[Unscaled]:
+        scales = [one.scale for one in span.scales]
+        return _E2M1.unscaled(half2, span.words(4), scales, span.table) if self.bits == 4 else ()
 
     def rounds_once(self, element: str) -> bool:
         """bf16 holds every level, and every power of two that is a scale."""

@@ -18,7 +18,7 @@ from quantplan_kernels.dsl.lanes import (
 from quantplan_kernels.dsl.offsets import Offset
 from quantplan_kernels.dsl.primitives import at_most, fma, low_bytes
 from quantplan_kernels.dsl.target import Primitive, target
-from quantplan_kernels.formats.half2 import Half2
+from quantplan_kernels.formats.half2 import Half2, Unscaled
 from quantplan_kernels.formats.weights.format import (
     SHORTEST_BLOCK,
     ZERO,
@@ -30,7 +30,7 @@ from quantplan_kernels.formats.weights.format import (
     WeightFormat,
 )
 from quantplan_kernels.formats.weights.levels import TABLE_ENTRIES, Levels, entries, look_up_bytes
-from quantplan_kernels.formats.weights.runs import Bytes
+from quantplan_kernels.formats.weights.runs import Bytes, runs_of
 
 # Quantiles of the normal distribution, scaled to ±1 (Dettmers et al., "QLoRA", 2023).
 CODE_BOOK = np.array(
@@ -81,13 +81,13 @@ class Nf4(WeightFormat):
         return (LEVELS[self.levels].values(words, length) * scale for words, scale in zip(codes, scales, strict=True))
 
     def pairs(self, half2: Half2, span: Span) -> Iterator[Lanes]:
-        words = span.codes.read(span.first // 2, span.length // 2)
-        return LEVELS[self.levels].pairs(half2, words, span.scales, span.table)
+        return LEVELS[self.levels].pairs(half2, span.words(4), span.scales, span.table)
+
+    def unscaled(self, half2: Half2, span: Span) -> Iterator[Unscaled]:
+        return LEVELS[self.levels].unscaled(half2, span.words(4), span.scales, span.table)
 
     def requantized(self, requantize: Requantize, span: Span) -> Iterator[Lanes]:
-        words, levels = span.codes.read(span.first // 2, span.length // 2), LEVELS[self.levels]
-        each = len(words) // len(span.scales)
-        runs = ((words[run * each : (run + 1) * each], scale) for run, scale in enumerate(span.scales))
+        runs, levels = runs_of(span.words(4), span.scales), LEVELS[self.levels]
         return (codes for words, scale in runs for codes in look_up_bytes(requantize(levels.times(scale)), words, True))
 
     def scale_planes(self, p: Arguments) -> list[ScalePlane]:

@@ -21,7 +21,7 @@ from quantplan_kernels.formats.weights.format import (
     WeightFormat,
 )
 from quantplan_kernels.formats.weights.levels import look_up_bytes
-from quantplan_kernels.formats.weights.runs import Bytes
+from quantplan_kernels.formats.weights.runs import Bytes, runs_of
 from quantplan_kernels.math.division import divide
 
 RUNS = 64, 32, 16  # neighbours that a kernel may take to share a scale
@@ -66,12 +66,10 @@ class RowScaled(WeightFormat):
         """For 4-bit codes, the f32 weight of each of the 16."""
 
     def requantized(self, requantize: Requantize, span: Span) -> Iterator[Lanes]:
-        words = span.codes.read(span.first // (8 // self.bits), span.length * self.bits // 8)
-        each = len(words) // len(span.scales)
-        runs = ((words[run * each : (run + 1) * each], scale) for run, scale in enumerate(span.scales))
+        runs = runs_of(span.words(self.bits), span.scales)
         if self.bits == 4:
             return (codes for words, scale in runs for codes in look_up_bytes(requantize(self.levels(scale)), words))
-        sixteens = ((words[at : at + 4], scale) for words, scale in runs for at in range(0, each, 4))
+        sixteens = ((words[at : at + 4], scale) for words, scale in runs for at in range(0, len(words), 4))
         return (requantize(self.values(codes, 16, scale)) for codes, scale in sixteens)
 
     def span_runs(self, span: int, k: int) -> int:

@@ -9,7 +9,15 @@ from quantplan.ops.gemm.heuristics.cost_model import BYTES_PER_MICROSECOND, Term
 from quantplan.ops.gemm.problem import GemmProblem
 from quantplan.planning.granularity import ceil_div
 from quantplan_kernels.dsl.cuda.pipeline import MOST_STAGES
-from quantplan_kernels.schedules.cuda.gemm.configs import CHUNK, SPAN, SPAN_PITCH, VECTOR, FewTokensConfig, odd_pitch
+from quantplan_kernels.schedules.cuda.gemm.configs import (
+    CHUNK,
+    SPAN,
+    SPAN_PITCH,
+    SPAN_SUM_TOKENS,
+    VECTOR,
+    FewTokensConfig,
+    odd_pitch,
+)
 
 _TILE_TOKENS = 32, 16, 8, 4, 2  # the most that fit are taken
 _RESERVED_BYTES = 1024  # of an SM's shared memory, for each CTA
@@ -79,7 +87,8 @@ class Choice(NamedTuple):
 def _config(problem: GemmProblem, tokens: int, warp_rows: int, shares_sm: bool) -> FewTokensConfig:
     format = problem.weights
     alignment = gcd(format.alignment(SPAN), format.packed_bytes(problem.k), VECTOR)
-    block_m, span_runs = max(8, 1 << (tokens - 1).bit_length()), format.span_runs(SPAN, problem.k)
+    block_m = SPAN_SUM_TOKENS if tokens <= SPAN_SUM_TOKENS else max(8, 1 << (tokens - 1).bit_length())
+    span_runs = format.span_runs(SPAN, problem.k)
     return FewTokensConfig(
         format.name, problem.context.has_sm90, block_m, warp_rows, alignment, span_runs, problem.sums_experts, shares_sm
     )

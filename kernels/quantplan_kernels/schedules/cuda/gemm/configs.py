@@ -14,6 +14,7 @@ SPAN = 64  # neighbouring weights of a row that one thread decodes, which lets i
 CHUNK = 4 * SPAN  # the K extent of the four threads that share a row of an MMA's A operand
 SLICE_BYTES = 128  # of K in one row of a swizzled smem tile. A *K slice* feeds four MMAs
 TABLE_PITCH = 4 * WARP  # an entry of a format's lookup table has a copy for each bank
+SPAN_SUM_TOKENS = 2  # for so few, each of a row's four threads can have columns of the MMA to itself
 BOX_ROWS, BOX_WORD = 16, 8  # of the few-token kernel's tensor map; and the bytes that it counts in
 STAGED_ROWS = 4  # of the MMA's B, that a warp of the staging kernel copies
 FLAG_BYTES = 128  # of stream-K's flags for each CTA: eight for each of its warps
@@ -59,6 +60,11 @@ class PersistentConfig:
 
     @property
     def pipelines(self) -> tuple[Pipeline, ...]:
+        raise NotImplementedError
+
+    @property
+    def setmaxnreg_counts(self) -> tuple[int, int] | None:
+        """A producer's registers and a consumer's, if they trade by `setmaxnreg`."""
         raise NotImplementedError
 
     @property
@@ -153,7 +159,6 @@ class PackedConfig(PersistentConfig):
 
     @property
     def setmaxnreg_counts(self) -> tuple[int, int]:
-        """A producer's and a consumer's, after `setmaxnreg`."""
         return 48, (self.registers * self.threads - 48 * WARPGROUP) // self.consumers & -8
 
     @property
@@ -268,7 +273,7 @@ class FewTokensConfig:
 
     format: str
     hopper: bool  # weights come by TMA, and not by `cp.async`
-    block_m: int  # the most tokens
+    block_m: int  # the most tokens: `SPAN_SUM_TOKENS`, or else whole eights
     warp_rows: int  # 16 or 32
     alignment: int  # of a span's codes
     span_runs: int  # the scales of a span that lie outside its codes
@@ -277,6 +282,21 @@ class FewTokensConfig:
 
     consumer_warps = 8
     consumers = WARP * consumer_warps
+
+    @property
+    def sums_by_span(self) -> bool:
+        """Whether each thread has the sums of its own span, which it can scale in place of each weight."""
+        return self.block_m == SPAN_SUM_TOKENS
+
+    @property
+    def token_tiles(self) -> int:
+        """The MMAs, of eight columns each, that a fragment of weights takes."""
+        return -(-self.block_m // 8)
+
+    @property
+    def interleaved(self) -> bool:
+        """Whether consumers reorder the activations, so as to decode the weights of an interleaved `Span`."""
+        return WEIGHT_FORMATS[self.format].interleaves and self.warp_rows > 16 and self.block_m <= 8
 
     @property
     def producer_warps(self) -> tuple[int, int, int]:
@@ -292,9 +312,13 @@ class FewTokensConfig:
         return 2**16 // (self.threads + -self.threads % WARPGROUP) // (1 + self.shares_sm) & -8
 
     @property
-    def table_start(self) -> int:
-        """The barriers of three pipelines come first."""
+    def zeros_start(self) -> int:
+        """A span of zeros stands there for activations. The barriers of three pipelines come first."""
         return 3 * MOST_STAGES * BARRIER_BYTES
+
+    @property
+    def table_start(self) -> int:
+        return self.zeros_start + 2 * SPAN
 
     @property
     def stages_start(self) -> int:

@@ -72,6 +72,10 @@ class PersistentMainloop(Mainloop):
         return self.config.cluster
 
     @property
+    def setmaxnreg_counts(self) -> tuple[int, int] | None:
+        return self.config.setmaxnreg_counts if self.config.hopper else None
+
+    @property
     def rank(self) -> Lanes:
         """The CTA's place in its cluster."""
         return split(self.cta, self.cluster)[1]

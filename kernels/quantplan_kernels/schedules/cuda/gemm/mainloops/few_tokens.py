@@ -8,17 +8,17 @@ With the fewest tokens a CTA takes under half of an SM. The next launch can then
 this one still runs.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import accumulate, product
 from operator import add
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
-from quantplan_kernels.dsl.cuda import hopper, mma, shared, tma
+from quantplan_kernels.dsl.cuda import hopper, shared, tma
 from quantplan_kernels.dsl.cuda.pipeline import PipelineState
-from quantplan_kernels.dsl.cuda.ptx import keep
-from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, f32, i32, i64, interleave, join, u8, u16, u32
+from quantplan_kernels.dsl.cuda.ptx import keep, ptx
+from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, f32, i32, i64, join, u8, u16, u32
 from quantplan_kernels.dsl.offsets import Offset
 from quantplan_kernels.dsl.primitives import at_most, branch, fma, lane_numbers, loop, where
 from quantplan_kernels.formats.half2 import Half2
@@ -30,9 +30,9 @@ from quantplan_kernels.math.division import divide_i32
 from quantplan_kernels.schedules.cuda.gemm.configs import CHUNK, SPAN, VECTOR, WARP, FewTokensConfig
 from quantplan_kernels.schedules.cuda.gemm.mainloops.few_tokens_cta import FewTokensCta, RowTile
 from quantplan_kernels.schedules.cuda.gemm.mainloops.few_tokens_loaders import ActivationLoader, WeightLoader
+from quantplan_kernels.schedules.cuda.gemm.mainloops.few_tokens_mma import ChunkProduct, Fragments, zero_fragments
 from quantplan_kernels.schedules.cuda.gemm.pipeline import warp_specialised
-
-Fragments: TypeAlias = tuple[Lanes, ...]  # a warp's accumulators: four lanes for each 16 rows and, in those, 8 tokens
+from quantplan_kernels.schedules.cuda.team import exchange, from_lane
 
 
 class LoopState(NamedTuple):
@@ -47,7 +47,7 @@ class _Row(NamedTuple):
     """What a consumer works out once for each of its rows, rather than for each stage."""
 
     codes: Lanes  # where a stage has the warp's chunk
-    first_byte: Lanes  # of the row, in the weight
+    first_byte: Lanes  # of the row, in the weight, if rows may start within a vector
     scale_start: Lanes  # the format's `row_starts`
     scales: list[Lanes]  # where a stage has its items of each scale plane
 
@@ -76,25 +76,20 @@ class FewTokensMainloop(FewTokensCta):
         warp_n, chunk = divide_i32(self.warp, self.p.warps_k)
         rows = [warp_n * config.warp_rows + (self.lane >> 2) + offset for offset in range(0, config.warp_rows, 8)]
         is_active = warp_n * config.warp_rows < tile.rows
-        zeros: Fragments = (constant([0] * 4, f32),) * (config.warp_rows // 16 * config.block_m // 8)
+        zeros = zero_fragments(config.warp_rows // 16 * config.token_tiles)
         columns = keep(where(is_active, self.argument("k") - chunk * CHUNK, 0))  # from the warp's first chunk on
-        tokens = (
-            at_most((self.lane >> 2) + first, self.argument("tokens") - 1) for first in range(0, config.block_m, 8)
-        )
-        spans = [keep(self.span_place(chunk, token, self.lane & 3)) for token in tokens]
-        own_k = keep(chunk * CHUNK + (self.lane & 3) * SPAN)
+        spans, own_k = self._activation_spans(chunk), self._held(chunk * CHUNK + (self.lane & 3) * SPAN)
 
         def multiply_k_tile(p: Arguments, places: list[_Row], k_tile: Lanes, state: LoopState) -> LoopState:
             def multiply(left: Lanes | None) -> Fragments:
-                decoded = [self._decode(p, row, k_tile, own_k, self.weights.buffer(state.weights)) for row in places]
-                return self._multiply_chunk(
-                    decoded, [self.activations.buffer(state.activations) + one for one in spans], state.acc, left
-                )
+                stage, activations = self.weights.buffer(state.weights), self.activations.buffer(state.activations)
+                product = ChunkProduct(config, self.job.weights, self.half2, spans(activations), left)
+                return product.add_to(state.acc, [self._span(p, row, k_tile, own_k, stage) for row in places])
 
             left = columns - k_tile * self.block_k
             self.weights.consumer_wait(state.weights)
             self.activations.consumer_wait(state.activations)
-            partly = partial(branch, left > 0, partial(multiply, left), lambda: state.acc)
+            partly = partial(branch, left > 0, partial(multiply, left - (self.lane & 3) * SPAN), lambda: state.acc)
             acc = branch(left >= CHUNK, partial(multiply, None), partly)
             branch(config.hopper, tma.fence_async_proxy)
             self.weights.consumer_release(state.weights.stage, self.lane, WARP)
@@ -102,7 +97,7 @@ class FewTokensMainloop(FewTokensCta):
             return LoopState(self.weights.advance(state.weights), self.activations.advance(state.activations), acc)
 
         def add_expert(p: Arguments, slot: Lanes, total: LoopState) -> LoopState:
-            body = partial(multiply_k_tile, p, [self._row(p, tile, row, chunk) for row in rows])
+            body = partial(multiply_k_tile, p, self._rows(p, tile, rows[0], chunk))
             done = loop(constant(0, i32), p.k_tiles.to(i32), 1, body, total._replace(acc=zeros))[1]
             if not config.sums_experts:
                 return done
@@ -121,19 +116,40 @@ class FewTokensMainloop(FewTokensCta):
             self.partials.advance(states[2]),
         )
 
-    def _row(self, p: Arguments, tile: RowTile, row: Lanes, chunk: Lanes) -> _Row:
-        format, stored = self.job.weights, self.job.weight_row(p, tile.first_row + row)
-        codes, first_byte = (
-            keep(row * self.argument("row_pitch") + chunk * format.packed_bytes(CHUNK)),
-            stored * self.argument("row_bytes"),
-        )
-        if not self.config.span_runs:
-            return _Row(codes, first_byte, stored, [])
-        planes = [keep(self.scales_place(number, row)) for number in range(len(format.scale_planes(p)))]
-        return _Row(codes, first_byte, keep(format.row_starts(p, stored.to(u32))), planes)
+    def _held(self, x: Lanes) -> Lanes:
+        """Return `x` as `keep` does. `ptxas` sees through that, and to save a register repeats the work in a loop."""
+        return from_lane(x, self.lane.to(u32))
 
-    def _decode(self, p: Arguments, row: _Row, k_tile: Lanes, own_k: Lanes, stage: Lanes) -> Iterator[Lanes]:
-        """Decode the thread's span of one row, which starts `own_k` columns into the K tile."""
+    def _activation_spans(self, chunk: Lanes) -> Callable[[Lanes], list[Lanes]]:
+        """Return a function from a stage to the thread's span of a token, for each eight columns of the MMA."""
+        column, span, last = self.lane >> 2, self.lane & 3, self.argument("tokens") - 1
+        tokens = [column & 1] if self.config.sums_by_span else [column + at for at in range(0, self.config.block_m, 8)]
+        places = [self._held(self.span_place(chunk, at_most(token, last), span)) for token in tokens]
+        if not self.config.sums_by_span:
+            return lambda stage: [stage + place for place in places]
+        is_own = self._held((column >> 1 == span).to(i32))
+        start = self._held(where(is_own != 0, places[0], self.config.zeros_start))
+        return lambda stage: [stage * is_own + start]
+
+    def _rows(self, p: Arguments, tile: RowTile, first: Lanes, chunk: Lanes) -> list[_Row]:
+        """The thread has every eighth row from `first` on. Only the first's places take registers."""
+        config, format = self.config, self.job.weights
+        planes = range(len(format.scale_planes(p)) if config.span_runs else 0)
+        pitches = [self.argument("row_pitch"), *(p.scale_pitches[plane].to(i32) for plane in planes)]
+        places = [first * pitches[0] + chunk * format.packed_bytes(CHUNK)]
+        places = [*map(self._held, places + [self.scales_place(plane, first) for plane in planes])]
+
+        def row(offset: int) -> _Row:
+            stored = self.job.weight_row(p, tile.first_row + first + offset)
+            codes, *scales = (place + offset * pitch for place, pitch in zip(places, pitches, strict=True))
+            first_byte = self._held(stored * self.argument("row_bytes")) if config.alignment < VECTOR else stored
+            start = self._held(format.row_starts(p, stored.to(u32))) if planes else stored
+            return _Row(codes, first_byte, start, scales)
+
+        return [*map(row, range(0, config.warp_rows, 8))]
+
+    def _span(self, p: Arguments, row: _Row, k_tile: Lanes, own_k: Lanes, stage: Lanes) -> Span:
+        """Return the thread's span of one row, which starts `own_k` columns into the K tile."""
         config, format, first_k = self.config, self.job.weights, k_tile * self.block_k
         skew = row.first_byte + k_tile * self.warps_k * format.packed_bytes(CHUNK) & VECTOR - config.alignment
         scales: Sequence[Any] = ()
@@ -144,37 +160,14 @@ class FewTokensMainloop(FewTokensCta):
             scales = format.scales_from(
                 p, tuple(_read_items(stage + place, plane, first, index) for place, plane in planes)
             )
-        codes, first = (
-            Bytes(stage + row.codes + skew, config.alignment, shared.load, padded=True),
-            (self.lane & 3).to(u32),
-        )
-        return format.pairs(
-            self.half2, Span(codes, Offset(first, SPAN), SPAN, scales, config.table_start + self.lane * 4)
-        )
-
-    def _multiply_chunk(
-        self, rows: list[Iterator[Lanes]], spans: list[Lanes], acc: Fragments, left: Lanes | None
-    ) -> Fragments:
-        """Multiply decoded spans by those of the tokens. If K ends `left` columns into the chunk, zeros follow."""
-        # A lone chain of MMAs would wait on itself, so it alternates with a second.
-        chains = [acc] if len(acc) > 1 else [acc, (constant([0] * 4, f32),)]
-        for vector, eights in enumerate(zip(*rows, strict=True)):
-            a = [interleave(upper, lower) for upper, lower in zip(eights[::2], eights[1::2], strict=True)]
-            b = [shared.load(span + vector * VECTOR, u32, 4) for span in spans]
-            if left is not None:
-                exists = (self.lane & 3) * SPAN + vector // 4 * 32 < left
-                a, b = ([where(exists, one, 0) for one in side] for side in (a, b))
-            for half in range(2):
-                operands = zip(product(a, b), chains[0], strict=True)
-                done = (
-                    mma.multiply(self.half2.element, w[4 * half :][:4], x[2 * half :][:2], one)
-                    for (w, x), one in operands
-                )
-                chains = [*chains[1:], (*done,)]
-        return tuple(reduce(add, parts) for parts in zip(*chains, strict=True))
+        codes = Bytes(stage + row.codes + skew, config.alignment, shared.load, padded=True)
+        place, table = Offset((self.lane & 3).to(u32), SPAN), config.table_start + self.lane * 4
+        return Span(codes, place, SPAN, scales, table, config.interleaved)
 
     def _write_partials(self, chunk: Lanes, rows: list[Lanes], acc: Fragments) -> None:
-        token_tiles = self.config.block_m // 8
+        token_tiles = self.config.token_tiles
+        for distance in (1, 2) if self.config.sums_by_span else ():  # add up the four spans
+            acc = tuple(one + exchange(one, constant(distance, u32)) for one in acc)
 
         def write(token: Lanes, token_tile: int, odd: int) -> None:
             for number, row in enumerate(rows):
@@ -235,10 +228,12 @@ class FewTokensMainloop(FewTokensCta):
 def _read_items(place: Lanes, plane: ScalePlane, first: Lanes, indices: Lanes) -> Lanes:
     """Read as u32 some items of a scale plane, of which a stage holds those from number `first` on at `place`."""
     size = plane.item_bytes.to(i32) if isinstance(plane.item_bytes, Lanes) else plane.item_bytes
-    offsets = place + (first * size & VECTOR - 1) + (indices - first) * size
+    offsets = place + indices * size - (first * size & -VECTOR)
     if isinstance(size, Lanes):  # a byte or a word
-        words = join([shared.load(offset & -4, u32) for offset in offsets])
-        items = words >> (offsets.to(u32) & 3) * 8 & where(size == 1, constant(255, u32), 2**32 - 1)
+        either = (
+            "{.reg .pred byte; setp.eq.u32 byte, $2, 1; @byte ld.shared.u8 $0, [$1]; @!byte ld.shared.u32 $0, [$1];}"
+        )
+        items = ptx(either, u32, join([*map(shared.address_of, offsets)]), size, volatile=True)
     else:
         items = join([shared.load(offset, {1: u8, 2: u16, 4: u32}[size]).to(u32) for offset in offsets])
     return items if plane.number is None else where(plane.address == 0, plane.number.to(u32), items)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from quantplan_kernels.dsl import memory
+from quantplan_kernels.dsl.cuda import shared
 from quantplan_kernels.dsl.cuda.pipeline import BARRIER_BYTES, MOST_STAGES, Pipeline
-from quantplan_kernels.dsl.lanes import Arguments, Lanes, f32, i32, i64, u32
+from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, f32, i32, i64, u32
 from quantplan_kernels.dsl.primitives import at_least, at_most, loop, where
 from quantplan_kernels.math.division import divide_i32
 from quantplan_kernels.schedules.cuda.gemm.configs import CHUNK, SPAN_PITCH, WARP, FewTokensConfig
@@ -70,6 +71,7 @@ class FewTokensCta(Mainloop):
         self.weights.initialise(self.lane, WARP * of_weights, consumers)
         self.activations.initialise(self.lane, WARP * of_activations, consumers)
         self.partials.initialise(self.lane, consumers, WARP * of_epilogue)
+        shared.store(self.config.zeros_start + 4 * self.lane, constant(0, u32))
 
     def each_row_tile(self, visit: Callable[[RowTile, T], T], state: T) -> T:
         begin, per_m_tile, block_n = self.first_row_group, self.p.groups_per_m_tile, self.argument("block_n")

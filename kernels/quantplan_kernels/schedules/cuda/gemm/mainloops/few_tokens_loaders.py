@@ -114,14 +114,10 @@ class WeightLoader:
 
         uses_tma = cta.config.hopper and (cta.p.has_tensor_map != 0) & (cta.p.weight & VECTOR - 1 == 0)
         used_st_shared = branch(uses_tma, by_tma, by_threads)
-        if cta.config.span_runs:  # the last warp takes the first rows, as the first may be asking TMA
-            used_st_shared = loop(
-                self.threads - 1 - self.thread,
-                stage.tile.rows,
-                self.threads,
-                partial(self._copy_scales, stage),
-                used_st_shared,
-            )[1]
+        for plane in range(len(cta.job.weights.scale_planes(stage.p)) if cta.config.span_runs else 0):
+            # Each plane's first rows go to another warp, starting from the last, as the first may be asking TMA.
+            first, copy = self.threads - 1 - self.thread ^ WARP * plane, partial(self._copy_scales, stage, plane)
+            used_st_shared = loop(first, stage.tile.rows, self.threads, copy, used_st_shared)[1]
         branch(used_st_shared != 0, after_stores, partial(cta.weights.commit_after_copies, stage.state))
 
     def _first_byte(self, k_tile: Lanes) -> Lanes:
@@ -152,7 +148,7 @@ class WeightLoader:
             cta.weights.buffer(stage.state) + place, codes, cta.lane & _LANES_IN_A_ROW - 1, _LANES_IN_A_ROW
         )
 
-    def _copy_scales(self, stage: _Stage, row: Lanes, used_st_shared: Lanes) -> Lanes:
+    def _copy_scales(self, stage: _Stage, plane: int, row: Lanes, used_st_shared: Lanes) -> Lanes:
         cta, p, format = self.cta, stage.p, self.cta.job.weights
 
         def index(row: Lanes, column: Lanes) -> Lanes:
@@ -162,12 +158,10 @@ class WeightLoader:
         first = index(stored, stage.k_tile * cta.block_k)
         end = index(stored, at_most((stage.k_tile + 1) * cta.block_k - 1, last_column)) + 1
         count = index(cta.argument("n") - 1, last_column) + 1
-        for plane, (array, size, _) in enumerate(format.scale_planes(p)):
-            items = _Range(array, first * size, where(array == 0, first, end) * size, count * size)
-            used_st_shared |= _copy(
-                cta.weights.buffer(stage.state) + cta.scales_place(plane, row), items, constant(0, i32), 1
-            )
-        return used_st_shared
+        array, size, _ = format.scale_planes(p)[plane]
+        items = _Range(array, first * size, where(array == 0, first, end) * size, count * size)
+        place = cta.weights.buffer(stage.state) + cta.scales_place(plane, row)
+        return used_st_shared | _copy(place, items, constant(0, i32), 1)
 
 
 def _copy(place: Lanes, source: _Range, lane: Lanes, lanes: int) -> Lanes:

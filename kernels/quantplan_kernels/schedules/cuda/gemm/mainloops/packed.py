@@ -67,10 +67,6 @@ class PackedMainloop(PersistentMainloop):
     config: PackedConfig
 
     @property
-    def setmaxnreg_counts(self) -> tuple[int, int] | None:
-        return self.config.setmaxnreg_counts if self.config.hopper else None
-
-    @property
     def row(self) -> Lanes:
         """The thread holds accumulator rows `row` and `row + 8` of its tile."""
         return (self.thread >> 5) * 16 + (self.lane >> 2)

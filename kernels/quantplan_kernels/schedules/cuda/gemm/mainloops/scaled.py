@@ -57,10 +57,6 @@ class ScaledMainloop(PersistentMainloop):
     config: ScaledConfig
 
     @property
-    def setmaxnreg_counts(self) -> tuple[int, int] | None:
-        return self.config.setmaxnreg_counts if self.config.hopper else None
-
-    @property
     def pipeline(self) -> Pipeline:
         return self.config.pipelines[0]
 
