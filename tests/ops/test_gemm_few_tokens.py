@@ -28,7 +28,16 @@ def choices_for(desc, preference, device):
 @needs_gpu
 @both
 @pytest.mark.parametrize(
-    ("weight", "m", "k"), [("u4", 1, 4096), ("Q6_K", 5, 2304), ("NF4", 13, 2080), ("mxfp4", 70, 2880)]
+    ("weight", "m", "k"),
+    [
+        ("u4", 1, 4096),
+        ("nvfp4", 2, 2080),
+        ("Q8_0", 2, 800),
+        ("Q4_K", 1, 768),
+        ("Q6_K", 5, 2304),
+        ("NF4", 13, 2080),
+        ("mxfp4", 70, 2880),
+    ],
 )
 def test_every_tiling(weight, m, k, preference, monkeypatch):
     desc = gemm_of(weight, m, 9001, k)

@@ -1,7 +1,7 @@
 """The passes that go before or after a GEMM which cannot do their work itself. All take the flat schedule."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -119,6 +119,8 @@ class _Transposing(MatrixPass):
     The launch argument `width` counts the tiles across.
     """
 
+    job: Gemm = field(kw_only=True)
+
     def apply(self, p: Arguments, indices: Sequence[Lanes], lanes: int, one_context: bool = False) -> None:
         rows, columns = TRANSPOSED_TILE
         down, across = (n.to(i64) for n in divide(indices[0].to(u64) >> 2, p.width))
@@ -126,7 +128,10 @@ class _Transposing(MatrixPass):
         corner = p.output + across * columns * p.n + row
 
         def vector_tile() -> None:
-            tile = [self.compute(p, row + i, column, columns).view(u8) for i in range(rows)]
+            # All the loads go first, since the branch in each row's division would keep them apart.
+            fetched = [self.job.weights.fetch(p, (row + i) * p.k + column, columns) for i in range(rows)]
+            requantizers = [self.job.requantizer(p, row + i) for i in range(rows)]
+            tile = [join([*map(*one)]).view(u8) for one in zip(requantizers, fetched, strict=True)]
             for j in range(columns):
                 memory.store(corner + j * p.n, join([one[j] for one in tile]))
 
@@ -148,4 +153,4 @@ class _Transposing(MatrixPass):
 
 def requantize_transposed(**options: Any) -> MatrixPass:
     """Do the same for the columns from `first_column` on, and write their transpose."""
-    return _Transposing(**vars(requantize(**options)))
+    return _Transposing(**vars(requantize(**options)), job=multiply(**options))

@@ -54,7 +54,7 @@ def _packed(problem: GemmProblem) -> Program:
     config, ctas = choice.config, choice.ctas(problem)
     each, rest = divmod(choice.row_groups(problem), ctas)
     prefetched_rows = min(16 * each, choice.block_n)
-    map = problem.weight_map("weight", row_bytes * (choice.row_pitch <= 256 * BOX_WORD), BOX_ROWS, choice.row_pitch)
+    map = problem.weight_map("weight", row_bytes * choice.uses_tma(problem), BOX_ROWS, choice.row_pitch)
     own: dict[str, int | Record] = {
         "has_tensor_map": int(map.row_bytes > 0),
         "read_once": int(problem.m <= choice.tokens),

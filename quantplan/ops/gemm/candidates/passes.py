@@ -35,10 +35,11 @@ def matrix_pass(
     bits: int,
     operands: Mapping[str, str],
     constants: Constants,
+    tiling: flat.Tiling | None = None,
     **options: Any,
 ) -> Launch:
     """Return the launch of a job of `jobs/gemm/passes.py`, which fills an output of that shape and so many bits."""
-    tiling = flat.vector_tiling(problem.context.arch(), bits)
+    tiling = tiling or flat.vector_tiling(problem.context.arch(), bits)
     work, walk = tiling.walk(shape[0] * shape[1])
     kernel = recipe(f"passes.{job}", "flat", tiling.options(), **{"element": problem.element.value, **options})
     return Launch(

@@ -23,6 +23,7 @@ Table = Sequence[Candidate[GemmProblem]]
 
 _ONE = scalars.bits(1.0, ElementKind.F32)
 _CPU_PANEL_BYTES = 2**24  # which stay in the last cache
+_WIDE_VECTORS = flat.Tiling(32, 128)  # each vector costs a division and its scales' addresses
 
 
 def _width(problem: GemmProblem) -> int:
@@ -47,9 +48,9 @@ def _requantize(problem: GemmProblem, first: int, width: int) -> Launch:
     constants = {"n": problem.n, "k": problem.k, **format_arguments(format)}
     options = job_options(format, ElementKind.F32) | {"quantized": problem.quantized.value}
     if not problem.transposed:
-        return matrix_pass(
-            problem, "requantize", (width, problem.k), 8, operands, {**constants, "first_row": first}, **options
-        )
+        wide = _WIDE_VECTORS if problem.context.device.sm and problem.k % _WIDE_VECTORS.lanes == 0 else None
+        constants["first_row"] = first
+        return matrix_pass(problem, "requantize", (width, problem.k), 8, operands, constants, wide, **options)
     tiling, across = flat.Tiling(1, 128) if problem.context.device.sm else flat.Tiling(1), ceil_div(width, columns)
     work, walk = tiling.walk(4 * ceil_div(problem.n, 4 * rows) * across)
     constants |= {"first_row": 0, "first_column": first, "width": divisor(across), **walk}

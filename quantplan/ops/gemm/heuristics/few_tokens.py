@@ -1,7 +1,6 @@
 """Choosing how the few-token GEMM on packed weights cuts up a problem, and laying out its shared memory."""
 
 from functools import lru_cache
-from itertools import product
 from math import gcd
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ from quantplan.ops.gemm.problem import GemmProblem
 from quantplan.planning.granularity import ceil_div
 from quantplan_kernels.dsl.cuda.pipeline import MOST_STAGES
 from quantplan_kernels.schedules.cuda.gemm.configs import (
+    BOX_WORD,
     CHUNK,
     SPAN,
     SPAN_PITCH,
@@ -64,24 +64,37 @@ class Choice(NamedTuple):
     def terms(self, problem: GemmProblem) -> Terms:
         """Return the parts of its time, in microseconds. The busiest CTA sets it.
 
-        The constants are fitted to a sweep of every choice on an H100, so as to pick the fastest.
+        The constants are fitted to a sweep of every choice on an H200, so as to pick the fastest.
         """
-        config, mma_rows = self.config, self.config.warp_rows / 16
+        config, stage_size = self.config, self.weights.stage_bytes / 2**15
         rows = 16 * ceil_div(self.row_groups(problem), self.ctas(problem))
         tiles = ceil_div(rows, self.block_n) * (problem.top_k if problem.sums_experts else 1)
-        stage = 0.39 + mma_rows * (0.31 + 0.2 * config.block_m / 8) + 0.32 * self.block_n / 128
-        reading = 0.9 * (problem.slots if problem.routing else 1) * problem.weight_bytes / BYTES_PER_MICROSECOND
+        stage = self._stage_microseconds(problem) + 0.27 * stage_size / self.weights.num_stages
+        reading = 0.64 * (problem.slots if problem.routing else 1) * problem.weight_bytes / BYTES_PER_MICROSECOND
         starts_early = config.shares_sm and self.resident and problem.constant_weight
         return {
-            "launches": 1.3,
-            "starting": 0.72 * (not starts_early),
+            "launches": 1.49,
+            "starting": 0.67 * (not starts_early) + 0.24 * stage_size,
             "waiting": min(self.tokens, 4) / 2 * (config.hopper and not (problem.constant_weight or problem.routing)),
-            "without_pdl": 3.4 * (not config.hopper),
-            "routing": 0.6 * bool(problem.routing),
-            "gathering": (1 if self.resident else tiles) * self.tokens * problem.k * 2.4e-5,
+            "without_pdl": 3.46 * (not config.hopper),
+            "routing": 1.41 * bool(problem.routing),
+            "gathering": (1 if self.resident else tiles) * self.tokens * problem.k * 2.24e-5,
             **overlapped(multiplying=tiles * self.k_tiles(problem) * stage, reading=reading),
-            "storing": 0.7 * mma_rows + tiles * self.tokens * self.block_n * 2.2e-4,
+            "storing": 0.81 * config.warp_rows / 16 + tiles * (0.21 + self.tokens * self.block_n * 9.6e-4),
         }
+
+    def uses_tma(self, problem: GemmProblem) -> bool:
+        """Tell whether a tensor map can describe the codes. A box is at most 256 words wide."""
+        fits = self.row_pitch <= 256 * BOX_WORD and problem.weights.packed_bytes(problem.k) % VECTOR == 0
+        return self.config.hopper and fits
+
+    def _stage_microseconds(self, problem: GemmProblem) -> float:
+        """Either the consumers or the loader of weights set the pace. Its few warps are slow at all but asking TMA."""
+        config, is_wide = self.config, 8 * problem.weight_bytes > 4.9 * problem.n * problem.k
+        multiplying = 0.35 + 0.12 * is_wide + 0.09 * config.token_tiles * (not config.sums_by_span)
+        copying = (0.96 if config.hopper else 0.5) * self.weights.stage_bytes / 2**15 * (not self.uses_tma(problem))
+        loading = 0.13 + 0.21 * len(self.scale_pitches) * ceil_div(self.block_n, 64) + copying
+        return sum(overlapped(consumers=0.3 + config.warp_rows / 16 * multiplying, loader=loading).values())
 
 
 def _config(problem: GemmProblem, tokens: int, warp_rows: int, shares_sm: bool) -> FewTokensConfig:
@@ -128,18 +141,20 @@ def _lay_out(problem: GemmProblem, config: FewTokensConfig, tokens: int, warps_k
 
 
 def choices(problem: GemmProblem) -> list[Choice]:
-    """Only a card with PDL gains from sharing an SM, and then only with few enough tokens to fit."""
+    """With PDL and the fewest tokens, every kernel that can takes half of an SM, even if it would be faster with all.
+
+    Behind a kernel that takes whole SMs, two CTAs of the next would land on each SM that falls free first.
+    Experts gain nothing by an early start, as they must wait for their ids.
+    """
+    can_share = problem.context.has_sm90 and problem.m <= SPAN_SUM_TOKENS and not problem.routing
     for most in _TILE_TOKENS:
         tokens = 1 if problem.routing else ceil_div(problem.m, ceil_div(problem.m, most))
-        can_share = problem.context.has_sm90 and tokens <= 8 and not problem.sums_experts
-        shapes = product((True, False) if can_share else (False,), (16, 32), (8, 4, 2, 1))
-        laid_out = (
-            _lay_out(problem, _config(problem, tokens, rows, shares), tokens, warps_k)
-            for shares, rows, warps_k in shapes
-        )
-        if fitting := [*filter(None, laid_out)]:
-            break
-    return fitting
+        for shares_sm in (True, False) if can_share else (False,):
+            configs = (_config(problem, tokens, warp_rows, shares_sm) for warp_rows in (16, 32))
+            laid_out = (_lay_out(problem, config, tokens, warps_k) for config in configs for warps_k in (8, 4, 2, 1))
+            if fitting := [*filter(None, laid_out)]:
+                return fitting
+    return []
 
 
 def choose(problem: GemmProblem) -> Choice | None:
