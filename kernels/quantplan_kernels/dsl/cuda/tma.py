@@ -15,6 +15,10 @@ def tensor_map(number: int) -> Lanes:
     return ptx(f"{{.reg .u64 at; mov.u64 at, {TENSOR_MAPS}; cvta.param.u64 $0, at;}}", i64) + number * MAP_BYTES
 
 
+def prefetch_map(map: Lanes) -> None:
+    statement("prefetch.tensormap [$0];", map)
+
+
 def eviction_policy(priority: str) -> Lanes:
     return ptx(f"createpolicy.fractional.L2::evict_{priority}.b64 $0, 1.0;", i64)
 

@@ -1,4 +1,4 @@
-"""Which candidates on float activations would promise less than `select` does for a problem.
+"""Which candidates on float activations would promise less than `select` does for a problem, or slow the next kernel.
 
 Estimates differ by card and are fitted again, and guarantees may do neither. So these rules use the models' nominal
 terms, and the fitted ones choose only among the candidates that pass.
@@ -7,10 +7,12 @@ terms, and the fitted ones choose only among the candidates that pass.
 from functools import lru_cache
 
 from quantplan.interop.elements import ElementKind
-from quantplan.ops.gemm.candidates import dots, library, persistent
+from quantplan.ops.gemm.candidates import dots, few_tokens, library, persistent
+from quantplan.ops.gemm.heuristics.few_tokens import choose as choose_tiling
 from quantplan.ops.gemm.heuristics.persistent import choose
 from quantplan.ops.gemm.heuristics.promises import QUICK_ROUNDINGS, most_roundings, promises_f32_dot
 from quantplan.ops.gemm.problem import GemmProblem
+from quantplan_kernels.schedules.cuda.gemm.configs import SPAN_SUM_TOKENS
 
 _TOO_OFTEN = "it rounds the weights more often than this problem is promised"
 
@@ -20,7 +22,15 @@ def of_few_tokens(problem: GemmProblem) -> str | None:
 
 
 def of_persistent(problem: GemmProblem) -> str | None:
-    return _TOO_OFTEN if _promised_roundings(problem.largest) < most_roundings(problem.largest) else None
+    if _promised_roundings(largest := problem.largest) < most_roundings(largest):
+        return _TOO_OFTEN
+    if largest.m <= SPAN_SUM_TOKENS and not few_tokens.PACKED.objection(largest) and _shares_sm(largest):
+        return "it takes whole SMs, which slows the `mma` kernel that follows it"
+    return None
+
+
+def _shares_sm(problem: GemmProblem) -> bool:
+    return bool((choice := choose_tiling(problem)) and choice.config.shares_sm)
 
 
 def of_cublas(problem: GemmProblem) -> str | None:

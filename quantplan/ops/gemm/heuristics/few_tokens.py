@@ -20,6 +20,7 @@ from quantplan_kernels.schedules.cuda.gemm.configs import (
 )
 
 _TILE_TOKENS = 32, 16, 8, 4, 2  # the most that fit are taken
+_SHARING_TOKENS = 4  # the most with which a CTA takes half of an SM
 _RESERVED_BYTES = 1024  # of an SM's shared memory, for each CTA
 
 
@@ -146,15 +147,19 @@ def choices(problem: GemmProblem) -> list[Choice]:
     Behind a kernel that takes whole SMs, two CTAs of the next would land on each SM that falls free first.
     Experts gain nothing by an early start, as they must wait for their ids.
     """
-    can_share = problem.context.has_sm90 and problem.m <= SPAN_SUM_TOKENS and not problem.routing
-    for most in _TILE_TOKENS:
-        tokens = 1 if problem.routing else ceil_div(problem.m, ceil_div(problem.m, most))
-        for shares_sm in (True, False) if can_share else (False,):
-            configs = (_config(problem, tokens, warp_rows, shares_sm) for warp_rows in (16, 32))
-            laid_out = (_lay_out(problem, config, tokens, warps_k) for config in configs for warps_k in (8, 4, 2, 1))
-            if fitting := [*filter(None, laid_out)]:
-                return fitting
-    return []
+    if problem.context.has_sm90 and problem.m <= _SHARING_TOKENS and not problem.routing:
+        heights = (16, 32) if problem.weights.interleaves else (16,)  # other decoders would spill registers
+        halves = _fitting(problem, problem.m, heights, shares_sm=True)
+        if halves := [one for one in halves if one.resident or problem.m <= SPAN_SUM_TOKENS]:
+            return halves
+    counts = [1] if problem.routing else [ceil_div(problem.m, ceil_div(problem.m, most)) for most in _TILE_TOKENS]
+    return next(filter(None, (_fitting(problem, tokens, (16, 32), shares_sm=False) for tokens in counts)), [])
+
+
+def _fitting(problem: GemmProblem, tokens: int, heights: tuple[int, ...], shares_sm: bool) -> list[Choice]:
+    configs = (_config(problem, tokens, warp_rows, shares_sm) for warp_rows in heights)
+    laid_out = (_lay_out(problem, config, tokens, warps_k) for config in configs for warps_k in (8, 4, 2, 1))
+    return [*filter(None, laid_out)]
 
 
 def choose(problem: GemmProblem) -> Choice | None:

@@ -259,10 +259,10 @@ def _packed_configs(problem: GemmProblem) -> Iterator[PersistentConfig]:
 
 
 def _scaled_configs(problem: GemmProblem) -> Iterator[PersistentConfig]:
-    """A tile has no part of a second block of scales, and neighbouring tiles of tokens may meet other experts."""
+    """A tile has no part of a second block of scales. A cluster needs two tiles of tokens on the same weights."""
     for block_m, block_n, cluster in _SCALED_TILES[problem.on_hopper]:
         straddles = problem.blockwise and GROUP % block_n and block_n % GROUP
-        if not (straddles or (problem.routing and cluster > 1)):
+        if not (straddles or (cluster > 1 and (problem.routing or problem.m <= block_m))):
             yield ScaledConfig(problem.on_hopper, problem.context.device.shared_bytes, block_m, block_n, cluster)
 
 

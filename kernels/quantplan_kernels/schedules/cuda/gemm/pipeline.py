@@ -58,6 +58,12 @@ class Mainloop(ABC):
     def lane(self) -> Lanes:
         return self.thread & WARP - 1
 
+    @property
+    def producer_warp(self) -> Lanes:
+        """It counts from the first producer. Roles that branch on it keep their loops in uniform registers."""
+        number: Lanes = self.warp - self.config.consumers // WARP
+        return number
+
     def sync_consumers(self) -> None:
         statement(f"bar.sync {CONSUMER_BARRIER}, {self.config.consumers};")
 

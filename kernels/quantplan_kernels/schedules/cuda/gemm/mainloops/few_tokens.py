@@ -59,9 +59,10 @@ class FewTokensMainloop(FewTokensCta):
         return Half2(self.job.epilogue.element)
 
     def produce(self, thread: Lanes) -> None:
-        first, second, _ = accumulate(WARP * warps for warps in self.config.producer_warps)
-        activations, epilogue = ActivationLoader(self, thread - first).run, partial(self._run_epilogue, thread - second)
-        branch(thread < first, WeightLoader(self, thread).run, partial(branch, thread < second, activations, epilogue))
+        warp, (first, second, _) = self.producer_warp, accumulate(self.config.producer_warps)
+        activations = ActivationLoader(self, thread - WARP * first).run
+        others = partial(branch, warp < second, activations, partial(self._run_epilogue, thread - WARP * second))
+        branch(warp < first, WeightLoader(self, thread).run, others)
 
     def consume(self) -> None:
         """Only experts' ids and routing weights come straight from device memory."""

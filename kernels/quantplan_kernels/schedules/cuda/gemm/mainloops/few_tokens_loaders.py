@@ -73,8 +73,14 @@ class WeightLoader:
     def threads(self) -> int:
         return WARP * self.cta.config.producer_warps[0]
 
+    @property
+    def uses_tma(self) -> Lanes | bool:
+        p = self.cta.p
+        return self.cta.config.hopper and (p.has_tensor_map != 0) & (p.weight & VECTOR - 1 == 0)
+
     def run(self) -> None:
         cta, p, is_dense = self.cta, self.cta.p, self.cta.job.routing is DENSE
+        branch(cta.config.hopper and self.uses_tma & (self.thread == 0), lambda: tma.prefetch_map(tma.tensor_map(0)))
         branch(is_dense and cta.config.hopper, self._prefetch)
         branch(not is_dense or p.constant_weight == 0, hopper.wait_for_the_kernel_ahead)
         _fill_each(cta, cta.weights, self._fill)
@@ -112,8 +118,7 @@ class WeightLoader:
             shared.finish_copies()
             cta.weights.producer_commit(stage.state)
 
-        uses_tma = cta.config.hopper and (cta.p.has_tensor_map != 0) & (cta.p.weight & VECTOR - 1 == 0)
-        used_st_shared = branch(uses_tma, by_tma, by_threads)
+        used_st_shared = branch(self.uses_tma, by_tma, by_threads)
         for plane in range(len(cta.job.weights.scale_planes(stage.p)) if cta.config.span_runs else 0):
             # Each plane's first rows go to another warp, starting from the last, as the first may be asking TMA.
             first, copy = self.threads - 1 - self.thread ^ WARP * plane, partial(self._copy_scales, stage, plane)

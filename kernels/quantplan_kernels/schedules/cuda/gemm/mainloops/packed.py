@@ -92,10 +92,9 @@ class PackedMainloop(PersistentMainloop):
         super().initialise_barriers()
 
     def produce(self, thread: Lanes) -> None:
-        load = partial(
-            branch, thread < LOADER_THREADS, WeightLoader(self, self.config, thread).run, self._load_activations
-        )
-        branch(thread >> 5 == _SIGNALLER, self.signal_handoff, load)
+        warp, load_weights = self.producer_warp, WeightLoader(self, self.config, thread).run
+        load = partial(branch, warp < LOADER_THREADS // WARP, load_weights, self._load_activations)
+        branch(warp == _SIGNALLER, self.signal_handoff, load)
 
     def _load_activations(self) -> None:
         """One warp fetches the staged activations. Each CTA of a cluster multicasts a share of every stage."""

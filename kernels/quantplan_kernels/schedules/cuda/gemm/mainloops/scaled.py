@@ -96,9 +96,8 @@ class ScaledMainloop(PersistentMainloop):
 
     def produce(self, thread: Lanes) -> None:
         def by_tma() -> None:
-            branch(
-                thread == 0, partial(self._fill, self._ask_tma), lambda: branch(thread >> 5 == 1, self.signal_handoff)
-            )
+            ask = partial(branch, thread == 0, partial(self._fill, self._ask_tma))
+            branch(self.producer_warp == 1, self.signal_handoff, ask)
 
         def by_threads() -> None:
             aligned = (self.job.routing is SORTED or not self.config.hopper) and is_aligned(self.job, self.p, VECTOR)
