@@ -21,6 +21,7 @@ from quantplan.core.catalogue import Entry, entries
 from quantplan.interop.devices import open_device
 from quantplan.runtime.launch import launches_in
 from quantplan.verification.findings import examine
+from quantplan_kernels.schedules.cuda.gemm.configs import SPAN_SUM_TOKENS
 
 TOOLS = "racecheck", "memcheck"
 AT_ONCE = 4  # more sanitizers starve each other
@@ -35,6 +36,7 @@ def traits(plan: qp.Plan) -> Iterator[Hashable]:
         options = dict(recipe.job_options)
         yield recipe.schedule, recipe.job, options.get("manner"), "gemm" in recipe.job or options.get("format")
         yield recipe.schedule, *(bool(options.get(name)) for name in ("gate", "quantized")), options.get("routing")
+        yield recipe.schedule, routed, dict(recipe.schedule_options).get("block_m") == SPAN_SUM_TOKENS
         yield from ((recipe.schedule, routed, *one) for one in recipe.schedule_options if one[0] not in _SIZES)
 
 
@@ -45,6 +47,7 @@ def unfitness(plan: qp.Plan) -> float:
 
 def sample(architecture: str) -> list[Entry]:
     every = entries(architecture, element="bf16") + entries(architecture, element="f32", category="gemm")
+    every += entries(architecture, "gptq", "f32")
     plans = [entry.plan(architecture) for entry in every]
     seen, chosen = set[Hashable](), []
     for entry, plan in sorted(zip(every, plans, strict=True), key=lambda pair: unfitness(pair[1])):

@@ -14,6 +14,7 @@ from quantplan.core import plan as plans
 from quantplan.runtime import cache
 from quantplan.torch.weights.requantizing import fewest_tokens
 from quantplan_kernels.dsl.cpu.machine import cpu_has
+from tests.support.harness import needs_gpu
 
 N, K = 96, 128
 
@@ -62,6 +63,13 @@ def test_only_calls_of_enough_tokens_are_quantized(device):
 def test_on_the_cpu_a_larger_layer_takes_s8_sooner(size, codes, fewest):
     layer = qt.quantize_activations(qt.Nf4Linear(size, size, device="meta"), codes)
     assert fewest_tokens(layer.packed) == fewest
+
+
+@needs_gpu
+@pytest.mark.parametrize(("size", "takes_s8"), [(1024, False), (2048, True)])
+def test_on_a_gpu_small_experts_keep_floats(size, takes_s8):
+    stack = qt.quantize_activations(qt.Nf4Linear(size, size, experts=2, device="cuda"))
+    assert (fewest_tokens(stack.packed) <= 2**20) == takes_s8
 
 
 @torch.no_grad()

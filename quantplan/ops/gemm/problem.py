@@ -143,6 +143,11 @@ class GemmProblem(NamedTuple):
         return 1 if self.quantized else self.element_bytes
 
     @property
+    def has_4_bit_codes(self) -> bool:
+        """Tell by the weight's size. Other codes take more instructions to decode."""
+        return 4 <= 8 * self.weight_bytes / (self.n * self.k) < 5
+
+    @property
     def weight_bytes(self) -> int:
         """Those of one expert's planes."""
         if not self.format:

@@ -3,6 +3,7 @@
 The count of tokens is tested within one op, so that a compiled graph serves every count and has no guard on it.
 """
 
+import sys
 from ast import literal_eval
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -27,6 +28,7 @@ from quantplan.torch.weights.input_quantizer import InputQuantizer
 from quantplan.torch.weights.packed_weight import Activations, PackedWeight
 
 _GPU_CROSSOVER, _CPU_CROSSOVER = 128, 64  # tokens for each weight
+_SMALLEST_GPU_EXPERT = 2**22  # weights. Smaller ones save less time than quantizing their inputs takes
 _CPU_PRODUCTS = 2**25  # of a token and a weight, on which s8 saves the time that it costs the host
 _DECODED_AT_ONCE = 2**24  # weights, while their rows' scales are found
 _ROW_SCALES: WeakKeyDictionary[Any, dict[Any, tuple[Any, Tensor]]] = WeakKeyDictionary()  # by the codes' storage
@@ -49,6 +51,8 @@ def fewest_tokens(weight: PackedWeight, top_k: int = 1) -> int:
     assert weight.activations is not None
     if weight.activations.min_tokens is not None:
         return weight.activations.min_tokens
+    if weight.device.type == "cuda" and len(weight.shape) == 3 and prod(weight.shape[1:]) < _SMALLEST_GPU_EXPERT:
+        return sys.maxsize
     crossover = _GPU_CROSSOVER if weight.device.type == "cuda" else _cpu_crossover(weight)
     return ceil_div(crossover * prod(weight.shape[:-2]), top_k)
 

@@ -45,7 +45,8 @@ def _not_for_packed(problem: GemmProblem) -> str | None:
 def _packed_terms(problem: GemmProblem) -> Terms:
     choice = few_tokens.choose(problem)
     assert choice
-    return choice.terms(problem)
+    terms = choice.terms(problem)
+    return terms | {"unpacking": terms["multiplying"] / 4 * (not problem.has_4_bit_codes)}
 
 
 def _packed(problem: GemmProblem) -> Program:

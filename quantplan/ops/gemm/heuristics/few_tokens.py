@@ -91,8 +91,8 @@ class Choice(NamedTuple):
 
     def _stage_microseconds(self, problem: GemmProblem) -> float:
         """Either the consumers or the loader of weights set the pace. Its few warps are slow at all but asking TMA."""
-        config, is_wide = self.config, 8 * problem.weight_bytes > 4.9 * problem.n * problem.k
-        multiplying = 0.35 + 0.12 * is_wide + 0.09 * config.token_tiles * (not config.sums_by_span)
+        config, is_wide = self.config, not problem.has_4_bit_codes
+        multiplying = 0.35 + 0.12 * is_wide + (0.18 * config.token_tiles - 0.09) * (not config.sums_by_span)
         copying = (0.96 if config.hopper else 0.5) * self.weights.stage_bytes / 2**15 * (not self.uses_tma(problem))
         loading = 0.13 + 0.21 * len(self.scale_pitches) * ceil_div(self.block_n, 64) + copying
         return sum(overlapped(consumers=0.3 + config.warp_rows / 16 * multiplying, loader=loading).values())

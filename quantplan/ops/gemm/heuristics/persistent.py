@@ -104,16 +104,10 @@ class Choice(NamedTuple):
         """Return what a format adds: codes that no table of 16 decodes, and rows that TMA cannot take."""
         if not (format := problem.format):
             return {}
-        is_not_4_bit, rows = (
-            not 4 <= 8 * problem.weight_bytes / (problem.n * problem.k) < 5,
-            [format.packed_bytes(problem.k)],
-        )
-        rows += [4 * problem.k // plane.weights for plane in format.planes[1:]]
-        by_threads, mainloop = (
-            self.config.hopper and any(size % VECTOR for size in rows),
-            terms["multiplying"] + terms["reading"],
-        )
-        return {"unpacking": 0.5 * mainloop * is_not_4_bit, "copying": 0.5 * mainloop * by_threads}
+        rows = [format.packed_bytes(problem.k), *(4 * problem.k // plane.weights for plane in format.planes[1:])]
+        by_threads = self.config.hopper and any(size % VECTOR for size in rows)
+        half = (terms["multiplying"] + terms["reading"]) / 2
+        return {"unpacking": half * (not problem.has_4_bit_codes), "copying": half * by_threads}
 
     def terms(self, problem: GemmProblem) -> Terms:
         """Return the parts of its time that tell one choice from another, in microseconds."""
