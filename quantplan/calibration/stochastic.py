@@ -21,6 +21,6 @@ def rounded_stochastically(values: Tensor, under: PackedWeight, seed: int) -> Pa
     levels, steps = codebook.levels.to(values.device), ((values - offset) / scale).nan_to_num_().contiguous()
     lower = torch.bucketize(steps, levels[1:-1], out_int32=True)
     share = (steps - levels[lower]) / levels.diff()[lower]
-    generator = torch.Generator(values.device).manual_seed(seed)
-    draws = torch.empty_like(share).uniform_(_SURE, 1 - _SURE, generator=generator)
+    generator = torch.Generator().manual_seed(seed)  # the CPU's, so that every device has the same draws
+    draws = torch.empty_like(share, device="cpu").uniform_(_SURE, 1 - _SURE, generator=generator).to(share.device)
     return codebook.recoded(under, lower + (draws < share))

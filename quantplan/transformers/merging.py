@@ -29,7 +29,7 @@ _NOISE = 4  # standard deviations of the share that is kept, which a warning all
 def merge(peft_model: Any, *, seed: int = 0) -> Any:
     """Return the base model with its active adapters merged, still packed in the same format, under the same scales.
 
-    Weights are rounded stochastically, and the same `seed` gives the same model on the same device. As with PEFT's own
+    Weights are rounded stochastically, and the same `seed` gives the same draws on every device. As with PEFT's own
     `merge_and_unload`, the base model is changed in place.
     """
     if not hasattr(peft_model, "merge_and_unload"):

@@ -110,4 +110,5 @@ class MxLinear(PackedLinear, format=MxFormat):
 
 def nvfp4_global_scale(weight: Tensor) -> Tensor:
     amax = torch.linalg.vector_norm(weight.detach(), torch.inf) if weight.numel() else weight.new_zeros(())
-    return torch.where(amax > 0, (amax.float() / _NVFP4_REACH).clamp(min=2.0**-120), 1)
+    reach = amax.new_full((), _NVFP4_REACH, dtype=torch.float32)  # for a number, a GPU multiplies by its reciprocal
+    return torch.where(amax > 0, (amax.float() / reach).clamp(min=2.0**-120), 1)
