@@ -1,6 +1,7 @@
 """Packed layers under `DistributedDataParallel` and FSDP2, in two processes that share one device."""
 
 import copy
+import os
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,18 @@ import quantplan as qp
 import quantplan.torch as qt
 
 
+def as_rank(rank, meeting_place, function, *others):
+    """The group is never freed. torch would join its threads while holding the GIL, for which one may be waiting."""
+    distributed.init_process_group("gloo", meeting_place, timedelta(seconds=120), world_size=2, rank=rank)
+    function(rank, *others)
+    distributed.barrier()
+    os._exit(0)
+
+
+def on_two_ranks(folder, function, *others):
+    torch.multiprocessing.spawn(as_rank, (Path(folder, "store").as_uri(), function, *others), 2)
+
+
 def network(seed, device):
     """Its packed layers are placed by hand, and below the top."""
     torch.manual_seed(seed)
@@ -25,8 +38,7 @@ def network(seed, device):
     return model.to(device)
 
 
-def train(rank, meeting_place, device):
-    distributed.init_process_group("gloo", meeting_place, timedelta(seconds=120), world_size=2, rank=rank)
+def train(rank, device):
     model, alone = network(rank, device), network(0, device)
     xs = torch.randn(2, 2, 4, 64).to(device)  # for each rank, two batches
     ddp = DistributedDataParallel(model)
@@ -45,11 +57,9 @@ def train(rank, meeting_place, device):
     for one in (ddp, copied):
         one(xs[0, 0]).sum().backward()
         assert one.module[1][0].absmax.unique().tolist() == [rank]
-    distributed.destroy_process_group()
 
 
-def train_with_no_other_buffers(rank, meeting_place, device):
-    distributed.init_process_group("gloo", meeting_place, timedelta(seconds=120), world_size=2, rank=rank)
+def train_with_no_other_buffers(rank, device):
     model, dense = network(0, device), network(0, device)
     del model.ordinary
     dense[1] = nn.Sequential(*(layer.to_linear() for layer in dense[1]))
@@ -70,16 +80,15 @@ def train_with_no_other_buffers(rank, meeting_place, device):
         states = [None, None]
         distributed.all_gather_object(states, layer.state_dict())
         assert_close(*states, rtol=0, atol=0)
-    distributed.destroy_process_group()
 
 
 def test_ddp_with_only_packed_buffers_and_with_learnt_scales(device, tmp_path):
-    torch.multiprocessing.spawn(train_with_no_other_buffers, (Path(tmp_path, "store").as_uri(), device), 2)
+    on_two_ranks(tmp_path, train_with_no_other_buffers, device)
 
 
 def test_packed_weights_are_broadcast_at_the_start_and_never_again(device, tmp_path):
     network(0, device)(torch.ones(4, 64, device=device)).sum().backward()  # so that the processes find the kernels
-    torch.multiprocessing.spawn(train, (Path(tmp_path, "store").as_uri(), device), 2)
+    on_two_ranks(tmp_path, train, device)
 
 
 def every_kind():
@@ -94,8 +103,7 @@ def every_kind():
     return nn.Sequential(nn.Linear(64, 64), *(make(nn.Linear(64, 64)) for make in makers))
 
 
-def train_in_shards(rank, meeting_place):
-    distributed.init_process_group("gloo", meeting_place, timedelta(seconds=120), world_size=2, rank=rank)
+def train_in_shards(rank):
     model, alone, mesh = qt.shardable(every_kind()), every_kind(), distributed.init_device_mesh("cpu", (2,))
     for module in (*model, model):
         fully_shard(module, mesh=mesh)
@@ -116,9 +124,8 @@ def train_in_shards(rank, meeting_place):
     assert torch.equal(mixed(x), alone[:2].bfloat16()(x))
     with pytest.raises(qp.UnsupportedError, match="run one batch first"):
         fully_shard(qt.FakeQuantizedLinear(64, 8, weight={"learnable": True}), mesh=mesh)(xs[0, 0])
-    distributed.destroy_process_group()
 
 
 def test_each_rank_holds_half_of_a_shardable_model(tmp_path):
     every_kind()(torch.ones(4, 64)).sum().backward()
-    torch.multiprocessing.spawn(train_in_shards, (Path(tmp_path, "store").as_uri(),), 2)
+    on_two_ranks(tmp_path, train_in_shards)
