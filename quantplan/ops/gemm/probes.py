@@ -65,7 +65,8 @@ def _for_one_weight(element: ElementKind, sm_count: int) -> list[Fields]:
     many = every(m=[7, 15, 23, 31, 47, 63, 95, 127, 159, 191, 223, 255], n=[37, 128 * sm_count - 3, 192 * sm_count - 3])
     many += [*every(m=[255], n=[60 * sm_count]), *every(m=[159], n=[64 * sm_count - 3])]
     narrow = [*few, *many] if element is not ElementKind.F32 else many[:12] + few[:1]
-    return [*({**one, "k": 2048} for one in narrow), *({**one, "k": 2080} for one in many)]
+    fewest = every(m=[1, 3], n=[37, rows[-1]], k=[2048, 2080])
+    return [*({**one, "k": 2048} for one in narrow), *({**one, "k": 2080} for one in many), *fewest]
 
 
 def _for_experts(sm_count: int) -> list[Fields]:
