@@ -1,9 +1,10 @@
 """Install quantplan in fresh environments, as users do, and see that it works. Run it before a release.
 
     python tools/check_installs.py              every check: about 7 GB of disk at a time, and an hour or so
-    python tools/check_installs.py lowest       only the checks named
+    python tools/check_installs.py wheel git    only the checks named
 
 It takes no GPU. It uses pip, since what matters is how pip settles the NVIDIA wheels that both torch and we ask for.
+The check `git` installs the last commit, and the others the working tree.
 """
 
 import argparse
@@ -42,6 +43,24 @@ from quantplan.transformers import load
 assert load(sys.argv[1], device="cpu")(torch.tensor([[1, 2, 3]])).logits.isfinite().all()
 """
 
+PLUG_IN = """
+from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS, get_quantization_config
+from vllm.plugins import load_general_plugins
+
+assert "quantplan" not in QUANTIZATION_METHODS
+load_general_plugins()
+assert get_quantization_config("quantplan").__module__ == "quantplan.vllm.config"
+import quantplan.vllm.experts, quantplan.vllm.linear, quantplan.vllm.loader  # which it imports only to serve
+"""
+
+INSTALLED_ALONE = """
+import sys
+from importlib.util import find_spec
+
+assert all(find_spec(name).origin.startswith(sys.prefix) for name in ("quantplan", "quantplan_kernels"))
+assert not find_spec("torch")
+"""
+
 
 class Environment:
     """A new virtual environment with an empty kernel cache."""
@@ -50,7 +69,11 @@ class Environment:
         venv.create(folder, clear=True, with_pip=True, symlinks=True)
         self.folder = folder
         self.variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-        self.variables["QUANTPLAN_CACHE_DIR"] = str(folder / "kernels")
+        self.variables |= {
+            "QUANTPLAN_CACHE_DIR": str(folder / "kernels"),
+            "VLLM_CACHE_ROOT": str(folder / "vllm-cache"),
+        }
+        self.variables |= {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
         self.install("--upgrade", "pip")
 
     def python(self, *arguments: str, within: Path | None = None) -> None:
@@ -73,12 +96,18 @@ def from_a_wheel(environment: Environment) -> None:
 
 
 def first_steps(url: str, environment: Environment) -> None:
-    """Outside the checkout: the first example with no torch, and then `load` with its extra."""
+    """Outside the checkout: the first example with no torch, `load` with its extra, and then vLLM finds the plug-in."""
     environment.install(f"quantplan @ {url}")
-    environment.python("-c", "from importlib.util import find_spec; assert not find_spec('torch')")
+    environment.python("-c", INSTALLED_ALONE)
     environment.python(str(next(ROOT.glob("examples/01_*.py"))))
     environment.install(f"quantplan[transformers] @ {url}")
     environment.python("-c", LOAD, str(ROOT / "tests" / "transformers" / "checkpoints" / "gptq"))
+    # As in the Makefile, vLLM goes without the CUDA builds that it pins, and the tests' packages supply the rest.
+    environment.install("--group", f"{ROOT / 'pyproject.toml'}:test")
+    environment.install(
+        "--no-deps", "--only-binary", ":all:", "--requirement", str(ROOT / "tests/vllm/requirements.txt")
+    )
+    environment.python("-c", PLUG_IN)
 
 
 def lowest(environment: Environment) -> None:
