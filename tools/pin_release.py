@@ -20,7 +20,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import quantplan as qp
 import quantplan.torch as qt
-from quantplan.reference import gemm, learnable, scaled_gemm
+from quantplan.ops.gemm import Gemm
+from quantplan.reference import gemm, gptq, learnable, scaled_gemm
 from quantplan.transformers import QuantplanConfig
 from quantplan.verification.findings import gemm_inputs
 from tools.public_interface import build, commands, describe, interface, parameters, promised, schemas
@@ -62,10 +63,25 @@ OPS = {  # a key's first word names the op
     "LearnableFakeQuantizeBackward": f"kind='per_token', {FLOATS}",
     "Quantize stochastic": f"kind='per_token', rounding='stochastic', {FLOATS}",
     "GatedActivation clamped": f"kind='swiglu_clamped', gate='even', {FLOATS}",
+    "GatedActivation with tanh": f"kind='geglu_tanh', {FLOATS}",
+    "GgufGemm in s8": f"format='Q4_0', activation_quantized='s8', constant_weight=True, {SIZES}",
+    "MxGemm gated": f"format='mxfp4', gated='swiglu_clamped', gate='even', alpha=1.5, limit=6.0, {SIZES}",
+    "Nf4Gemm summing experts": f"experts=3, top_k=2, sum_experts=True, shared_activation=False, {SIZES}",
+    "ScaledGemm gated": f"gated='reglu', gate='first', {SIZES}",
+    "Gptq": "element='f32', n=8, k=16, level_count=15",
 }
 DESCRIPTORS = {op: f"qp.{op.split()[0]}Descriptor({fields})" for op, fields in OPS.items()}
 NF4 = "qt.Nf4Linear.from_linear(Linear(64, 64))"
-MIXTURE = f"qt.PackedExperts.from_layers(*[[{NF4} for _ in range(3)] for _ in range(3)])"
+Q4_0 = "qt.GgufLinear.from_linear(Linear(64, 64), format='Q4_0')"
+U4 = "qt.AffineLinear.from_linear(Linear(64, 64), quantized='u4', group_size=32)"
+EXPERTS = f"qt.PackedExperts.from_layers(*[[{NF4} for _ in range(3)] for _ in range(3)])"
+STACK = f"qt.PackedLinear.stack([{Q4_0} for _ in range(3)])"
+MIXTURES = [
+    EXPERTS,
+    f"qt.quantize_activations({EXPERTS}, min_tokens=0)",
+    f"qt.PackedExperts.from_layers(*[[{NF4}, {Q4_0}, Linear(64, 64)] for _ in range(3)], kind='geglu_tanh', limit=0.5)",
+    f"qt.PackedExperts({STACK}, {STACK}, kind='relu2')",
+]
 EMBEDDING = f"qt.PackedEmbedding({NF4})"
 LAYERS = [
     "qt.FakeQuantize(axis=0)",
@@ -78,19 +94,32 @@ LAYERS = [
     "qt.ScaledLinear.from_linear(Linear(64, 8))",
     "qt.ScaledLinear.from_linear(Linear(64, 8), quantized='fp8e4m3', activation_scale=0.01)",
     NF4,
-    MIXTURE,
+    f"qt.quantize_activations({U4}, 's8', min_tokens=0, backward=True)",
+    f"qt.quantize_activations({Q4_0}, 'fp8e4m3', min_tokens=2)",
+    *MIXTURES,
     EMBEDDING,
 ]
-SAVED_MODELS = {
+WEIGHTS = [
+    *(f"{layer}.packed" for layer in (NF4, Q4_0, STACK)),
+    f"{U4}.packed.rows(8, 24).columns(32, 64)",
+    "qt.MxLinear.from_linear(Linear(64, 8), format='nvfp4').packed",
+    "qt.PackedWeight.cat([qt.ScaledLinear.from_linear(Linear(64, 8)).packed for _ in range(2)])",
+    f"qt.quantize_activations({U4}, min_tokens=0).packed",
+]
+MOE_SIZES = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 32}
+SAVED_MODELS = {  # a type of model, its weights' format, and any activations' type
     "llama in w4a16": {},
     "llama in w8a8": {},
-    "qwen3_moe in mxfp4": {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 32},
+    "llama in Q4_0 with s8": {},
+    "qwen3_moe in mxfp4": MOE_SIZES,
+    "qwen3_moe in nf4 with s8": MOE_SIZES,
 }
 MODEL_SIZES = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
 VALUES = [
     "qp.PlanPreference()",
     "qp.PlanPreference(max_workspace_bytes=64, allow_sm90a=False, prefer_backend='cuda', variant='dot')",
     "qp.Cost(1024, 256)",
+    f"qp.Nf4GemmDescriptor(activation_quantized='fp8e4m3', {SIZES})",
     "qp.Operand((4, 64), qp.ElementKind.F32, 'input', True)",
     "qp.TensorRef(4096, 1024, (4, 64), (64, 1), 'f32', 'cpu')",
     "qp.BufferTooSmallError('input', 8, 4)",
@@ -112,8 +141,12 @@ def problems() -> Iterator[tuple[str, tuple[str, ...]]]:
     weights += [("Affine", "kind='per_group', group_size=128, quantized='u4', k=4096")]
     weights += [("Mx", "format='nvfp4', k=4096"), ("Nf4", "experts=8, top_k=2, k=4096")]
     weights += [("Scaled", f"quantized={one!r}, k=4096") for one in ("s8", "fp8e4m3")]
+    weights += [("Nf4", f"activation_quantized={one!r}, k=4096") for one in ("s8", "fp8e4m3")]
+    weights += [("Nf4", "experts=8, top_k=2, sum_experts=True, k=4096")]
     for (stem, fields), element, n in product(weights, ("f16", "bf16", "f32"), (7, 256, 4096, 32768)):
         yield f"[qp.{stem}GemmDescriptor({fields}, element={element!r}, n={n}, m=m) for m in {rows}]", GPUS
+    for element in ("f16", "bf16", "f32"):
+        yield f"[qp.Nf4GemmDescriptor(gated='swiglu', element={element!r}, n=8192, k=4096, m=m) for m in {rows}]", GPUS
 
 
 def guarantees() -> dict[str, Any]:
@@ -172,6 +205,8 @@ def sample(name: str, operand: qp.Operand, rng: np.random.Generator) -> Any:
 def tolerance(plan: Any, inputs: dict[str, Any], name: str, output: Any) -> Any:
     """How far apart two results may lie if both keep the guarantee, or `None` if they have the same bits."""
     desc, guarantee = plan.descriptor, plan.precision_guarantee
+    if guarantee.max_ulp == 0 and name == "output":
+        return None
     if guarantee.max_relative_error and name != "d_input":
         truth: Any = scaled_gemm.truth if isinstance(desc, qp.ScaledGemmDescriptor) else gemm.truth
         terms = truth(desc, **inputs) if name == "output" else learnable.sums(desc, **inputs)[name]
@@ -188,7 +223,8 @@ def plan_case(op: str) -> dict[str, Any]:
     plan, rng = qp.select(build(DESCRIPTORS[op]), device="cpu"), np.random.default_rng(0)
     left_out = "scale_ub", "valid_rows", "column_order", "importance"  # they hide the data, or start a search
     arrays = {name: sample(name, one, rng) for name, one in plan.operands.items() if name not in left_out}
-    arrays |= gemm_inputs(rng, plan.descriptor) if "Gemm" in op and op != "ScaledGemm" else {}
+    arrays |= gemm_inputs(rng, plan.descriptor) if isinstance(plan.descriptor, Gemm) else {}
+    arrays |= gptq.plausible_inputs(plan.descriptor, rng) if op == "Gptq" else {}
     plan.run(build(f"qp.{op.split()[0]}Args")(**arrays), workspace=np.empty(plan.workspace_size, np.uint8))
     inputs = {name: one for name, one in arrays.items() if plan.operands[name].role == "input"}
     outputs = {name: (one, tolerance(plan, inputs, name, one)) for name, one in arrays.items() if name not in inputs}
@@ -204,7 +240,7 @@ def saved_by_torch(thing: Any) -> bytes:
 def model_case(source: str) -> dict[str, Any]:
     torch.manual_seed(0)
     layer, x, others = build(source), torch.randn(4, 64), []
-    if source == MIXTURE:
+    if source in MIXTURES:
         others = [torch.randint(3, (4, 2)), torch.rand(4, 2)]
     x = torch.arange(4) if source == EMBEDDING else x
     layer(x.flip(0) * 2, *others)  # for a running range to see
@@ -220,6 +256,21 @@ def model_case(source: str) -> dict[str, Any]:
     }
 
 
+@torch.no_grad()
+def weight_case(source: str) -> dict[str, Any]:
+    torch.manual_seed(0)
+    weight = build(source)
+    x, ids = torch.randn(4, weight.shape[-1]), torch.randint(3, (4, 2)) if len(weight.shape) == 3 else None
+    output = qt.packed_linear(x, weight, expert_ids=ids).numpy()
+    return {
+        "weight": saved_by_torch(weight),  # torch cannot read FP8 tensors from a plain pickle
+        "values": weight.dequantize().numpy(),
+        "input": x.numpy(),
+        "expert_ids": None if ids is None else ids.numpy(),
+        "output": (output, after_sums(output)),
+    }
+
+
 def after_sums(output: Any) -> Any:
     """A tolerance far above what the order of f32 sums changes, and far below what a misread weight does."""
     return 1e-3 * abs(output).max()
@@ -229,12 +280,14 @@ def after_sums(output: Any) -> Any:
 def folder_case(name: str) -> dict[str, Any]:
     """What `save_pretrained` writes for a model that was quantized while loading."""
     torch.manual_seed(0)
-    (model_type, format), tokens = name.split(" in "), torch.tensor([[3, 14, 15, 9]])
+    (model_type, format, *activations), tokens = name.split()[::2], torch.tensor([[3, 14, 15, 9]])
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "initializer_range": 0.2}
     config = AutoConfig.for_model(model_type, **MODEL_SIZES, **heads, **SAVED_MODELS[name])
     with TemporaryDirectory() as dense, TemporaryDirectory() as packed:
         AutoModelForCausalLM.from_config(config).save_pretrained(dense)  # type: ignore[no-untyped-call]
         model = AutoModelForCausalLM.from_pretrained(dense, quantization_config=QuantplanConfig(format))
+        if activations:
+            qt.quantize_activations(model, *activations, min_tokens=0)
         model.save_pretrained(packed)
         files, logits = {one.name: one.read_bytes() for one in Path(packed).iterdir()}, model(tokens).logits.numpy()
     return {"files": files, "input": tokens.numpy(), "output": (logits, after_sums(logits))}
@@ -262,6 +315,7 @@ def main() -> None:
         "values.pickle": pickle.dumps({source: pickle.dumps(build(source), 4) for source in values()}, 4),
         "plans.pickle": pickle.dumps({op: plan_case(op) for op in OPS}, 4),
         "models.pickle": pickle.dumps({source: model_case(source) for source in LAYERS}, 4),
+        "weights.pickle": pickle.dumps({source: weight_case(source) for source in WEIGHTS}, 4),
         "folders.pickle": pickle.dumps({name: folder_case(name) for name in SAVED_MODELS}, 4),
     }
     folder.mkdir()

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import quantplan as qp
+import quantplan.torch as qt
 from quantplan.transformers import load
 from tools.public_interface import OPTIONAL, REQUIRED, build, commands, describe, promised, schemas
 
@@ -19,6 +20,7 @@ FOLDER = Path(__file__).parent
 VERSIONS = sorted(path.parent.name for path in FOLDER.glob("*/interface.json"))
 AT_LEAST = {"f16": {"f16", "f32", "f64"}, "bf16": {"bf16", "f32", "f64"}, "f32": {"f32", "f64"}, "f64": {"f64"}}
 AT_LEAST["fp8e4m3"] = {"fp8e4m3", *AT_LEAST["f16"]}
+NOT_YET = {("0.1.0", "folders.pickle"), ("0.1.0", "weights.pickle"), ("0.2.0", "weights.pickle")}  # nothing to store
 
 each_version = pytest.mark.parametrize("version", VERSIONS)
 
@@ -32,7 +34,7 @@ def each_entry(file):
     cases = [
         pytest.param(name, entry, id=f"{version}-{name}")
         for version in VERSIONS
-        if (version, file) != ("0.1.0", "folders.pickle")  # it saved no folders
+        if (version, file) not in NOT_YET
         for name, entry in pinned(version, file).items()
     ]
     return pytest.mark.parametrize(("name", "old"), cases)
@@ -180,6 +182,16 @@ def test_saved_models_give_their_results(name, old, saved):
     assert state.keys() <= model.state_dict().keys()
     model.load_state_dict(state)
     assert model[0].train()(x, *others).requires_grad == x.requires_grad
+
+
+@each_entry("weights.pickle")
+def test_pickled_weights_give_their_results(name, old):
+    weight, fresh = torch.load(io.BytesIO(old["weight"]), weights_only=False), build(name)
+    for attribute in "format", "shape", "dtype":
+        assert getattr(weight, attribute) == getattr(fresh, attribute)
+    assert_result(weight.dequantize().detach().numpy(), old["values"], None)
+    ids = None if old["expert_ids"] is None else torch.tensor(old["expert_ids"])
+    assert_result(qt.packed_linear(torch.tensor(old["input"]), weight, expert_ids=ids).detach().numpy(), *old["output"])
 
 
 @each_entry("folders.pickle")
