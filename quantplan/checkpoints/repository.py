@@ -42,10 +42,10 @@ class Repository(NamedTuple):
             ) from error
 
     def missing(self, name: str) -> MissingFileError:
-        got = (
-            "none" if Path(self.name).is_dir() else "no such folder" + ", and none from the hub" * (not self._is_local)
-        )
-        return MissingFileError(f"{name}: expected this file in {self.name}, got {got}")
+        if Path(self.name).is_dir():
+            return MissingFileError(f"{name}: expected this file in {self.name}, got none")
+        hub = "" if self._is_local else ", and no such file from the hub"
+        return MissingFileError(f"{self.name}: expected a model with {name}, got no such folder{hub}")
 
     @property
     def _is_local(self) -> bool:

@@ -32,6 +32,12 @@ def _path(text: str) -> Path:
     return Path(os.path.expanduser(text))
 
 
+def _path_or_hub_name(text: str) -> Path:
+    """A `Path` drops a leading `./`, which would turn a folder that is missing into a hub name."""
+    path = _path(text)
+    return path.absolute() if text.startswith("./") and not path.exists() else path
+
+
 def _format(text: str) -> str:
     """Refuse GGUF's formats for activations. Other names are checked once the kind of input is known."""
     if text.upper() in {*GgufBlockFormat} - {*CHOICES}:
@@ -50,7 +56,8 @@ def _override(text: str) -> tuple[re.Pattern[str], str]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("quantplan", description="What is supported, what will run, and what it promises.")
+    about = "Quantize, compare and merge models, and inspect the kernels that run them."
+    parser = argparse.ArgumentParser("quantplan", description=about)
     parser.add_argument("--version", action="version", version=__version__)
     chooser = parser.add_subparsers(required=True, metavar="COMMAND")
     every: tuple[Callable[..., commands.Report], ...] = (
@@ -67,7 +74,8 @@ def _parser() -> argparse.ArgumentParser:
         one.add_argument("--json", action="store_true", help="print JSON rather than tables")
     _, skus, explain, verify, warm, quantize, compare, merge = parsers
     for one in (skus, explain, verify, warm, quantize, compare):
-        one.add_argument("--device", help="cpu, cuda, cuda:N or the like of sm_90; by default the GPU, or else the CPU")
+        names = "cpu, cuda or cuda:N" + ", or an architecture such as sm_90" * (one in (skus, explain, warm))
+        one.add_argument("--device", help=f"{names}; by default the GPU, or else the CPU")
     for one in (skus, verify):
         one.add_argument("--op", help="such as dynamic_quantize or gelu_backward")
         one.add_argument("--element", help="f16, bf16, f32 or f64")
@@ -82,35 +90,40 @@ def _parser() -> argparse.ArgumentParser:
         one.add_argument("--variant", help="pin a candidate")
         one.add_argument("--only-sm80", action="store_true", help="as with allow_sm90a=False")
     _add_quantize_arguments(quantize)
-    compare.add_argument("model", type=_path, metavar="MODEL", help=_MODEL)
-    compare.add_argument("reference", type=_path, metavar="REFERENCE", help="the same, and usually the dense model")
+    compare.add_argument("model", type=_path_or_hub_name, metavar="MODEL", help=_MODEL)
+    compare.add_argument("reference", type=_path_or_hub_name, metavar="REFERENCE", help="usually the dense model")
     compare.add_argument("--text", required=True, type=_path, metavar="FILE", help=_TEXT)
     for one, samples in (quantize, 128), (compare, 16):
+        most = f"the most samples to read from the text; {samples} by default"
+        one.add_argument("--samples", type=_at_least(1), default=samples, metavar="N", help=most)
         one.add_argument(
-            "--samples", type=_at_least(1), default=samples, metavar="N", help=f"at most; {samples} by default"
+            "--length", type=_at_least(2), default=2048, metavar="N", help="tokens in a sample; 2048 by default"
         )
-        one.add_argument(
-            "--length", type=_at_least(2), default=2048, metavar="N", help="tokens in each; 2048 by default"
-        )
-    merge.add_argument("source", type=_path, metavar="MODEL", help=_MODEL)
-    merge.add_argument("adapter", type=_path, metavar="ADAPTER", help="a folder or a hub name, as PEFT saves one")
+    merge.add_argument("source", type=_path_or_hub_name, metavar="MODEL", help=_MODEL)
+    merge.add_argument("adapter", type=_path_or_hub_name, metavar="ADAPTER", help="PEFT's: a folder or a hub name")
     merge.add_argument("target", type=_path, metavar="OUTPUT", help="a folder")
-    merge.add_argument("--seed", type=int, default=0, metavar="N", help="of the stochastic rounding")
+    merge.add_argument("--seed", type=int, default=0, metavar="N", help="the seed of the stochastic rounding")
     return parser
 
 
 def _add_quantize_arguments(quantize: argparse.ArgumentParser) -> None:
-    quantize.add_argument("source", type=_path, metavar="INPUT", help=f"a dense model: {_MODEL}")
+    quantize.add_argument("source", type=_path_or_hub_name, metavar="INPUT", help=f"a dense model: {_MODEL}")
     quantize.add_argument("target", type=_path, metavar="OUTPUT", help="a folder, or a file if the input is one")
-    formats = f"for a folder, one of QuantplanConfig's, such as w4a16; for a file, {', '.join(CHOICES)}"
+    formats = (
+        "for a folder: w4a16, w8a16, w8a8, fp8, nf4, mxfp4, mxfp8, nvfp4, or a GGUF format such as Q4_K; "
+        f"for a GGUF file: {', '.join(CHOICES)}"
+    )
     quantize.add_argument("--format", required=True, type=_format, metavar="NAME", help=formats)
     data = quantize.add_mutually_exclusive_group()
     data.add_argument("--calibration", type=_path, metavar="FILE", help=f"text for GPTQ: {_TEXT}")
     data.add_argument("--importance", type=_path, metavar="FILE", help="a file of llama-imatrix, GGUF or .dat")
     folder = quantize.add_argument_group("for a folder")
-    folder.add_argument("--group-size", type=_at_least(1), metavar="N", help="weights that share a scale")
+    groups = "weights that share a scale; for w4a16 by default 128, or 64 or 32 if only that divides every row"
+    folder.add_argument("--group-size", type=_at_least(1), metavar="N", help=groups)
     folder.add_argument("--skip", action="append", default=[], metavar="PATTERN", help="layers to leave dense")
-    folder.add_argument("--include", action="append", default=[], metavar="PATTERN", help="such as lm_head")
+    folder.add_argument(
+        "--include", action="append", default=[], metavar="PATTERN", help="more to pack, such as lm_head"
+    )
     quantize.add_argument_group("for a GGUF file").add_argument(
         "--tensor-type",
         type=_override,

@@ -36,6 +36,11 @@ from quantplan_kernels.dsl.cpu.machine import host_cpu
 
 _MOST_JOBS_ON_A_GPU = 12  # each has a context of half a gigabyte
 _SM_WITH_NO_GPU = 90
+_SCHEMES = {
+    "compressed-tensors": "It is compressed-tensors, which vLLM and transformers open.",
+    "quantplan": "It is in quantplan's own scheme, so vLLM and transformers open it only with quantplan. {reason}.",
+    "dense": "It is dense, as the model was.",
+}
 
 
 class Report(NamedTuple):
@@ -45,7 +50,7 @@ class Report(NamedTuple):
 
 
 def info(options: Namespace) -> Report:
-    """Versions, devices and the cache, and what to install if CUDA is unusable. It tries each compiler."""
+    """Show versions, devices and the cache, try each compiler, and say what to install if CUDA is unusable."""
     packages = "numpy", "pydantic", "gguf", *cuda.TOOLS, "cuda-bindings", "nvmath-python", "torch"
     versions = {"quantplan": __version__, "python": platform.python_version(), **cache.versions(packages)}
     devices = {"cpu": f"{host_cpu().name}, {thread_count()} threads"}
@@ -68,7 +73,7 @@ def info(options: Namespace) -> Report:
 
 
 def skus(options: Namespace) -> Report:
-    """Every kernel and its guarantee, or with no filter a summary. For the like of sm_90, no GPU is needed."""
+    """List the kernels and their guarantees, or with no filter a summary. --device sm_90 needs no GPU."""
     device = _device(options)
     found = [entry.sku for entry in _entries(options, device)]
     if not (options.json or options.op or options.element or options.category or options.match):
@@ -79,7 +84,7 @@ def skus(options: Namespace) -> Report:
 
 
 def explain(options: Namespace) -> Report:
-    """The plan for a descriptor saved as JSON: choice, rejected candidates, operands, workspace and cost."""
+    """Show the plan for a descriptor saved as JSON: its kernel, the other candidates, operands, workspace and cost."""
     plan = select(_read(options.file), _preference(options), device=_device(options))
     operands = {
         name: {"shape": one.shape, "element": one.element, "role": one.role, "optional": one.optional}
@@ -132,7 +137,7 @@ def verify(options: Namespace) -> Report:
 
 
 def warm(options: Namespace) -> Report:
-    """Fill the disk cache for saved descriptors, so that a server never compiles. sm_90 and the like need no GPU."""
+    """Fill the disk cache for saved descriptors, so that a server never compiles. --device sm_90 needs no GPU."""
     descs, device = [_read(file) for file in options.files], _device(options)
     cache.directory().mkdir(mode=0o700, parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=cache.directory()).close()  # to fail before the first compile
@@ -151,23 +156,28 @@ def quantize(options: Namespace) -> Report:
     if target.suffix.lower() == ".gguf" and not is_gguf:
         if source.is_absolute() or len(source.parts) != 2:  # which is no hub name
             source.stat()
-        raise InvalidProblemError(f"{source}: expected a GGUF file, such as llama.cpp's convert_hf_to_gguf.py writes")
+        raise InvalidProblemError(
+            f"{source}: expected a GGUF file, as the output is one: "
+            "make it with llama.cpp's convert_hf_to_gguf.py, or name a folder as the output"
+        )
     for flag in ("group_size", "skip", "include") if is_gguf else ("importance", "tensor_type"):
         if getattr(options, flag):
             raise InvalidProblemError(
                 f"--{flag.replace('_', '-')}: expected this only for a {'folder' if is_gguf else 'GGUF file'}"
             )
+    if options.calibration:
+        options.calibration.stat()  # to fail before the model is read
     return _quantize_gguf(options) if is_gguf else _about_folder(target, _models().quantize_folder(options))
 
 
 def compare(options: Namespace) -> Report:
-    """Measure what a model has lost beside a reference: KL divergence, agreement on the top token, and perplexity."""
+    """Measure what a model has lost against a reference: KL divergence, agreement on the top token, and perplexity."""
     figures = _models().compare_models(options)
     return Report(figures, lambda: _about_quality(figures, "tokens"))
 
 
 def merge(options: Namespace) -> Report:
-    """Merge a PEFT adapter into a quantized model, which stays in its format."""
+    """Merge a PEFT adapter into a model, which stays in its format. This needs peft."""
     return _about_folder(options.target, _models("peft").merge_adapter(options))
 
 
@@ -184,10 +194,12 @@ def _about_size(target: Path, size: int, weights: int) -> str:
 
 
 def _about_folder(target: Path, found: dict[str, Any]) -> Report:
-    scheme = "It is compressed-tensors, which vLLM and transformers open."
-    if "reason" in found:
-        scheme = f"It needs quantplan to open it. {found['reason']}."
-    lines = [_about_size(target, found["bytes"], found["weights"]), scheme]
+    size = _about_size(target, found["bytes"], found["weights"])
+    if found["scheme"] != "dense":
+        size += f" What stays dense takes {found['dense_bytes'] / 2**20:,.1f} MiB of that."
+    if "group_size" in found:
+        size += f" Groups have {found['group_size']} weights."
+    lines = [size, _SCHEMES[found["scheme"]].format_map(found)]
     return Report(found, lambda: "\n".join([*lines, _about_quality(found)] if "kl" in found else lines))
 
 

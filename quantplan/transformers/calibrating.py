@@ -46,7 +46,8 @@ def refuse_unless_dense(model: Any) -> None:
         raise InvalidProblemError(f"{model.name_or_path or 'model'}: expected a dense model, got a quantized one")
     for name, module in model.named_modules():
         if isinstance(module, PackedLinear) or hasattr(module, "base_layer"):
-            raise InvalidProblemError(f"{name}: expected a dense layer, got one that is quantized or has an adapter")
+            got = "is quantized already" if isinstance(module, PackedLinear) else "has an adapter"
+            raise InvalidProblemError(f"{model.name_or_path or 'model'}: expected a dense model, but {name} {got}")
     for name, parameter in model.named_parameters():
         if parameter.is_meta:
             raise UnsupportedError(f"{name}: expected its values, got none: load the model whole, on the CPU")
@@ -73,6 +74,7 @@ def rounded(dense: Any, config: QuantplanConfig) -> Any:
     for parameter in model.parameters():
         parameter.data = parameter.data.clone()
     model.name_or_path = model.config.name_or_path = dense.name_or_path
+    model._gguf_file = getattr(dense, "_gguf_file", None)
     if dense.can_generate():
         model.generation_config = copy.deepcopy(dense.generation_config)
     return model

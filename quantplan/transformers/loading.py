@@ -87,6 +87,7 @@ def load(
         state = _convert(checkpoint, _skeleton(kind, config, options["dtype"], keywords), config, options)
         model, report = kind.from_pretrained(None, config=config, state_dict=state, **options)
         model.name_or_path = model.config.name_or_path = repository.name
+        model._gguf_file = gguf_file  # where `calibrate` and `compare` find its tokenizer
     if missing := [key for key in report["missing_keys"] if not key.endswith(_FOR_TRAINING)]:
         raise InvalidProblemError(f"{some(missing)}: expected this tensor in {repository.name}, got none")
     if unexpected := [key for key in report["unexpected_keys"] if not _is_spare(key, model, checkpoint)]:

@@ -1,13 +1,13 @@
 """From texts or token ids to the batches that a model is run on."""
 
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 from transformers import AutoTokenizer
 
+from quantplan.checkpoints.opening import locate
 from quantplan.runtime.errors import InvalidProblemError
 
 Data: TypeAlias = str | Iterable[str] | Tensor
@@ -16,13 +16,12 @@ LENGTH = 2048  # tokens in a sample that is cut from a text
 _MOST_RANDOM = 8192  # tokens
 
 
-def tokenizer_of(name: str) -> Any:
-    """Return that of a folder, a hub name or a GGUF file."""
-    path, lack = Path(name).expanduser(), f"{name or 'model'}: expected a tokenizer with it"
-    source = {"gguf_file": path.name} if path.is_file() else {}
-    place = path.parent if source else path if name and path.is_dir() else name
+def tokenizer_of(name: str, gguf_file: str | None = None) -> Any:
+    """Return the tokenizer of a folder, a hub name or a GGUF file, or of `gguf_file` within one of the first two."""
+    (repository, gguf_file), lack = locate(name, gguf_file, {}), f"{name or 'model'}: expected a tokenizer with it"
+    source = {"gguf_file": gguf_file} if gguf_file else {}
     try:
-        tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=False, **source)
+        tokenizer = AutoTokenizer.from_pretrained(repository.name, trust_remote_code=False, **source)
     except (OSError, KeyError, TypeError, ValueError) as error:
         raise InvalidProblemError(f"{lack}: {str(error).partition(chr(10))[0]}") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # as transformers makes it where it finds no files
@@ -36,7 +35,7 @@ def samples_of(data: Data, model: Any, *, joined: bool) -> list[Tensor]:
         texts = [data] if isinstance(data, str) else [*data] if isinstance(data, Iterable) else [data]
         if strays := [type(text).__name__ for text in texts if not isinstance(text, str)]:
             raise InvalidProblemError(f"data: expected texts or a tensor of token ids, got a {strays[0]}")
-        tokenizer = tokenizer_of(model.name_or_path)
+        tokenizer = tokenizer_of(model.name_or_path, getattr(model, "_gguf_file", None))
         runs = [tokenizer(text, verbose=False).input_ids for text in texts if text.strip()]
         runs = [[token for run in runs for token in run]] if joined else runs
         return checked([one for run in runs for one in cut(run, tokenizer, context_of(model))], model)

@@ -129,6 +129,66 @@ def test_merging(command, dense, tmp_path):
     assert "adapter_config.json" in command("merge", packed, dense, tmp_path / "other")
 
 
+def test_merging_into_a_dense_model(command, dense, tmp_path):
+    tuned = get_peft_model(load(dense), LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    tuned.save_pretrained(adapter := tmp_path / "adapter")
+    assert "It is dense" in command("merge", dense, adapter, tmp_path / "out")
+    torch.testing.assert_close(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "out")), logits(tuned))
+
+
+@pytest.mark.parametrize(
+    ("kind", "width", "skip", "size", "scheme"),
+    [
+        ("llama", 256, (), 128, "compressed-tensors"),
+        ("llama", 192, (), 64, "compressed-tensors"),
+        ("llama", 192, ("--skip", "down_proj"), 128, "compressed-tensors"),
+        ("llama", 80, (), 128, "quantplan"),
+        ("mixtral", 96, (), 32, "quantplan"),  # transformers reads no experts that have zero points
+    ],
+)
+def test_the_default_group_size_divides_every_row(command, tmp_path, kind, width, skip, size, scheme):
+    tiny(kind, hidden_size=128, head_dim=32, intermediate_size=width).save_pretrained(source := tmp_path / "dense")
+    bytewise_tokenizer().save_pretrained(source)
+    found = command("quantize", source, tmp_path / "out", "--format", "w4a16", *skip, "--json")
+    assert (found["group_size"], found["scheme"]) == (size, scheme)
+    assert load(tmp_path / "out").model.layers[0].self_attn.q_proj.packed.planes["scale"].numel() == 128 * 128 // size
+
+
+def test_on_a_cpu_a_16_bit_model_keeps_its_type_and_is_measured_in_f32(command, text, tmp_path):
+    tiny(dtype=torch.bfloat16, max_position_embeddings=64).save_pretrained(source := tmp_path / "dense")
+    (tokenizer := bytewise_tokenizer()).save_pretrained(source)
+    options = "--calibration", text, "--samples", 2, "--device", "cpu", "--json"
+    found = command("quantize", source, out := tmp_path / "out", *U4, *options)
+    assert (load(out).dtype, found["dense_bytes"]) == (torch.bfloat16, 2 * (2 * 256 * 64 + 3 * 64))
+    ids = tokenizer(TEXT, return_tensors="pt").input_ids[0, 2 * 64 : 10 * 64].view(8, 64)
+    expected = compare(load(out, dtype="float32"), load(source, dtype="float32"), ids)
+    assert [found[name] for name in expected._fields] == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_missing_input_is_refused_before_a_model_is_read(command, dense, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert command("quantize", "./org/name", "out", *U4).endswith(
+        "/org/name: expected a model with config.json, got no such folder"
+    )
+    monkeypatch.delattr(models, "load")
+    assert command("quantize", dense, "out", *U4, "--calibration", "none") == "none: No such file or directory"
+    assert "adapter_config.json" in command("merge", dense, dense, "out")
+
+
+def test_a_gguf_models_tokenizer_is_that_of_its_file(tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        AutoTokenizer,
+        "from_pretrained",
+        lambda name, gguf_file=None, **_: asked.append((name, gguf_file)) or bytewise_tokenizer(),
+    )
+    by_gguf(tiny(), tmp_path / "dense.gguf", lambda key: "F16")
+    models.tokenizer_of(str(tmp_path))
+    by_gguf(tiny(), tmp_path / "packed.gguf", lambda key: "Q8_0")
+    compare(load(tmp_path / "packed.gguf"), load(tmp_path / "dense.gguf"), ["some text"])
+    assert asked == 2 * [(str(tmp_path), "dense.gguf")]
+
+
 def test_json_lines(tmp_path):
     chat = [{"role": "user", "content": "né"}, {"role": "assistant", "content": "b"}]
     lines = json.dumps({"text": "one\ntwo", "id": 1}), "", json.dumps({"messages": chat}), '{"text": "unread"}', "{"
@@ -165,7 +225,7 @@ def test_other_refusals_leave_an_old_output_as_it_was(command, dense, text, tmp_
         ((dense, out, *U4, "--calibration", tmp_path / "none"), "No such file"),
         ((dense, out, *U4, "--device", "sm_90"), "device: expected"),
         ((out, out, *U4), "not one of the inputs"),
-        ((out, tmp_path / "again", *U4), "expected a dense layer"),
+        ((out, tmp_path / "again", *U4), f"{out}: expected a dense model"),
         ((bare, out, *U4), "expected a tokenizer"),
         ((tmp_path / "none", out, *U4), "no such folder"),
     ]:

@@ -175,7 +175,7 @@ def test_data_that_will_not_do(data, message):
 
 
 def test_models_and_configs_that_will_not_do(dense):
-    with pytest.raises(qp.InvalidProblemError, match="q_proj: expected a dense layer"):
+    with pytest.raises(qp.InvalidProblemError, match=r"expected a dense model, but .*q_proj is quantized already"):
         calibrate(load(dense, quantization_config=U4), U4, SEEN)
     with pytest.raises(qp.InvalidProblemError, match="expected a tokenizer"):
         calibrate(dense, U4, ["some text"])

@@ -138,11 +138,11 @@ def test_bad_options(options, message):
 
 def test_missing_files(tmp_path):
     for path, message in [
-        (tmp_path, "config.json"),
-        (tmp_path / "a/b", "config.json"),
-        (tmp_path / "m.gguf", "m.gguf"),
+        (tmp_path, "config.json: expected this file"),
+        (tmp_path / "a/b", "a/b: expected a model with config.json, got no such folder"),
+        (tmp_path / "m.gguf", "m.gguf: expected this file"),
     ]:
-        with pytest.raises(qp.InvalidProblemError, match=f"{message}: expected this file"):
+        with pytest.raises(qp.InvalidProblemError, match=message):
             load(path)
 
 
