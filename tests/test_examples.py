@@ -13,11 +13,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from quantplan.cli import main
 from tests.support.harness import HAS_GPU, ROOT, python
 from tests.support.language_models import bytewise_tokenizer, tiny
 from tests.support.weights import write_gguf
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def path_of(number):
@@ -158,10 +160,39 @@ def test_shards_get_the_bytes_of_the_whole(device):
     assert "The bytes are the same: True" in python(path_of(6), "--rows", "65", "--device", device)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_a_pages_code_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
     text, names = page.read_text(), {}
     monkeypatch.chdir(tmp_path)
     for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(code, names)
-    assert [link for link in re.findall(r"]\(([^)#:]+)[)#]", text) if not (page.parent / link).exists()] == []
+    assert [link for link in re.findall(r"]\(([^):]+)\)", text) if not leads_somewhere(page, link)] == []
+
+
+def leads_somewhere(page, link):
+    name, _, anchor = link.partition("#")
+    target = page.parent / name if name else page
+    if not (anchor and target.exists()):
+        return target.exists()
+    headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+    return anchor in {re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings}
+
+
+def test_getting_started_on_a_tiny_model(tmp_path, monkeypatch, capsys):
+    """It runs the page's Python and its `quantplan` commands in order."""
+    monkeypatch.chdir(tmp_path)
+    tiny().save_pretrained("dense")
+    (tokenizer := bytewise_tokenizer()).chat_template = "{{ messages[0].content }}"
+    tokenizer.save_pretrained("dense")
+    text, names = (ROOT / "docs/getting-started.md").read_text().replace(SMOL, "dense"), {}
+    for code, command in re.findall(r"```py\n(.*?)```|^quantplan ([^\n]*)", text, re.DOTALL | re.MULTILINE):
+        if code:
+            exec(code, names)
+        else:
+            assert main(command.split()) == 0
+    printed = capsys.readouterr().out
+    _, nearest, calibrated, _ = map(float, re.findall(r"divergence is ([\d.]+)", printed))
+    *_, (tuned, untuned) = re.findall(r"perplexity is ([\d.]+), where the reference has (\d+\.\d+)", printed)
+    assert calibrated < nearest
+    assert float(tuned) < float(untuned)
+    assert printed.count("It is compressed-tensors") == 3
