@@ -1,6 +1,8 @@
 """One call: find its plan, allocate its results and its workspace, and run."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from enum import Enum
 from functools import lru_cache
 from numbers import Number
@@ -10,10 +12,10 @@ import numpy as np
 
 from quantplan.core.op import Fields, Like, Op
 from quantplan.core.operands import Operand
-from quantplan.core.plan import Plan
+from quantplan.core.plan import Plan, select
 from quantplan.core.shortcut import Shortcut, keep
 from quantplan.core.sku import PlanPreference
-from quantplan.core.warming import warmed_or_selected
+from quantplan.core.warming import remember, warmed_or_selected
 from quantplan.functional.fitting import fitted, named_outputs, vet
 from quantplan.interop.allocation import Arrays, arrays_of, mark_written
 from quantplan.interop.devices import device_name
@@ -26,6 +28,7 @@ MOST_WORKSPACE_BYTES = 2**28
 
 _IMMUTABLE = str, Number, Enum, type, type(None), np.generic, np.dtype
 _FRUGAL = PlanPreference(max_workspace_bytes=MOST_WORKSPACE_BYTES)
+_IS_WARMING = ContextVar("is_warming", default=False)
 
 
 class TensorFields(TypedDict, total=False):
@@ -58,6 +61,18 @@ def call(
 def shortcuts_for(op: Op, operands: dict[str, Any], fields: Fields) -> list[tuple[Shortcut, Execute]]:
     """Those that `call` has learnt so far from torch tensors of this shape, for a caller that holds on to one."""
     return _shortcuts(op, next(iter(operands.values())).shape, None, (), **fields)
+
+
+@contextmanager
+def warming() -> Iterator[None]:
+    """Within the block, each call's plan is remembered for later calls with other numbers of rows."""
+    for known in _shortcuts, _prepared:
+        known.cache_clear()
+    token = _IS_WARMING.set(True)
+    try:
+        yield
+    finally:
+        _IS_WARMING.reset(token)
 
 
 def frugal(preference: PlanPreference | None) -> PlanPreference:
@@ -143,7 +158,10 @@ def _prepared(
     op: Op, arrays: Arrays, likes: tuple[Like, ...], device: str, preference: PlanPreference | None, /, **fields: Any
 ) -> _Prepared:
     assert op.function
-    plan = warmed_or_selected(op.descriptor(**op.function.infer(fields, *likes)), frugal(preference), device)
+    desc = op.descriptor(**op.function.infer(fields, *likes))
+    if _IS_WARMING.get():
+        remember(select(desc, frugal(preference), device=device))
+    plan = warmed_or_selected(desc, frugal(preference), device)
     results = op.results(plan.operands, likes[0])
     allocators = {name: arrays.allocator(one.shape, one.element, device) for name, one in results.items()}
     if plan.workspace_size:

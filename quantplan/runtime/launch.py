@@ -105,7 +105,8 @@ class Rebound(NamedTuple):
 
         def execute(given: Words, stream: int, owners: object) -> None:
             word = dict(zip(names, given, strict=False))
-            run([*(word | {name: rule(word) for name, rule in rules}).values(), 0], stream, owners)
+            word.update([(name, rule(word)) for name, rule in rules])
+            run([*word.values(), 0], stream, owners)
 
         return execute
 

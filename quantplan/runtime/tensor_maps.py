@@ -15,13 +15,14 @@ def getter(launch: Launch, word_names: tuple[str, ...]) -> Callable[[Words], byt
         return None
     names = (one.operand + part for one in maps for part in ("", "_padding"))
     places = itemgetter(*(word_names.index(name) if name in word_names else -1 for name in names))
-    return lambda words: _encoded(maps, places(words))
+    encoded = _encoder(maps)
+    return lambda words: encoded(places(words))
 
 
-@lru_cache(maxsize=2**14)
-def _encoded(maps: tuple[TensorMap, ...], places: tuple[int, ...]) -> bytes:
-    """`places` has each operand's address and its rows' padding."""
-    return b"".join(map(_encode, maps, places[0::2], places[1::2]))
+@lru_cache(maxsize=1024)
+def _encoder(maps: tuple[TensorMap, ...]) -> Callable[[tuple[int, ...]], bytes]:
+    """Return a function of each operand's address and its rows' padding. Hashing `maps` is too slow for every call."""
+    return lru_cache(maxsize=1024)(lambda places: b"".join(map(_encode, maps, places[0::2], places[1::2])))
 
 
 @lru_cache(maxsize=2**14)

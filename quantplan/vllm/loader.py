@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import Counter
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,9 +18,8 @@ from quantplan.checkpoints.checkpoint import Checkpoint
 from quantplan.checkpoints.opening import open_checkpoint
 from quantplan.checkpoints.repository import Repository
 from quantplan.checkpoints.walking import stored_modules
-from quantplan.ops.gemm.problem import token_buckets
 from quantplan.runtime.errors import InvalidProblemError, UnsupportedError
-from quantplan.torch.nn.warming import warm_products
+from quantplan.torch.nn.warming import warm_embedding, warm_layers
 from quantplan.vllm import dummy, model_files
 from quantplan.vllm.engine import METHOD
 from quantplan.vllm.gates import fuse_gates
@@ -108,14 +108,12 @@ def _make_ready(model: nn.Module, config: Any, device: torch.device) -> None:
     if (options := Options.of(config.additional_config)).activations:
         qt.quantize_activations(model, options.activations, min_tokens=options.min_tokens)
     tokens = config.scheduler_config.max_num_batched_tokens
-    qt.warm(model, tokens, backward=False, constant_weight=True)
-    if config.lora_config is None:  # an adapter adds to the rows of gate and up before the activation
-        gated = [(layer.parts[0].packed, layer.gate) for layer in fuse_gates(model)]
-        warm_products(gated, tokens, constant_weight=True)
+    # An adapter adds to the rows of gate and up before the activation, which must then stay apart.
+    gates = {} if config.lora_config else {layer.parts[0]: layer.gate for layer in fuse_gates(model)}
+    warm_layers(model, tokens, False, lambda layer: {"constant_weight": True, **gates.get(layer, {})})
     for layer in model.modules():
         if isinstance(layer, VocabParallelEmbedding) and not isinstance(layer, ParallelLMHead):
-            for count in token_buckets(tokens):
-                layer.quant_method.embedding(layer, torch.zeros(count, dtype=torch.int64, device=device))
+            warm_embedding(partial(layer.quant_method.embedding, layer), tokens, device)
 
     # vLLM keeps compiled graphs under a hash of its config, and a graph holds each layer's format.
     key, settings = (

@@ -224,3 +224,14 @@ def test_no_gemm_is_selected_or_loaded_after_warming(device, activations, monkey
 def test_bad_settings_are_refused(module, options, message):
     with pytest.raises(qp.InvalidProblemError, match=message):
         qt.quantize_activations(module or layer_on("cpu"), **options)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_second_derivative_is_the_dense_layers(autocast):
+    layer = qt.quantize_activations(qt.Nf4Linear.from_linear(nn.Linear(64, 32)), min_tokens=0, backward=True)
+    x, dy = torch.randn(5, 64, requires_grad=True), torch.randn(5, 32, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        y = layer(x)
+    (dx,) = torch.autograd.grad(y, x, dy.to(y.dtype), create_graph=True)
+    (second,) = torch.autograd.grad(dx.sum(), dy)
+    torch.testing.assert_close(second, layer.dequantize().sum(1).expand(5, 32), atol=0.02, rtol=0.02)

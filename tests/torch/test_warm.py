@@ -11,6 +11,7 @@ from torch import nn
 
 import quantplan as qp
 import quantplan.torch as qt
+from quantplan.core import plan, selection
 from quantplan.runtime import processes
 from quantplan.torch.nn import warming
 from tests.support.harness import python
@@ -69,3 +70,19 @@ def test_a_job_that_fails_or_ends_its_process_stops_no_other(monkeypatch, tmp_pa
     jobs = [partial(int, "no number"), partial(Path.touch, tmp_path / "made"), *[sys.exit] * 4]
     processes.compile_all(jobs, lambda: done.append(None))
     assert (len(done), (tmp_path / "made").exists()) == (6, True)
+
+
+def test_a_compiled_model_selects_no_plan_whatever_its_token_counts(device, monkeypatch):
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    embedding = qt.PackedEmbedding(qt.GgufLinear(64, 10, False, format="Q8_0"))
+    requantized = qt.quantize_activations(qt.Nf4Linear(64, 64), min_tokens=3)
+    model = nn.Sequential(embedding, requantized, qt.ScaledLinear(64, 64), qt.Nf4Linear(64, 8)).to(device, dtype)
+    qt.warm(model, 45, backward=False)
+    compiled, selected = torch.compile(model, backend="aot_eager", dynamic=True, fullgraph=True), []
+    monkeypatch.setattr(plan, "choose", lambda *given: selected.append(given) or selection.choose(*given))
+    with torch.no_grad():
+        for tokens in range(2, 46):
+            compiled(torch.zeros(1, tokens, dtype=torch.int64, device=device))
+        assert not selected
+        compiled(torch.zeros(1, 47, dtype=torch.int64, device=device))
+    assert selected

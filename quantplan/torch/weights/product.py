@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, Unpack
 
 import torch
@@ -21,7 +21,13 @@ from quantplan.torch.dispatch.calls import call, may_autocast
 from quantplan.torch.dispatch.eager import Route
 from quantplan.torch.dispatch.library import autocast
 from quantplan.torch.weights.packed_weight import PackedWeight
-from quantplan.torch.weights.requantizing import fewest_tokens, quantizer_of, requantized_linear
+from quantplan.torch.weights.requantizing import (
+    RequantizedProduct,
+    fewest_tokens,
+    input_gradient,
+    quantizer_of,
+    requantized_linear,
+)
 
 _PRODUCT_FIELDS = (*ProductFields.__annotations__,)
 
@@ -141,7 +147,7 @@ class _StraightThrough(torch.autograd.Function):
         weight, dx = ctx.form.holding(planes), None
         if ctx.needs_input_grad[1]:
             if weight.activations:
-                dx = requantized_linear(dy, weight, {"expert_ids": ids}, {"transposed": True})
+                dx = input_gradient(dy, weight, ids)
             else:
                 dx = _gemm(
                     weight.format.weight_only(weight), {"activation": dy, "expert_ids": ids}, {"transposed": True}
@@ -179,14 +185,11 @@ def plain_product(
 
     It gives `None` for a call that it cannot serve.
     """
+    if weight.activations:
+        return partial(_plain_requantized, RequantizedProduct(weight, fields, vet), bool(fields.get("gated")))
     op, shape, fields = weight.format.op, weight.shape, {**weight.gemm_fields, **fields}
     if (quantizer := weight.format.quantizer) is None:
-        floats, fewest = Route(op, fields, vet).call, fewest_tokens(weight) if weight.activations else None
-        if fewest is None:
-            return floats
-        return lambda given: (
-            floats(given) if len(shape) == 2 and given["activation"].numel() < fewest * shape[-1] else None
-        )
+        return Route(op, fields, vet).call
     quantize = Route(quantizer.op, quantizer.fields).run
     gemm = cache(lambda dtype: Route(op, {"element": dtype, **fields}, vet).run)
 
@@ -201,6 +204,17 @@ def plain_product(
         return gemm(input.dtype)(operands)["output"]
 
     return product
+
+
+def _plain_requantized(product: RequantizedProduct, is_gated: bool, operands: dict[str, Any]) -> Any:
+    input, bias, shape = operands["activation"], operands["bias"], product.hollow.shape
+    if len(shape) == 2 and not product.takes_codes(operands):
+        return product.of_floats.call(operands)
+    if may_autocast() or input.shape[-1:] != shape[-1:] or not torch_private.has_values(input):
+        return None
+    if not (torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad))):
+        return product.run(operands)
+    return None if is_gated or len(shape) == 3 else product.run_tracked(operands)
 
 
 def descriptors(

@@ -5,9 +5,9 @@ The count of tokens is tested within one op, so that a compiled graph serves eve
 
 import sys
 from ast import literal_eval
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from math import lcm, prod
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -21,8 +21,9 @@ from quantplan.interop import torch_private
 from quantplan.ops.dynamic import COMPUTE_SCALE
 from quantplan.ops.gemm.heuristics.cost_model import cpu_slowness
 from quantplan.planning.granularity import ceil_div
-from quantplan.torch.dispatch.autograd import scatter_add
+from quantplan.torch.dispatch.autograd import scatter_add, sum_rows
 from quantplan.torch.dispatch.calls import call, is_watched
+from quantplan.torch.dispatch.eager import Route
 from quantplan.torch.weights.format import Format
 from quantplan.torch.weights.input_quantizer import InputQuantizer
 from quantplan.torch.weights.packed_weight import Activations, PackedWeight
@@ -96,14 +97,90 @@ def _row_scale(weight: PackedWeight, quantized: str) -> Tensor:
 def requantized_linear(input: Tensor, weight: PackedWeight, operands: Mapping[str, Any], fields: Fields) -> Any:
     """`operands` may have a bias, expert ids and routing weights. Nothing is differentiated."""
     assert weight.activations is not None
-    planes, others = (
-        [*weight.planes.values()],
-        [operands.get(name) for name in ("bias", "expert_ids", "routing_weights")],
-    )
+    planes, others = [*weight.planes.values()], map(operands.get, ("bias", "expert_ids", "routing_weights"))
     is_plain = not is_dynamo_compiling() and not is_watched(input) and torch_private.has_values(input)
     run: Any = _run if is_plain else torch.ops.quantplan.requantized_linear.default
     with torch.no_grad():
         return run(input, planes, *others, weight.activations.text, **fields)
+
+
+def input_gradient(dy: Tensor, weight: PackedWeight, ids: Tensor | None) -> Any:
+    """Return `dy @ weight`. If autograd is recording that for a second derivative, `dy` is not quantized."""
+    operands = {name: plane for name, plane in weight.planes.items() if name != "column_order"}
+    if torch.is_grad_enabled() and dy.requires_grad:
+        operands |= {"activation": dy, "expert_ids": ids}
+        dx = call(weight.format.op, operands, {**weight.gemm_fields, "transposed": True})
+    else:
+        dx = requantized_linear(dy, weight, {"expert_ids": ids}, {"transposed": True})
+    if (order := weight.planes.get("column_order")) is None:
+        return dx
+    return scatter_add(dx, order if ids is None else order[ids.clamp(0, len(order) - 1)])
+
+
+class RequantizedProduct:
+    """The product of any weight that is like a `hollow` one, which has no planes of its own, on plain tensors.
+
+    As a `Route` does, it skips torch's dispatcher, and takes over a dict of the GEMM's inputs.
+    """
+
+    def __init__(
+        self, hollow: PackedWeight, fields: Fields, vet: Callable[[Mapping[str, Any]], None] = lambda operands: None
+    ) -> None:
+        assert hollow.activations
+        self.hollow, self.setting, self.is_backward = hollow, hollow.activations, bool(fields.get("transposed"))
+        op, fields, quantizer = hollow.format.op, {**hollow.gemm_fields, **fields}, quantizer_of(self.setting)
+        self.names, self._fewest = _described(self.setting.text)[1], cache(partial(fewest_tokens, hollow))
+        self.of_floats, self._quantize = Route(op, fields, vet), Route(quantizer.op, quantizer.fields).run
+        self._of_codes = cache(lambda dtype: Route(op, {**fields, "element": dtype}, vet))
+
+    def takes_codes(self, operands: Mapping[str, Any]) -> bool:
+        ids = operands.get("expert_ids")
+        rows, top_k = (operands["activation"].shape[:-1], 1) if ids is None else (ids.shape[:-1], ids.shape[-1])
+        return prod(rows) >= self._fewest(top_k) and (not self.is_backward or (self.setting.backward and ids is None))
+
+    def run(self, operands: dict[str, Any]) -> Any:
+        """Nothing is differentiated."""
+        route = self._with_codes(operands) if self.takes_codes(operands) else self.of_floats
+        if self.is_backward:  # `input_gradient` undoes the order
+            operands.pop("column_order", None)
+        return route.run(operands)["output"]
+
+    def holding(self, planes: Iterable[Tensor]) -> PackedWeight:
+        named = dict(zip(self.names, planes, strict=True))
+        return PackedWeight(self.hollow.format, self.hollow.shape, named, activations=self.setting)
+
+    def run_tracked(self, operands: dict[str, Any]) -> Any:
+        """For one matrix with no gate, where the activation and the bias may need gradients."""
+        return _apply_tracked(operands["activation"], operands["bias"], self, operands)
+
+    def _with_codes(self, operands: dict[str, Any]) -> Route:
+        """Quantize the activation, and return the GEMM for that."""
+        input, scale = operands["activation"], row_scale(self.holding(map(operands.__getitem__, self.names)))
+        dtype = input.dtype
+        if self.is_backward:  # the sums run along the rows, so their scales join the gradient. f16 would underflow
+            input = torch.mul(input, scale, out=torch.empty_like(input)) if dtype is torch.bfloat16 else input * scale
+        codes = self._quantize({"input": input})
+        operands.update(activation=codes["output"], activation_scale=codes["scale"], row_scale=scale)
+        return self._of_codes(dtype)
+
+
+class _Tracked(torch.autograd.Function):
+    """The gradients are those of a dense layer with the weight's values."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, bias: Any, product: RequantizedProduct, operands: dict[str, Any]) -> Any:
+        ctx.product = product
+        ctx.save_for_backward(*map(operands.__getitem__, product.names))
+        return product.run(operands)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        wants_input, wants_bias, *_ = ctx.needs_input_grad
+        dx = input_gradient(dy, ctx.product.holding(ctx.saved_tensors), None) if wants_input else None
+        return dx, sum_rows(dy) if wants_bias else None, None, None
+
+
+_apply_tracked = torch_private.bare_apply(_Tracked)
 
 
 @cache
@@ -113,34 +190,19 @@ def _described(text: str) -> tuple[PackedWeight, list[str]]:
     return PackedWeight(format, shape, {}, activations=Activations(quantized, min_tokens, backward, text)), names
 
 
+@cache
+def _product(text: str, device: torch.device, **fields: Any) -> RequantizedProduct:
+    hollow = replace(_described(text)[0], planes={"weight": torch.empty(0, device=device)})
+    return RequantizedProduct(hollow, fields)
+
+
 def _run(
     input: Tensor, planes: Sequence[Tensor], bias: Any, ids: Any, routing_weights: Any, text: str, **fields: Any
 ) -> Any:
-    hollow, names = _described(text)
-    weight, setting = replace(hollow, planes=dict(zip(names, planes, strict=True))), hollow.activations
-    assert setting
-    operands = {
-        **weight.planes,
-        "activation": input,
-        "bias": bias,
-        "expert_ids": ids,
-        "routing_weights": routing_weights,
-    }
-    tokens, top_k = (prod(input.shape[:-1]), 1) if ids is None else (prod(ids.shape[:-1]), ids.shape[-1])
-    fields, is_backward = {**weight.gemm_fields, **fields}, fields.get("transposed")
-    order = operands.pop("column_order", None) if is_backward else None
-    if tokens >= fewest_tokens(weight, top_k) and (not is_backward or (setting.backward and ids is None)):
-        scale = operands["row_scale"] = row_scale(weight)
-        fields["element"] = input.dtype
-        if is_backward:  # the sums run along the rows, so their scales join the gradient. f16 would underflow
-            input = (
-                torch.mul(input, scale, out=torch.empty_like(input)) if input.dtype is torch.bfloat16 else input * scale
-            )
-        operands |= quantizer_of(setting).quantize(input, {})
-    result = call(weight.format.op, operands, fields)
-    return (
-        result if order is None else scatter_add(result, order if ids is None else order[ids.clamp(0, len(order) - 1)])
-    )
+    product = _product(text, planes[0].device, **fields)
+    operands = dict(zip(product.names, planes, strict=True), activation=input, bias=bias)
+    operands["expert_ids"], operands["routing_weights"] = ids, routing_weights
+    return product.run(operands)
 
 
 def _fake(input: Tensor, planes: Any, bias: Any, ids: Any, routing_weights: Any, text: str, **fields: Any) -> Tensor:

@@ -101,8 +101,7 @@ def sum_experts(job: Gemm) -> MatrixPass:
     return MatrixPass(compute, data.format)
 
 
-@_matrix_pass
-def requantize(job: Gemm) -> MatrixPass:
+def _requantizing(job: Gemm) -> MatrixPass:
     """Round the weight's rows from `first_row` on to the activation's type."""
 
     def compute(p: Arguments, row: Lanes, column: Lanes, lanes: int) -> Lanes:
@@ -110,6 +109,9 @@ def requantize(job: Gemm) -> MatrixPass:
         return join([*map(job.requantizer(p, p.first_row + row), runs)])
 
     return MatrixPass(compute, job.activation_format, job.weights.misalignment)
+
+
+requantize = _matrix_pass(_requantizing)
 
 
 @dataclass(frozen=True)
@@ -151,6 +153,7 @@ class _Transposing(MatrixPass):
         return p.count
 
 
-def requantize_transposed(**options: Any) -> MatrixPass:
+@_matrix_pass
+def requantize_transposed(job: Gemm) -> MatrixPass:
     """Do the same for the columns from `first_column` on, and write their transpose."""
-    return _Transposing(**vars(requantize(**options)), job=multiply(**options))
+    return _Transposing(**vars(_requantizing(job)), job=job)
