@@ -18,6 +18,7 @@ _CACHED_ROWS = 256  # the same, for a strip of columns
 _LONG_RUN = 256  # elements; shorter runs are split down their columns instead
 _LEAST_PART, _PARTS = 4096, 4096  # elements in a part of a run, and how many parts keep any GPU busy to the end
 _LEAST_BAND, _STRIPS = 64, 1024  # the same for parts of columns: rows in one, and strips in all
+_BETWEEN_GEMMS = "rows", "cluster"  # the variants that quantize a layer's input, and so gain from PDL
 _CPU_BAND = 16  # with more rows at once, the CPU's own prefetch loses track of them
 
 
@@ -48,8 +49,8 @@ Schedule = Callable[[Job, BackendKind, ScaleBlocks, Constants], Launch]
 
 def _one_kernel(variant: str, schedule: Schedule, problem: ScalingProblem, *, reads: int = 1) -> Program:
     op, context, job, blocks, constants, _ = problem
-    launch = schedule(job, context.backend, blocks, constants)
-    sku = sku_of(op, variant, arch=ArchSku.SM90 if launch.cluster > 1 else None)
+    launch = schedule(job, context.backend, blocks, constants)._replace(pdl=variant in _BETWEEN_GEMMS)
+    sku = sku_of(op, variant, arch=ArchSku.SM90 if launch.pdl and context.has_sm90 else None)
     again = (reads - 1) * _input_bytes(problem)
     return Program(sku, [launch] if launch.work else [], blocks.elements * op.operations, 0, again)
 

@@ -78,7 +78,8 @@ def _launcher(launches: Sequence[Launch], word_names: tuple[str, ...], index: in
             launch.recipe, signature, index, instructions, launch.shared_bytes > 0, bool(launch.tensor_maps)
         )
         geometry = _GEOMETRY.pack(launch.work, 1, 1, launch.threads or threads, 1, 1, launch.shared_bytes)
-        attributes, maps = _attributes(launch.cluster, launch.pdl)[0], tensor_maps.getter(launch, word_names)
+        attributes = _attributes(launch.cluster, launch.pdl and instructions >= 90)[0]
+        maps = tensor_maps.getter(launch, word_names)
         steps.append((function, pack_into, geometry, attributes, signature.pick, constants, maps))
     context, read_context, launch_kernel = _entry_points(index)
 

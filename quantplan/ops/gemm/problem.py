@@ -246,7 +246,8 @@ class GemmProblem(NamedTuple):
         **how: Any,
     ) -> Launch:
         """Return a launch of the GEMM on a schedule, which has constants of its `own`."""
-        routing, (operands, constants) = self.routing and ("sorted" if table else "by_slot"), self.job_arguments()
+        routing = self.routing and ("by_slot" if not table else "sorted_in_shared" if table.in_shared else "sorted")
+        operands, constants = self.job_arguments()
         kernel = recipe("multiply", schedule, options, **self.job_options(), routing=routing)
         launch = Launch(kernel, work, operands, {**constants, **own}, **how)
         return self.routing.routed(launch, table) if self.routing else launch

@@ -40,9 +40,10 @@ class Routing:
         own: Constants = {"slots_per_row": divisor(self.slots_per_row), "expert": 0, "expert_strides": stacked}
         own = {
             **own,
-            **({"slots_start": table.slots_start} if table else {"experts": self.experts, "top_k": self.top_k}),
+            "experts": self.experts,
+            **({"slots_start": table.slots_start} if table else {"top_k": self.top_k}),
         }
-        operands = words("workspace") if table else words("expert_ids", "routing_weights")
+        operands = words("expert_ids", "workspace" if table else "routing_weights")
         return launch._replace(operands={**launch.operands, **operands}, constants={**launch.constants, **own})
 
     def likely_experts(self, slots: int) -> float:
@@ -72,6 +73,7 @@ class SortedTable:
     routing: Routing
     slots: int
     block_m: int
+    in_shared: bool = False  # each CTA of the GEMM makes one of its own, and the workspace has none
 
     @property
     def tiles(self) -> int:
@@ -84,7 +86,7 @@ class SortedTable:
 
     @property
     def nbytes(self) -> int:
-        return self.slots_start + 4 * self.tiles * self.block_m
+        return 0 if self.in_shared else self.slots_start + 4 * self.tiles * self.block_m
 
     def sorts(self, slots: int, columns: int, element_bytes: int, sm_count: int, pdl: bool) -> Iterator[Launch]:
         """Yield for each round the launch that fills the table, for an output of so many columns."""
@@ -95,7 +97,7 @@ class SortedTable:
             zeroing_ctas = min(ceil_div(count, warps), sm_count)
             own = {"first_slot": first, "end_slot": first + count, "warps": warps, "warp_slots": ceil_div(count, warps)}
             own |= {"experts": experts, "zeroing_ctas": zeroing_ctas, "slots_start": self.slots_start}
-            own |= {"row_bytes": columns * element_bytes, "element_bytes": element_bytes}
+            own |= {"output_bytes": columns * element_bytes, "element_bytes": element_bytes}
             operands = words("expert_ids", "workspace", "output", "output_padding")
             constants: Constants = {**own, "block_m": divisor(self.block_m)}
             how: Any = {"threads": 32 * warps, "shared_bytes": 4 * (32 + experts), "pdl": pdl}

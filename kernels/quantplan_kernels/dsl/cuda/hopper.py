@@ -18,6 +18,12 @@ def wait_for_the_kernel_ahead() -> None:
         statement("griddepcontrol.wait;")
 
 
+def start_early() -> None:
+    """This is all of PDL for a kernel that has nothing to do before its operands are ready."""
+    let_the_next_kernel_start()
+    wait_for_the_kernel_ahead()
+
+
 def cluster_barrier() -> None:
     """It publishes nothing. By default it would, and wait on device memory to do so."""
     statement("barrier.cluster.arrive.relaxed; barrier.cluster.wait;")

@@ -12,6 +12,7 @@ from quantplan_kernels.dsl.lanes import (
     Value,
     constant,
     f32,
+    interleave,
     join,
     multiply,
     u8,
@@ -162,3 +163,8 @@ def _quotient(x: Lanes, scale: Lanes, inverse: Lanes, nan: float | None = None) 
         lambda: _refined_quotient(x, scale, inverse),
         lambda: primitives.rarely(with_care, x, scale)[0],
     )
+
+
+def interleave_halves(words: Lanes) -> Lanes:
+    """Of the eight 16-bit elements in four words, pair each of the first four with the fourth after it."""
+    return interleave(*(permute(words[:2], words[2:], selector) for selector in (0x5410, 0x7632)))

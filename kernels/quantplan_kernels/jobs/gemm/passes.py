@@ -15,6 +15,7 @@ from quantplan_kernels.jobs.tensors import PaddedTensor, Tensor
 from quantplan_kernels.math.division import divide
 
 TRANSPOSED_TILE = 8, 16  # the rows and columns that one index stands for in `requantize_transposed`
+_SLOTS_IN_FLIGHT = 4
 
 
 @dataclass(frozen=True)
@@ -90,13 +91,19 @@ def sum_experts(job: Gemm) -> MatrixPass:
     data = Tensor("input", job.epilogue.format)
 
     def compute(p: Arguments, token: Lanes, column: Lanes, lanes: int) -> Lanes:
-        def add_slot(slot: Lanes, total: Lanes) -> Lanes:
-            values = data.format.decode(data.load(p, slot * p.width.value + column, lanes))
+        def load(slot: Lanes) -> tuple[Lanes, Lanes]:
             exists = memory.load(p.expert_ids + 4 * slot, u32).to(i64) < p.experts
-            return fma(values, where(exists, memory.load(p.routing_weights + 4 * slot, f32), 0), total)
+            weight = where(exists, memory.load(p.routing_weights + 4 * slot, f32), 0)
+            return data.load(p, slot * p.width.value + column, lanes), weight
 
-        first = token * p.top_k
-        return data.format.encode(loop(first, first + p.top_k, 1, add_slot, constant([0] * lanes, f32))[1])
+        def add_slots(first: Lanes, total: Lanes) -> Lanes:
+            loaded = [load(at_most(first + later, end - 1)) for later in range(_SLOTS_IN_FLIGHT)]
+            for later, (bits, weight) in enumerate(loaded):
+                total = where(first + later < end, fma(data.format.decode(bits), weight, total), total)
+            return total
+
+        end, zeros = (token + 1) * p.top_k, constant([0] * lanes, f32)
+        return data.format.encode(loop(end - p.top_k, end, _SLOTS_IN_FLIGHT, add_slots, zeros)[1])
 
     return MatrixPass(compute, data.format)
 

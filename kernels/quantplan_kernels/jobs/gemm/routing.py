@@ -3,13 +3,17 @@
 A *slot* is an entry of `expert_ids`, and so a row of the output.
 """
 
+from collections.abc import Sequence
+
 from quantplan_kernels.dsl import memory
+from quantplan_kernels.dsl.cuda import shared
 from quantplan_kernels.dsl.cuda.ptx import ptx
-from quantplan_kernels.dsl.lanes import Arguments, Lanes, i32, i64, u32
+from quantplan_kernels.dsl.lanes import Arguments, Lanes, i32, i64, join, u16, u32
 from quantplan_kernels.dsl.primitives import at_most, where
 from quantplan_kernels.math.division import divide
 
 MOST_EXPERTS = 4096
+MOST_SLOTS_IN_SHARED = 2048
 TILE_BYTES = 8  # in the sorted table: a tile's expert, and the end of that expert's tokens
 
 _ZEROED_FOR_INVALID_EXPERT = "k gemm_k k_tiles bias activation_scale activation_zero_point weight_scale"
@@ -70,6 +74,11 @@ class Sorted(_Routed):
     def output_row(self, p: Arguments, token: Lanes) -> Lanes:
         return memory.gather(self.slot_address(p, at_most(token, p.m - 1)), i32).to(i64)
 
+    def output_rows(self, p: Arguments, token: Lanes, offsets: Sequence[int]) -> Lanes:
+        """Return those of the tokens so far after an even one of a tile. Past the tile's last, they mean nothing."""
+        together = 2 if offsets[1:2] == [offsets[0] + 1] else 1
+        return join([memory.load(self.slot_address(p, token) + 4 * at, u32, together) for at in offsets[::together]])
+
     def m_tiles(self, p: Arguments) -> Lanes:
         return _load_from_l2(self.tile_address(p, -1))
 
@@ -82,10 +91,38 @@ class Sorted(_Routed):
         return address
 
 
+class SortedInShared(Sorted):
+    """Each CTA has sorted all the slots for itself, into such a table at `table_start` in shared memory.
+
+    Slots are u16, and tiles leave no gaps between them. So a tile's entry also says how many places have been skipped.
+    """
+
+    def tile_arguments(self, p: Arguments, m_tile: Lanes) -> Arguments:
+        expert, end, skipped, _ = shared.load(self.tile_address(p, m_tile), u32, 2).view(u16).to(i64)
+        return self._for_expert(p, expert)._replace(m=end, slots_start=p.slots_start - 2 * skipped)
+
+    def output_row(self, p: Arguments, token: Lanes) -> Lanes:
+        return join([shared.load(place, u16) for place in self.slot_address(p, at_most(token, p.m - 1))]).to(i64)
+
+    def output_rows(self, p: Arguments, token: Lanes, offsets: Sequence[int]) -> Lanes:
+        return join([shared.load(self.slot_address(p, token) + 2 * at, u16) for at in offsets]).to(u32)
+
+    def m_tiles(self, p: Arguments) -> Lanes:
+        return shared.load(self.tile_address(p, -1), u32).to(i64)
+
+    def tile_address(self, p: Arguments, m_tile: Lanes | int) -> Lanes:
+        place: Lanes = p.table_start.to(i32) + (m_tile + 1) * TILE_BYTES
+        return place
+
+    def slot_address(self, p: Arguments, token: Lanes) -> Lanes:
+        place: Lanes = (p.table_start + p.slots_start).to(i32) + token.to(i32) * 2
+        return place
+
+
 def _load_from_l2(address: Lanes) -> Lanes:
     """A kernel that starts early could find an earlier table in L1."""
     return ptx("ld.relaxed.gpu.global.u64 $0, [$1];", i64, address, volatile=True)
 
 
-DENSE, BY_SLOT, SORTED = Routing(), BySlot(), Sorted()
-ROUTINGS = {None: DENSE, "by_slot": BY_SLOT, "sorted": SORTED}
+DENSE, BY_SLOT, SORTED, SORTED_IN_SHARED = Routing(), BySlot(), Sorted(), SortedInShared()
+ROUTINGS = {None: DENSE, "by_slot": BY_SLOT, "sorted": SORTED, "sorted_in_shared": SORTED_IN_SHARED}

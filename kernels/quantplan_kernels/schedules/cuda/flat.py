@@ -6,6 +6,7 @@ from functools import partial
 from numba import cuda
 
 from quantplan_kernels.dsl import memory
+from quantplan_kernels.dsl.cuda import hopper
 from quantplan_kernels.dsl.cuda.ptx import statement
 from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, i64, u64
 from quantplan_kernels.dsl.primitives import at_most, branch, loop
@@ -55,11 +56,13 @@ def schedule(job: Elementwise, threads: int, lanes: int, steps: int, banded: boo
         if isinstance(job.context, BlockFormat):
             branch(thread < WARP, partial(of_blocks, job.context))
 
+    start_early = traced(hopper.start_early)
     find_vector_end = traced(lambda p: job.vector_end(p, lanes))
     map_vector = traced(lambda p, index: job.apply(p, [index], lanes))
     map_unit = traced(job.apply_to_unit)
 
     def kernel(p: Arguments) -> None:
+        start_early()
         read_ahead(p, cuda.blockIdx.x, cuda.threadIdx.x)
         index, stride, end = vectors_of(p, cuda.blockIdx.x, cuda.threadIdx.x)
         if index + (steps - 1) * stride < end:

@@ -85,6 +85,7 @@ def schedule(
 
     @traced
     def work(p: Arguments, cta: Lanes, thread: Lanes) -> None:
+        hopper.start_early()
         if parts > 1:
             first, team = join_cluster(p, cta, thread, parts)
         else:

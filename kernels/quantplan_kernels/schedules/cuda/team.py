@@ -39,6 +39,20 @@ def warp_uniform(x: Lanes) -> Lanes:
     return from_lane(x, constant(0, u32))
 
 
+def warp_total(x: Lanes) -> Lanes:
+    """Return the sum of a u32 over the warp."""
+    return ptx("redux.sync.add.u32 $0, $1, -1;", u32, x, volatile=True)
+
+
+def ballot(condition: Lanes) -> Lanes:
+    text = "{.reg .pred vote; setp.ne.u32 vote, $1, 0; vote.sync.ballot.b32 $0, vote, -1;}"
+    return ptx(text, u32, condition.to(u32), volatile=True)
+
+
+def popcount(x: Lanes) -> Lanes:
+    return ptx("popc.b32 $0, $1;", u32, x)
+
+
 def join_team(p: Arguments, thread: Lanes, across: Divisor, *, within_warp: bool = False) -> tuple[Lanes, Team]:
     """The number of the thread's team among the `teams` of its CTA, and its place there.
 

@@ -47,6 +47,7 @@ def matrix_pass(
         work,
         {**words("output", "output_padding"), **operands},
         {**constants, **walk, "width": divisor(shape[1] or 1)},
+        pdl=True,
     )
 
 
@@ -153,9 +154,9 @@ def _sum_experts(problem: GemmProblem, program: Program, start: int) -> Program:
         words("input", "expert_ids", "routing_weights"),
         {"top_k": problem.top_k, "experts": problem.routing.experts},
     )
-    launch = matrix_pass(
-        problem, "sum_experts", (problem.m, problem.columns), 8 * problem.element_bytes, operands, constants
-    )
+    bits, shape = 8 * problem.element_bytes, (problem.m, problem.columns)
+    tiling = flat.vector_tiling(problem.context.arch(), bits)._replace(steps=1)  # each vector takes several loads
+    launch = matrix_pass(problem, "sum_experts", shape, bits, operands, constants, tiling)
     return program._replace(sku=with_sum(program.sku, is_fused=False), launches=_then(program, start, launch))
 
 

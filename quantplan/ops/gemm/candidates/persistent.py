@@ -137,20 +137,23 @@ def _packed(problem: GemmProblem) -> Program:
         "read_once": int(tokens_per_weight <= config.tokens and not problem.transposed),
         "constant_weight": int(problem.constant_weight),
     }
-    launches = [
-        _staging(problem, choice, config),
-        _launch(problem, choice, "packed", own, pdl=config.hopper, tensor_maps=maps),
-    ]
+    if config.gathers:
+        own |= {"table_start": config.sorted_table_start, "end_slot": problem.slots}
+        own |= {"output_bytes": problem.columns * problem.element_bytes, "element_bytes": problem.element_bytes}
+    launches = [_launch(problem, choice, "packed", own, pdl=config.hopper, tensor_maps=maps)]
+    if not config.gathers:
+        launches = problem.after_sorting(choice.table(problem), [_staging(problem, choice, config), *launches])
     roundings = max(1, most_roundings(problem)) if config.activation_bits == 16 else 0
     details = (
         f"{config.block_n}x{config.block_m}",
         "round_once" * (roundings == 1),
         "2_scales" * (config.scales > 1),
         "skewed" * config.skewed,
+        "gathering" * config.gathers,
     )
     variant, arch = ("wgmma", ArchSku.SM90A) if config.hopper else ("persistent_mma", ArchSku.SM80)
     sku = sku_of(problem, Kernel(variant, details, arch, roundings, Fp8Sums.LONG_TENSOR_CORES))
-    return Program(sku, problem.after_sorting(choice.table(problem), launches), problem.operations, workspace.end)
+    return Program(sku, launches, problem.operations, workspace.end)
 
 
 def _scaled(problem: GemmProblem) -> Program:

@@ -59,6 +59,7 @@ def _requantize(problem: GemmProblem, first: int, width: int) -> Launch:
         work,
         operands | {"output": "output", "output_padding": "output_padding"},
         constants,
+        pdl=True,
     )
 
 

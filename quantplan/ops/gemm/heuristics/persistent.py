@@ -26,6 +26,7 @@ from quantplan_kernels.schedules.cuda.gemm.configs import (
 # `block_m` on packed weights: where they are decoded quickly, where they are rounded once, and for other activations.
 _QUICK, _ROUNDED_ONCE = (8, 16, 24, 32, 48, 64, 96, 128), (64, 128, 160, 192, 224, 256)
 _QUICK_FOR_EXPERTS, _ROUNDED_ONCE_FOR_EXPERTS = (16, 32, 64), (16, 32, 48, 64, 96, 144, 192, 224, 256)
+_GATHERED = 8, 16, 32
 _TRANSPOSED, _F32, _S8, _FP8 = (64, 128, 256), (16, 32, 64), (16, 32, 64, 128, 192, 256), (16, 32, 64, 128)
 _SCALED_TILES = {  # with `wgmma` and without: `block_m`, `block_n` and the CTAs of a cluster
     True: (
@@ -36,6 +37,7 @@ _SCALED_TILES = {  # with `wgmma` and without: `block_m`, `block_n` and the CTAs
 }
 _SPLITS = 2, 3, 4, 6, 8  # workers for each tile, where there are too few tiles for all
 _CYCLES_PER_MICROSECOND, _L2_BYTES_PER_CYCLE = 1700, 40  # for one SM
+_GATHERING = 0.012 / CHUNK
 _L2_BYTES = 15e6  # that activations can count on
 
 
@@ -64,10 +66,16 @@ class Choice(NamedTuple):
     config: PersistentConfig
     streaming_workers: int  # the most that share tiles under stream-K; with 0, every tile goes whole
 
+    @property
+    def gathers(self) -> bool:
+        return isinstance(self.config, PackedConfig) and self.config.gathers
+
     def table(self, problem: GemmProblem) -> SortedTable | None:
         """With experts, return one for as many slots at a time as the workspace can stage."""
         if not (routing := problem.routing):
             return None
+        if self.gathers:
+            return SortedTable(routing, problem.slots, self.config.tokens, in_shared=True)
 
         def size(slots: int) -> int:
             return self._workspace(problem, SortedTable(routing, slots, self.config.tokens)).end
@@ -97,8 +105,12 @@ class Choice(NamedTuple):
         config, ctas = self.config, self.streaming_workers * self.config.cluster
         flags, m_tiles = (aligned(table.nbytes), table.tiles) if table else (0, ceil_div(problem.bucket, config.tokens))
         staged = flags + ctas * (FLAG_BYTES + config.partial_bytes)
-        tile = staged_k_blocks(problem) * 4 * SLICE_BYTES * config.block_m if problem.format else 0
+        tile = staged_k_blocks(problem) * 4 * SLICE_BYTES * config.block_m if self._stages(problem) else 0
         return Workspace(flags, flags + ctas * FLAG_BYTES, staged, tile, staged + m_tiles * tile)
+
+    def _stages(self, problem: GemmProblem) -> bool:
+        """Tell whether a launch ahead copies the activations to the workspace."""
+        return bool(problem.format) and not self.gathers
 
     def format_terms(self, problem: GemmProblem, terms: Terms) -> Terms:
         """Return what a format adds: codes that no table of 16 decodes, and rows that TMA cannot take."""
@@ -115,7 +127,7 @@ class Choice(NamedTuple):
         token_bytes = problem.gemm_k * problem.activation_bytes
         start = {
             "launches": 3.1 if config.hopper else 4.8,
-            "staging": bool(problem.format) * problem.slots * token_bytes / 1.65e6,
+            "staging": self._stages(problem) * problem.slots * token_bytes / 1.65e6,
         }
         if table:
             return start | self._terms_for_experts(problem, table)
@@ -135,13 +147,15 @@ class Choice(NamedTuple):
         """Each round leaves every expert a last tile that is not full."""
         config, routing, rounds = self.config, table.routing, ceil_div(problem.slots, table.slots)
         tiles = rounds * routing.likely_tiles(table.slots, config.tokens) * problem.gemm_n / config.block_n
-        multiplying = (
-            tiles
-            * (_tile_microseconds(problem, config) + _epilogue_microseconds(config))
-            / problem.context.device.sm_count
-        )
+        sm_count = problem.context.device.sm_count
+        multiplying = tiles * (_tile_microseconds(problem, config) + _epilogue_microseconds(config)) / sm_count
         reading = routing.likely_experts(table.slots) * rounds * problem.weight_bytes / BYTES_PER_MICROSECOND
-        return {"sorting": 5.0 * rounds, **overlapped(multiplying=multiplying, reading=reading)}
+        if self.gathers:  # two warps take this long over each token of a K tile
+            multiplying += problem.slots * problem.gemm_n * problem.gemm_k / config.block_n * _GATHERING / sm_count
+        return {
+            "sorting": 1.0 if self.gathers else 5.0 * rounds,
+            **overlapped(multiplying=multiplying, reading=reading),
+        }
 
 
 def staged_k_blocks(problem: GemmProblem) -> int:
@@ -208,7 +222,7 @@ def _decodes_in_f32(problem: GemmProblem) -> bool:
     return bool(problem.quantized) or not is_enough
 
 
-def packed_config(problem: GemmProblem, block_m: int, block_n: int) -> PackedConfig:
+def packed_config(problem: GemmProblem, block_m: int, block_n: int, gathers: bool = False) -> PackedConfig:
     format, k, hopper = problem.weights, problem.k, problem.on_hopper
     return PackedConfig(
         hopper=hopper,
@@ -222,6 +236,7 @@ def packed_config(problem: GemmProblem, block_m: int, block_n: int) -> PackedCon
         transposed=problem.transposed,
         scales=format.staged_scales(SPAN, k),
         skewed=bool((format.packed_bytes(k) | format.packed_bytes(CHUNK)) % VECTOR),
+        gathers=gathers,
     )
 
 
@@ -243,11 +258,17 @@ def _packed_configs(problem: GemmProblem) -> Iterator[PersistentConfig]:
     widest_for_three = (
         (128 if problem.is_exact else 64) if problem.quantized else 0 if _decodes_in_f32(problem) else 128
     )
+
+    def fitting(size: int, gathers: bool = False) -> list[PackedConfig]:
+        heights = (128, 192) if hopper and (gathers or size > 16) and size <= widest_for_three else (128,)
+        return [one for block_n in heights if _fits(one := packed_config(problem, size, block_n, gathers))]
+
+    if problem.routing and problem.activation_bytes < 4 and not problem.transposed:
+        gathering = (one for size in _GATHERED[not hopper :] for one in fitting(size, gathers=True))
+        yield from (one for one in gathering if one.can_sort(problem.slots, problem.routing.experts))
     for size in usable:
         if problem.routing or size in (32, 64, 128) or size >= min(columns, 160, usable[-1]):
-            heights = (128, 192) if hopper and 16 < size <= widest_for_three else (128,)
-            fitting = [one for block_n in heights if _fits(one := packed_config(problem, size, block_n))]
-            yield from fitting[-1:] if problem.routing else fitting
+            yield from fitting(size)[-1:] if problem.routing else fitting(size)
         if size >= columns:
             break
 

@@ -7,6 +7,7 @@ from quantplan_kernels.dsl.cuda.pipeline import BARRIER_BYTES, MOST_STAGES, Pipe
 from quantplan_kernels.dsl.lanes import Lanes
 from quantplan_kernels.formats.weights.format import WeightFormat
 from quantplan_kernels.formats.weights.registry import WEIGHT_FORMATS
+from quantplan_kernels.jobs.gemm.routing import MOST_SLOTS_IN_SHARED, TILE_BYTES
 
 WARP, WARPGROUP = 32, 128  # threads
 VECTOR = 16  # bytes in a thread's widest access, and in one `cp.async`
@@ -17,6 +18,8 @@ TABLE_PITCH = 4 * WARP  # an entry of a format's lookup table has a copy for eac
 SPAN_SUM_TOKENS = 2  # for so few, each of a row's four threads can have columns of the MMA to itself
 BOX_ROWS, BOX_WORD = 16, 8  # of the few-token kernel's tensor map; and the bytes that it counts in
 STAGED_ROWS = 4  # of the MMA's B, that a warp of the staging kernel copies
+BATCHES_AT_ONCE = 4  # of 32 slots, whose counts a thread adds up at once when a CTA sorts
+SORT_COUNTS_START = 4 * WARP  # each warp's total comes before those counts
 FLAG_BYTES = 128  # of stream-K's flags for each CTA: eight for each of its warps
 
 
@@ -109,6 +112,7 @@ class PackedConfig(PersistentConfig):
     transposed: bool
     scales: int  # staged for each span
     skewed: bool  # a chunk of a row may start within a vector
+    gathers: bool  # the CTA sorts the experts' slots and gathers their tokens itself, with no launch ahead of it
 
     @property
     def weight_format(self) -> WeightFormat:
@@ -139,10 +143,8 @@ class PackedConfig(PersistentConfig):
     @property
     def slices_per_stage(self) -> int:
         """The K slices in a stage of activations."""
-        return min(
-            self.k_slices,
-            1 if self.transposed or not self.hopper or self.block_m > 96 else 2 if self.block_m > 48 else 4,
-        )
+        is_single = self.transposed or self.block_m > 96 or not (self.hopper or self.gathers)
+        return min(self.k_slices, 1 if is_single else 2 if self.block_m > 48 else 4)
 
     @property
     def cluster_shape(self) -> tuple[int, int]:
@@ -154,12 +156,13 @@ class PackedConfig(PersistentConfig):
 
     @property
     def registers(self) -> int:
-        """Each thread's at launch. They leave room on the SM for a CTA of the kernel that stages activations."""
-        return 60 * 1024 // self.threads & -8
+        """Each thread's at launch. They leave room on the SM for a CTA of any kernel that stages activations."""
+        return (64 if self.gathers else 60) * 1024 // self.threads & -8
 
     @property
     def setmaxnreg_counts(self) -> tuple[int, int]:
-        return 48, (self.registers * self.threads - 48 * WARPGROUP) // self.consumers & -8
+        of_producer = 80 if self.gathers else 48
+        return of_producer, (self.registers * self.threads - of_producer * WARPGROUP) // self.consumers & -8
 
     @property
     def alignment(self) -> int:
@@ -191,6 +194,26 @@ class PackedConfig(PersistentConfig):
         return bool(self.weight_format.table_entries) and not self.round_once
 
     @property
+    def sorted_table_bytes(self) -> int:
+        """There may be an expert for each thread. The epilogue reads up to a tile past the last slot."""
+        tiles = MOST_SLOTS_IN_SHARED // self.block_m + self.threads
+        return self.gathers * ((tiles + 1) * TILE_BYTES + 2 * (MOST_SLOTS_IN_SHARED + self.block_m))
+
+    @property
+    def sorted_table_start(self) -> int:
+        return super().shared_bytes
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.sorted_table_start + self.sorted_table_bytes
+
+    def can_sort(self, slots: int, experts: int) -> bool:
+        """The sort keeps a count for each expert in each batch of slots, and one more, in the stages."""
+        batches = -(-slots // (WARP * BATCHES_AT_ONCE)) * BATCHES_AT_ONCE
+        fits = SORT_COUNTS_START + 2 * (batches + 1) * experts + VECTOR <= self.pipelines[0].barriers
+        return fits and slots <= MOST_SLOTS_IN_SHARED and experts <= self.threads
+
+    @property
     def scratch_start(self) -> int:
         """Scratch holds the decoded weights where they are transposed, or else the format's lookup table."""
         return int(self.pipelines[0].num_stages * self.pipelines[0].stage_bytes)
@@ -200,12 +223,11 @@ class PackedConfig(PersistentConfig):
         """Those of the activations and of the weights. Weights come from further away, so they get the most room."""
         scratch = self.has_table * self.weight_format.table_entries * TABLE_PITCH
         scratch = self.block_n // 64 * self.block_k * SLICE_BYTES if self.transposed else scratch
-        room = self.shared_limit - scratch - 2560  # less the barriers, and what the staging kernel's CTA needs
+        room = self.shared_limit - scratch - self.sorted_table_bytes - 2560  # for barriers, and a staging CTA
         activation_stage_bytes = self.slices_per_stage * self.block_m * SLICE_BYTES
         weight_stage_bytes = self.scales_start + self.block_n * self.scale_pitch
-        weight_stages = max(
-            2, min(8, (room - (3 if self.slices_per_stage == 4 else 4) * activation_stage_bytes) // weight_stage_bytes)
-        )
+        fewest = 3 if self.slices_per_stage == 4 and not self.gathers else 4
+        weight_stages = max(2, min(8, (room - fewest * activation_stage_bytes) // weight_stage_bytes))
         activation_stages = min(8, (room - weight_stages * weight_stage_bytes) // activation_stage_bytes)
         weights_start = activation_stages * activation_stage_bytes + scratch
         barriers = weights_start + weight_stages * weight_stage_bytes

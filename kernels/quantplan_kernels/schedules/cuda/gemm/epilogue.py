@@ -9,7 +9,7 @@ from quantplan_kernels.dsl.cuda.ptx import statement_if
 from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, i32, i64, join, u16, u32
 from quantplan_kernels.dsl.primitives import at_most, branch, where
 from quantplan_kernels.jobs.gemm.epilogue import Epilogue, Tokens
-from quantplan_kernels.jobs.gemm.routing import SORTED
+from quantplan_kernels.jobs.gemm.routing import Sorted
 from quantplan_kernels.jobs.tensors import Tensor
 from quantplan_kernels.schedules.cuda.gemm.configs import VECTOR
 from quantplan_kernels.schedules.cuda.team import exchange
@@ -40,13 +40,11 @@ def store_row_fragment(epilogue: Epilogue, p: Arguments, token: Lanes, row: Lane
 
     def addresses(row: Lanes) -> Iterator[Lanes]:
         start = p.output + size * epilogue.column(row)
-        if epilogue.routing is not SORTED:
+        if not isinstance(routing := epilogue.routing, Sorted):
             yield from (start + size * token * pitch + size * offset * pitch for offset in offsets)
             return
-        table, together = SORTED.slot_address(p, token), 2 if 1 in acc else 1
         for batch in batches:
-            slots = join([memory.load(table + 4 * offset, u32, together) for offset in batch[::together]])
-            yield from (start + size * slot.to(i64) * pitch for slot in slots)
+            yield from (start + size * slot.to(i64) * pitch for slot in routing.output_rows(p, token, batch))
 
     def store(row: Lanes, outputs: Iterator[Lanes]) -> None:
         present = where(row < p.gemm_n, tokens_left, 0)

@@ -11,29 +11,16 @@ from numba import cuda
 
 from quantplan_kernels.dsl import memory
 from quantplan_kernels.dsl.cuda import hopper, shared
-from quantplan_kernels.dsl.cuda.ptx import ptx, statement_if
+from quantplan_kernels.dsl.cuda.ptx import statement_if
 from quantplan_kernels.dsl.lanes import Arguments, DType, Lanes, constant, i32, i64, join, u16, u32
 from quantplan_kernels.dsl.primitives import at_most, branch, loop, where
 from quantplan_kernels.dsl.tracing import traced
 from quantplan_kernels.jobs.gemm.routing import SORTED
 from quantplan_kernels.math.division import divide
-from quantplan_kernels.schedules.cuda.team import WARP, barrier
+from quantplan_kernels.schedules.cuda.team import WARP, ballot, barrier, popcount, warp_total
 
 _IN_FLIGHT = 8  # ids that a thread loads at once
-_NO_EXPERT = 2**32 - 1
-
-
-def _warp_total(x: Lanes) -> Lanes:
-    return ptx("redux.sync.add.u32 $0, $1, -1;", u32, x, volatile=True)
-
-
-def _ballot(condition: Lanes) -> Lanes:
-    text = "{.reg .pred vote; setp.ne.u32 vote, $1, 0; vote.sync.ballot.b32 $0, vote, -1;}"
-    return ptx(text, u32, condition.to(u32), volatile=True)
-
-
-def _popcount(x: Lanes) -> Lanes:
-    return ptx("popc.b32 $0, $1;", u32, x)
+NO_EXPERT = 2**32 - 1
 
 
 def _sort(p: Arguments, expert: Lanes, thread: Lanes) -> None:
@@ -51,7 +38,7 @@ def _sort(p: Arguments, expert: Lanes, thread: Lanes) -> None:
     def scan(visit: Callable[[Lanes, Lanes, Lanes], Lanes], state: Lanes) -> Lanes:
         def batch(first: Lanes, state: Lanes) -> Lanes:
             slots = first + lane.to(i64) + constant(range(0, _IN_FLIGHT * WARP, WARP), i64)
-            ids = where(slots < end, memory.gather(p.expert_ids + 4 * at_most(slots, end - 1), u32), _NO_EXPERT)
+            ids = where(slots < end, memory.gather(p.expert_ids + 4 * at_most(slots, end - 1), u32), NO_EXPERT)
             for slot, id in zip(slots, ids, strict=True):
                 state = visit(slot, id, state)
             return state
@@ -63,10 +50,10 @@ def _sort(p: Arguments, expert: Lanes, thread: Lanes) -> None:
         return own + (id == expert).to(u32)
 
     def place(slot: Lanes, id: Lanes, token: Lanes) -> Lanes:
-        ballot = _ballot(id == expert)
-        address = SORTED.slot_address(p, (token + _popcount(ballot & (1 << lane) - 1)).to(i64))
+        own = ballot(id == expert)
+        address = SORTED.slot_address(p, (token + popcount(own & (1 << lane) - 1)).to(i64))
         statement_if(id == expert, "st.global.u32 [$0], $1;", address, slot.to(u32))
-        return token + _popcount(ballot)
+        return token + popcount(own)
 
     def add_tiles(other: Lanes, tiles: Lanes) -> Lanes:
         return tiles + tiles_for(shared.load(counter(other + WARP), u32))
@@ -77,14 +64,14 @@ def _sort(p: Arguments, expert: Lanes, thread: Lanes) -> None:
     loop(thread, expert + WARP, threads, lambda number, _: shared.store(counter(number), constant(0, u32)), None)
     barrier()
     hopper.wait_for_the_kernel_ahead()
-    branch(lane == 0, partial(shared.store, counter(warp), _warp_total(scan(count, constant(0, u32)))))
+    branch(lane == 0, partial(shared.store, counter(warp), warp_total(scan(count, constant(0, u32)))))
     barrier()
     first_tile, counts = (
-        _warp_total(loop(lane, expert, WARP, add_tiles, constant(0, u32))[1]),
+        warp_total(loop(lane, expert, WARP, add_tiles, constant(0, u32))[1]),
         shared.load(counter(lane), u32),
     )
-    first_token, total = first_tile * p.block_m.value.to(u32), _warp_total(counts)
-    branch(total > 0, lambda: scan(place, first_token + _warp_total(where(lane < warp, counts, 0))), lambda: total)
+    first_token, total = first_tile * p.block_m.value.to(u32), warp_total(counts)
+    branch(total > 0, lambda: scan(place, first_token + warp_total(where(lane < warp, counts, 0))), lambda: total)
     loop(first_tile + thread, end_tile := first_tile + tiles_for(total), threads, describe, None)
     branch(
         (thread == 0) & (expert == p.experts.to(u32) - 1),
@@ -92,25 +79,36 @@ def _sort(p: Arguments, expert: Lanes, thread: Lanes) -> None:
     )
 
 
-def _zero_invalid_slots(p: Arguments, cta: Lanes, thread: Lanes) -> None:
-    """Write zeros to the output rows whose ids are out of range. A warp takes one at a time."""
+def zero_invalid_slots(p: Arguments, first: Lanes, stride: Lanes, lane: Lanes) -> None:
+    """A warp writes zeros to the output rows whose ids are out of range, among every so many slots from `first` on."""
 
     def zero(start: Lanes, dtype: DType, count: int) -> None:
         size, zeros = dtype.itemsize * count, constant([0] * count, dtype)
-        loop((thread & WARP - 1) * size, p.row_bytes, WARP * size, lambda at, _: memory.store(start + at, zeros), None)
+        loop(lane.to(i64) * size, p.output_bytes, WARP * size, lambda at, _: memory.store(start + at, zeros), None)
 
-    def one(slot: Lanes, _: None) -> None:
-        start = p.output + slot * (p.row_bytes + p.output_padding * p.element_bytes)
-        whole = memory.misalignment(start | p.row_bytes, memory.WIDEST) == 0
-        clear = partial(branch, whole, partial(zero, start, u32, 4), partial(zero, start, u16, 1))
-        branch(memory.load(p.expert_ids + 4 * slot, u32).to(i64) >= p.experts, clear)
+    def clear(slot: Lanes) -> None:
+        start = p.output + slot * (p.output_bytes + p.output_padding * p.element_bytes)
+        whole = memory.misalignment(start | p.output_bytes, memory.WIDEST) == 0
+        branch(whole, partial(zero, start, u32, 4), partial(zero, start, u16, 1))
 
-    hopper.wait_for_the_kernel_ahead()
-    loop(p.first_slot + cta * p.warps + (thread >> 5), p.end_slot, p.zeroing_ctas * p.warps, one, None)
+    def batch(first: Lanes, _: None) -> None:
+        def one(other: Lanes, _: None) -> None:
+            branch(invalid >> other & 1 != 0, partial(clear, first + other.to(i64) * stride))
+
+        slot = first + lane.to(i64) * stride
+        id = memory.load(p.expert_ids + 4 * at_most(slot, p.end_slot - 1), u32)
+        invalid = ballot((slot < p.end_slot) & (id.to(i64) >= p.experts))
+        loop(constant(0, u32), where(invalid == 0, 0, constant(WARP, u32)), 1, one, None)
+
+    loop(first, p.end_slot, WARP * stride, batch, None)
 
 
 def schedule(job: None, threads: int, registers: int) -> Callable[..., None]:
     """A launch may have fewer `warps` than `threads` allows. Each has `warp_slots` neighbouring slots."""
+
+    def zero(p: Arguments, cta: Lanes, thread: Lanes) -> None:
+        hopper.wait_for_the_kernel_ahead()
+        zero_invalid_slots(p, p.first_slot + cta * p.warps + (thread >> 5), p.zeroing_ctas * p.warps, thread & WARP - 1)
 
     @traced
     def route(p: Arguments, cta: Lanes, thread: Lanes) -> None:
@@ -118,7 +116,7 @@ def schedule(job: None, threads: int, registers: int) -> Callable[..., None]:
         branch(
             cta.to(i64) < p.experts,
             partial(_sort, p, cta.to(u32), thread.to(u32)),
-            lambda: _zero_invalid_slots(p, cta.to(i64) - p.experts, thread.to(i64)),
+            lambda: zero(p, cta.to(i64) - p.experts, thread.to(i64)),
         )
 
     def kernel(p: Arguments) -> None:

@@ -19,10 +19,11 @@ from quantplan_kernels.dsl.cuda.ptx import statement, statement_if
 from quantplan_kernels.dsl.cuda.wgmma import Accumulators
 from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, i32, i64, join
 from quantplan_kernels.dsl.primitives import at_least, at_most, branch, loop, where
-from quantplan_kernels.jobs.gemm.routing import SORTED
+from quantplan_kernels.jobs.gemm.routing import Sorted
 from quantplan_kernels.math.division import divide_i32, split
 from quantplan_kernels.schedules.cuda.gemm.configs import FLAG_BYTES, VECTOR, WARP, PersistentConfig
 from quantplan_kernels.schedules.cuda.gemm.pipeline import Mainloop
+from quantplan_kernels.schedules.cuda.team import warp_uniform
 
 T = TypeVar("T")
 
@@ -59,9 +60,9 @@ class PersistentMainloop(Mainloop):
 
     def __post_init__(self) -> None:
         """With sorted experts, work out the stream-K schedule here, from the table's count of tiles."""
-        if self.job.routing is SORTED:
+        if isinstance(routing := self.job.routing, Sorted):
             p, workers = self.p, self.p.workers.value.to(i32)
-            tiles = (SORTED.m_tiles(p) * p.n_tiles.value).to(i32)
+            tiles = warp_uniform((routing.m_tiles(p) * p.n_tiles.value).to(i32))
             left = divide_i32(tiles, p.workers)[1]
             streamed = where((left > 0) & (p.streamed_tiles > 0), at_most(left + workers, tiles), 0)
             share = divide_i32(streamed * p.k_tiles.value.to(i32) + workers - 1, p.workers)[0]

@@ -13,7 +13,7 @@ from operator import add
 from typing import TypeAlias
 
 from quantplan_kernels.dsl.cuda import mma, shared
-from quantplan_kernels.dsl.cuda.primitives import permute
+from quantplan_kernels.dsl.cuda.primitives import interleave_halves
 from quantplan_kernels.dsl.lanes import Lanes, constant, f32, interleave, join, u32
 from quantplan_kernels.dsl.primitives import fma, where
 from quantplan_kernels.formats.half2 import Half2
@@ -66,9 +66,7 @@ class ChunkProduct:
     def _load(self, vector: int) -> Iterator[Lanes]:
         for span in self.activations:
             x = shared.load(span + vector * VECTOR, u32, 4)
-            yield (
-                interleave(*(permute(x[:2], x[2:], one) for one in (0x5410, 0x7632))) if self.config.interleaved else x
-            )
+            yield interleave_halves(x) if self.config.interleaved else x
 
     def _unless_past_k(self, x: Lanes, vector: int) -> Lanes:
         return x if self.left is None else where(self.left > 8 * vector // SHORTEST_BLOCK * SHORTEST_BLOCK, x, 0)

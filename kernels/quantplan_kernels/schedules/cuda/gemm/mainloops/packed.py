@@ -2,6 +2,7 @@
 
 Four threads share a row of A, and each supplies a quarter of K. Which quarter is of no account so long as B agrees, so
 each takes a span of neighbours, just as they lie in the checkpoint, and `stage_activations.py` orders B to match.
+For experts with few tokens each, `activation_gatherer.py` does that within the kernel.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -33,6 +34,7 @@ from quantplan_kernels.schedules.cuda.gemm.configs import (
     swizzled,
 )
 from quantplan_kernels.schedules.cuda.gemm.epilogue import store_row_fragment
+from quantplan_kernels.schedules.cuda.gemm.mainloops.activation_gatherer import GATHERER_THREADS, ActivationGatherer
 from quantplan_kernels.schedules.cuda.gemm.mainloops.weight_loader import (
     LOADER_THREADS,
     WeightLoader,
@@ -45,11 +47,10 @@ from quantplan_kernels.schedules.cuda.gemm.pipeline import (
     full_barrier_arrivals,
     warp_specialised,
 )
+from quantplan_kernels.schedules.cuda.gemm.sort_in_shared import sort_in_shared
 from quantplan_kernels.schedules.cuda.gemm.tile_scheduler import PersistentMainloop, WorkTile
 
 Decode = Callable[[Span], Iterator[Lanes]]  # gives a span's weights as registers of A, four at a time
-
-_SIGNALLER = 3  # of the producers' warps
 
 
 class LoopState(NamedTuple):
@@ -79,22 +80,34 @@ class PackedMainloop(PersistentMainloop):
     def mma_element(self) -> str:
         return self.job.quantized.removeprefix("fp8") if self.job.quantized else self.half2.element
 
+    @property
+    def by_tma(self) -> tuple[Lanes | bool, Lanes | bool]:
+        """Whether it brings the activations, and whether it brings the weights."""
+        return self.config.hopper and not self.config.gathers, uses_tma(self.config, self.p)
+
     def __post_init__(self) -> None:
+        branch(self.config.gathers, partial(sort_in_shared, self))
         super().__post_init__()
-        arrivals = map(empty_barrier_arrivals, (self.config.hopper, uses_tma(self.config, self.p)))
-        vars(self)["_empty_arrivals"] = (*arrivals,)
+        vars(self)["_empty_arrivals"] = (*map(empty_barrier_arrivals, self.by_tma),)
 
     def initialise_barriers(self) -> None:
-        by_tma, warps = (self.config.hopper, uses_tma(self.config, self.p)), self.config.consumers // WARP
-        producers = map(full_barrier_arrivals, by_tma, (WARP, LOADER_THREADS))
+        threads, warps = (
+            (GATHERER_THREADS if self.config.gathers else WARP, LOADER_THREADS),
+            self.config.consumers // WARP,
+        )
+        producers = map(full_barrier_arrivals, self.by_tma, threads)
         for pipeline, full, empty in zip(self.config.pipelines, producers, vars(self)["_empty_arrivals"], strict=True):
             pipeline.initialise(self.lane, full, warps * empty)
         super().initialise_barriers()
 
     def produce(self, thread: Lanes) -> None:
-        warp, load_weights = self.producer_warp, WeightLoader(self, self.config, thread).run
-        load = partial(branch, warp < LOADER_THREADS // WARP, load_weights, self._load_activations)
-        branch(warp == _SIGNALLER, self.signal_handoff, load)
+        """The first two warps load the weights, and the others the activations. One that is spare signals."""
+        warp, config = self.producer_warp, self.config
+        load_activations, is_spare = self._load_activations, warp == 3
+        if config.gathers:
+            load_activations, is_spare = ActivationGatherer(self, config, warp & 1).run, (warp == 1) & self.by_tma[1]
+        load = partial(branch, warp < LOADER_THREADS // WARP, WeightLoader(self, config, thread).run, load_activations)
+        branch(is_spare, self.signal_handoff, load)
 
     def _load_activations(self) -> None:
         """One warp fetches the staged activations. Each CTA of a cluster multicasts a share of every stage."""
@@ -225,6 +238,8 @@ class PackedMainloop(PersistentMainloop):
         b = pipeline.buffer(activations) + within * config.block_m * SLICE_BYTES
         if not config.hopper:
             acc = self._mma_sync(acc, a, b)
+            if within < config.slices_per_stage - 1:
+                return state._replace(acc=acc)
             self._release_activations(activations.stage)
             return state._replace(activations=pipeline.advance(activations), acc=acc)
         wgmma.begin_group()

@@ -14,7 +14,7 @@ from quantplan_kernels.dsl.cuda.pipeline import Pipeline, PipelineState
 from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, i32, i64, u32
 from quantplan_kernels.dsl.primitives import at_most, branch, clamp, loop, where
 from quantplan_kernels.jobs.gemm import Gemm
-from quantplan_kernels.jobs.gemm.routing import DENSE, SORTED
+from quantplan_kernels.jobs.gemm.routing import DENSE
 from quantplan_kernels.math.division import split
 from quantplan_kernels.schedules.cuda.gemm.configs import CHUNK, VECTOR, PackedConfig, swizzled
 from quantplan_kernels.schedules.cuda.gemm.tile_scheduler import PersistentMainloop, WorkTile
@@ -120,8 +120,8 @@ class WeightLoader:
         return WeightTile.of(self.cta.job, self.config, work, k_tile)
 
     def _wait_unless_constant(self) -> None:
-        """With experts the kernel ahead is our own, and the one before that has ended."""
-        if self.cta.job.routing is not SORTED:
+        """With experts, whichever kernel sorted the slots has waited already."""
+        if self.cta.job.routing is DENSE:
             branch(self.cta.p.constant_weight == 0, hopper.wait_for_the_kernel_ahead)
 
     def _boxes(self, tile: WeightTile) -> Iterator[tuple[int, Lanes, list[Lanes]]]:
@@ -153,7 +153,7 @@ class WeightLoader:
             branch(unstaged and work.k_start == 0, partial(self._prefetch_scales, self._tile(work, work.k_start)))
             return loop(work.k_start, work.k_end, 1, partial(load_k_tile, work), state)[1]
 
-        if cta.job.routing is not SORTED:
+        if cta.job.routing is DENSE:
             first = cta.work_tile(constant(0, i32))
             loop(first.k_start, at_most(first.k_start + _PREFETCHED, first.k_end), 1, partial(prefetch, first), None)
         self._wait_unless_constant()
