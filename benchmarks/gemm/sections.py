@@ -18,7 +18,8 @@ from benchmarks.timing import card
 
 FOUR_BIT = "NF4", "Q4_0", "Q4_K", "u4", *MICROSCALED
 ON_A_CPU = "Q4_0", "Q8_0", "Q4_K", "Q6_K"
-SHAPES = UP, DOWN, LARGE, UNEVEN = (14336, 4096), (4096, 14336), (28672, 8192), (17408, 5120)  # n and k
+UP, DOWN = (14336, 4096), (4096, 14336)  # n and k
+SHAPES = UP, DOWN, (28672, 8192), (17408, 5120)
 SQUARE = 4096, 4096  # too small for the targets: a launch takes half as long as its weights take to fetch
 MORE_UNEVEN = (18944, 3584), (5120, 13824)  # 148 and 40 tiles of 128 rows, where an H100 has 132 SMs
 TOKENS = 1, 4, 8, 13, 16, 24, 32, 48, 64, 96, 128, 160, 256, 384, 512, 1000, 2048

@@ -21,6 +21,7 @@ class OperandRules(NamedTuple):
     any_shape: bool = False  # only the number of elements counts
     any_rows: bool = False  # the axes before the last count only by their product
     padded_rows: bool = False  # rows of the last axis may lie any fixed distance apart
+    repeated_rows: bool = False  # that distance may be 0, which makes the padding a negative word
     other_dtype: str | None = None  # a second name for the same bytes
     narrower: ElementKind | None = None  # it may be of this type instead, which kernels are told by a value word of 1
     in_place: bool = False  # an output may be exactly an input, if both have this
@@ -29,7 +30,7 @@ class OperandRules(NamedTuple):
     axes_of: Literal["weight", "activation", "output"] = "weight"  # in a GEMM, whose leading axes it has with experts
 
 
-EXACTLY = OperandRules()
+EXACTLY, _WORD = OperandRules(), 2**64
 
 
 @dataclass(frozen=True, init=False)
@@ -66,7 +67,7 @@ def span(operand: Operand, padding: int) -> int:
     """The bytes from the first element to the last, given what `check` returned."""
     if padding and operand._rules.narrower:
         return prod(operand.shape) * TRAITS[operand._rules.narrower].dtype.itemsize
-    return operand.nbytes + padding * (prod(operand.shape[:-1]) - 1) * TRAITS[operand.element].dtype.itemsize
+    return (operand.nbytes + padding * (prod(operand.shape[:-1]) - 1) * TRAITS[operand.element].dtype.itemsize) % _WORD
 
 
 def check(name: str, operand: Operand, place: int, address: int, form: Form, owner: object) -> int:
@@ -89,7 +90,7 @@ def check(name: str, operand: Operand, place: int, address: int, form: Form, own
         raise InvalidProblemError(f"{name}: expected a writable array, got a read-only one")
     if not operand.nbytes:
         return 0
-    padding = _row_padding(form)
+    padding = _row_padding(form, rules)
     if padding is None or (padding and not rules.padded_rows):
         strides = ", ".join(f"{stride:g}" for stride in form.strides or ())
         layout = "dense rows a fixed distance apart" if rules.padded_rows else "a dense row-major array"
@@ -103,11 +104,11 @@ def check(name: str, operand: Operand, place: int, address: int, form: Form, own
     return padding
 
 
-def has_dense_rows(array: Any) -> bool:
+def has_dense_rows(array: Any, rules: OperandRules) -> bool:
     """False, too, for an array that cannot be read as it is."""
     framework = framework_of(type(array))
     try:
-        return framework is not None and _row_padding(Form(*framework.view(array, 0)[1])) is not None
+        return framework is not None and _row_padding(Form(*framework.view(array, 0)[1]), rules) is not None
     except UnsupportedError:
         return False
 
@@ -122,15 +123,12 @@ def _significant(shape: tuple[int, ...], operand: Operand) -> list[int]:
     return [extent for extent in shape if extent != 1 or not operand._rules.unit_axes]
 
 
-def _row_padding(form: Form) -> int | None:
+def _row_padding(form: Form, rules: OperandRules) -> int | None:
     """The elements between one dense row and the next, or `None` if no one number says it."""
     if not form.strides:
         return 0
     *outer, width = form.shape
     pitches = {form.strides[axis] / prod(outer[axis + 1 :]) for axis, extent in enumerate(outer) if extent > 1}
     padding = max(pitches, default=width) - width
-    return (
-        int(padding)
-        if len(pitches) < 2 and padding >= 0 == padding % 1 and (width == 1 or form.strides[-1] == 1)
-        else None
-    )
+    is_regular = len(pitches) < 2 and padding % 1 == 0 and (width == 1 or form.strides[-1] == 1)
+    return int(padding) % _WORD if is_regular and (padding >= 0 or (rules.repeated_rows and pitches == {0})) else None

@@ -59,7 +59,7 @@ def fitted(name: str, value: Any, plan: Plan[Any, Any], leading: Arrays) -> Any:
     arrays, operand = arrays_of(type(value)), plan.operands[name]
     if arrays is not leading and plan.device != "cpu":  # its work would be on another stream
         raise InvalidProblemError(f"{name}: expected an array of the first operand's framework, got {type(value)}")
-    if not arrays or operand.role == "output" or (operand._rules.padded_rows and has_dense_rows(value)):
+    if not arrays or operand.role == "output" or (operand._rules.padded_rows and has_dense_rows(value, operand._rules)):
         return value
     if (narrower := operand._rules.narrower) and dtype_name(value.dtype) == TRAITS[narrower].dtype.name:
         return arrays.dense(value, None)

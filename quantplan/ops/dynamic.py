@@ -139,7 +139,7 @@ class DynamicQuantizeArgs(_ScaleArgs, GrownArgs):
 
 @dataclass(kw_only=True, slots=True)
 class GatedQuantizeArgs:
-    """`gate` and `up` may have a row stride, as the two halves of one tensor do."""
+    """`gate` and `up` may have a row stride, as the two halves of one tensor do. That of `gate` may be 0."""
 
     gate: Any
     """The floats that go through the activation."""
@@ -283,7 +283,8 @@ def given_or_computed(given: Fields, first: Like, scale: Like | None) -> Fields:
 def _gated_operands(desc: GatedQuantizeDescriptor) -> dict[str, Operand]:
     half = Operand(desc.shape, desc.element, "input", False, STRIDED)
     scales = scale_operands(desc, desc.dynamic)
-    return {"gate": half, "up": half, **scales, "output": codes_operand(desc.shape, desc.quantized, "output")}
+    gate = replace(half, _rules=STRIDED._replace(repeated_rows=True))
+    return {"gate": gate, "up": half, **scales, "output": codes_operand(desc.shape, desc.quantized, "output")}
 
 
 def _gated_problem(

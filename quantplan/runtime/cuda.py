@@ -18,7 +18,7 @@ from quantplan_kernels.dsl.cuda.tma import MAP_BYTES, MOST_MAPS
 
 _ASSEMBLERS = "nvidia-cuda-nvcc", "nvidia-cuda-nvcc-cu12"
 TOOLS = ("numba", "llvmlite", "numba-cuda", "nvidia-nvvm", *_ASSEMBLERS)
-_MOST_WORDS = 160
+_MAPS_BYTES, _MOST_ARGUMENT_BYTES = MOST_MAPS * MAP_BYTES, 1024
 _GEOMETRY = Struct("7I4x")  # of a `CUlaunchConfig`: the grid, the CTA and the shared bytes
 _CONFIG = Struct(f"{_GEOMETRY.size}sQ16s")  # all of it: then come the stream, and where the attributes are
 _ATTRIBUTE = Struct("I4x3I52x")  # a `CUlaunchAttribute`
@@ -26,12 +26,12 @@ _CLUSTER, _PDL = 4, 6
 
 
 class _Room(threading.local):
-    """Each thread's memory for the driver to read a launch from: its config, then its arguments."""
+    """Each thread's memory for the driver to read a launch from: its config, its tensor maps, then its arguments."""
 
     def __init__(self) -> None:
-        launch, context = (ctypes.c_char * (_CONFIG.size + 8 * _MOST_WORDS))(), ctypes.c_void_p()
-        first = ctypes.addressof(launch) + _CONFIG.size
-        table = (ctypes.c_void_p * _MOST_WORDS)(*range(first, first + 8 * _MOST_WORDS, 8))
+        launch, context = (ctypes.c_char * (_CONFIG.size + _MAPS_BYTES + _MOST_ARGUMENT_BYTES))(), ctypes.c_void_p()
+        maps = ctypes.addressof(launch) + _CONFIG.size
+        table = (ctypes.c_void_p * 2)(maps + _MAPS_BYTES, maps)
         self.parts = launch, ctypes.byref(launch), ctypes.byref(table), context, ctypes.byref(context)
 
 
@@ -74,9 +74,7 @@ def _launcher(launches: Sequence[Launch], word_names: tuple[str, ...], index: in
     steps = []
     for launch in launches:
         signature, constants = packing(launch, word_names)
-        function, threads, pack_into = _kernel(
-            launch.recipe, signature, index, instructions, launch.shared_bytes > 0, bool(launch.tensor_maps)
-        )
+        function, threads, pack_into = _kernel(launch.recipe, signature, index, instructions, launch.shared_bytes > 0)
         geometry = _GEOMETRY.pack(launch.work, 1, 1, launch.threads or threads, 1, 1, launch.shared_bytes)
         attributes = _attributes(launch.cluster, launch.pdl and instructions >= 90)[0]
         maps = tensor_maps.getter(launch, word_names)
@@ -89,7 +87,7 @@ def _launcher(launches: Sequence[Launch], word_names: tuple[str, ...], index: in
             with driver.on_gpu(index):
                 return execute(words, stream, owners)
         for function, pack_into, geometry, attributes, pick, constants, maps in steps:
-            pack_into(room, 0, geometry, stream, attributes, *pick(words), constants, maps(words) if maps else b"")
+            pack_into(room, 0, geometry, stream, attributes, maps(words) if maps else b"", *pick(words), constants)
             if status := launch_kernel(config, function, table, None):
                 raise driver.failure("cuLaunchKernelEx", status)
         return None
@@ -129,9 +127,7 @@ class _Kernel(NamedTuple):
 
 
 @cache
-def _kernel(
-    recipe: Recipe, signature: Signature, index: int, instructions: int, asks_for_shared: bool, has_maps: bool
-) -> _Kernel:
+def _kernel(recipe: Recipe, signature: Signature, index: int, instructions: int, asks_for_shared: bool) -> _Kernel:
     layout = signature.layout
     function = once((index, instructions, recipe, layout), lambda: _load(recipe, layout, index, instructions))
     if asks_for_shared:
@@ -143,7 +139,7 @@ def _kernel(
                     "cuFuncSetAttribute", function, names.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100
                 )
             driver.call("cuFuncSetAttribute", function, limit, driver.gpu(index).shared_bytes)
-    struct = Struct(f"{_CONFIG.format}{signature.struct.format}{MOST_MAPS * MAP_BYTES * has_maps}s")
+    struct = Struct(f"{_CONFIG.format}{_MAPS_BYTES}s{signature.struct.format}")
     return _Kernel(ctypes.c_void_p.from_param(function), recipe.threads, struct.pack_into)
 
 

@@ -89,6 +89,20 @@ def test_halves_of_one_tensor(device, dynamic, kind, width, pitch):
             assert_same_bits(got["output"], evaluate(desc, **inputs)["output"], preference)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("width", [64, 37, 4096])
+def test_one_row_of_gates_may_stand_for_all(device, dynamic, width):
+    shape = 3, 5, width
+    desc = qp.GatedQuantizeDescriptor(kind="per_token", element="bf16", shape=shape, activation="relu", dynamic=dynamic)
+    inputs = draw(np.random.default_rng(2), desc)
+    inputs["gate"][:] = row = inputs["gate"][0, 0].copy()
+    with copy_on(device, row.view(np.uint8)) as address:
+        repeated = {"gate": qp.TensorRef(address, row.nbytes, shape, (0, 0, 1), "bf16", device)}
+        for preference in variants(desc, device):
+            got = run(desc, device, preference, **inputs | repeated)
+            assert_same_bits(got["output"], evaluate(desc, **inputs)["output"], preference)
+
+
 def test_strides_that_are_no_row_stride_and_overlaps_are_refused():
     import torch
 
@@ -98,9 +112,11 @@ def test_strides_that_are_no_row_stride_and_overlaps_are_refused():
     for _ in range(2):  # the second call takes the shortcut
         plan.run(qp.GatedQuantizeArgs(gate=gate, up=up, scale=0.01, output=output.zero_()))
         assert (output == 73).all()
-    for bad in (fused[..., ::2], torch.ones(2, 5, 8)[:, :4], torch.ones(8).expand(2, 4, 8)):
+    for bad in (fused[..., ::2], torch.ones(2, 5, 8)[:, :4], torch.ones(4, 8).expand(2, 4, 8)):
         with pytest.raises(qp.UnsupportedError, match="gate: expected dense rows a fixed distance apart"):
             plan.can_implement(qp.GatedQuantizeArgs(gate=bad, up=up, scale=1, output=output))
+    with pytest.raises(qp.UnsupportedError, match="up: expected dense rows a fixed distance apart"):
+        plan.can_implement(qp.GatedQuantizeArgs(gate=gate, up=torch.ones(8).expand(2, 4, 8), scale=1, output=output))
     last_row = fused.view(torch.int8)[1, 3].view(2, 4, 8)
     with pytest.raises(qp.InvalidProblemError, match="output: expected to lie apart from gate"):
         plan.can_implement(qp.GatedQuantizeArgs(gate=gate, up=up, scale=1, output=last_row))

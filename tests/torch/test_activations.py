@@ -121,6 +121,16 @@ def test_gradients_pass_straight_through(device, backward):
     torch.testing.assert_close(layer.bias.grad, dy.sum(0))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_small_gradient_in_sixteen_bits_is_not_lost_under_small_scales(device, dtype):
+    dense = nn.Linear(K, N, False, device)
+    dense.weight.data *= torch.logspace(-2, 0, N, device=device)[:, None]
+    layer = qt.quantize_activations(qt.Nf4Linear.from_linear(dense).to(dtype), min_tokens=0, backward=True)
+    x, dy = torch.ones(3, 3, K, device=device, dtype=dtype, requires_grad=True), torch.randn(3, 3, N, device=device)
+    layer(x).backward(dy := (dy * 1e-3).to(dtype))
+    assert_near(x.grad.float(), dy.float() @ layer.dequantize(torch.float32), 0.025)
+
+
 def test_the_gradient_undoes_a_column_order(device):
     dense = nn.Linear(K, N, device=device)
     plain = qt.AffineLinear.from_linear(dense, quantized="u4", kind="per_group", group_size=32)
@@ -194,7 +204,7 @@ def test_a_gate_has_its_gradient_in_a_plain_call_and_no_tangent(device):
 
 @torch.no_grad()
 @pytest.mark.parametrize("activations", [None, "s8"])
-def test_no_gemm_is_selected_or_loaded_after_warming(device, activations, monkeypatch):
+def test_nothing_is_selected_or_loaded_after_warming(device, activations, monkeypatch):
     model = qt.quantize_activations(
         nn.ModuleList([layer_on(device, n=80), experts_on(device)]), activations, min_tokens=9
     )
@@ -209,7 +219,7 @@ def test_no_gemm_is_selected_or_loaded_after_warming(device, activations, monkey
     for m in range(2, 25):
         compiled(x := torch.randn(m, K, device=device))
         model[1](x, torch.randint(4, (m, 2), device=device), torch.rand(m, 2, device=device))
-    assert not [one for one in problems if hasattr(one, "gemm_k") or not activations]
+    assert not problems
     assert len(cache._loaded) == loaded
 
 

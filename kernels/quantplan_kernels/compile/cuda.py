@@ -32,19 +32,27 @@ def compile_ptx(recipe: Recipe, names: ArgumentNames, sm: int, name: str) -> str
         signature = (arguments_type(names),)
         text, _ = cuda.compile_ptx(recipe.build("cuda"), signature, cc=divmod(sm, 10), launch_bounds=recipe.threads)
     entry: Any = re.search(r"\.entry (\w+)", text)
-    return _amended(str(text).replace(entry[1], name), recipe)
+    return _amended(str(text).replace(entry[1], name), recipe, name)
 
 
-def _amended(text: str, recipe: Recipe) -> str:
+def _amended(text: str, recipe: Recipe, name: str) -> str:
     """With what numba has no way to say."""
     if recipe.registers:
         text = re.sub(r"\.maxntid .*", f".maxnreg {recipe.registers}", text)
     if "wgmma." in text:
         text = text.replace(".target sm_90", ".target sm_90a")
+    return _with_one_parameter(text, name)
+
+
+def _with_one_parameter(text: str, name: str) -> str:
+    """Join the kernel's words, as the driver takes time over each parameter. Any tensor maps are a second one."""
+    words = len(re.findall(rf"\.param \.u64 {name}_param_", text))
+    parameters = [f".param .align 8 .b8 arguments[{8 * words}]"]
     if tma.TENSOR_MAPS in text:
-        parameter = f".param .align 64 .b8 {tma.TENSOR_MAPS}[{tma.MOST_MAPS * tma.MAP_BYTES}]"
-        text = re.sub(r"(\.entry [^)]*?)\s*\)", rf"\1,\n\t{parameter}\n)", text)
-    return text
+        parameters.append(f".param .align 64 .b8 {tma.TENSOR_MAPS}[{tma.MOST_MAPS * tma.MAP_BYTES}]")
+    text = re.sub(rf"\.entry {name}\([^)]*\)", f".entry {name}({', '.join(parameters)})", text)
+    place = rf"\[{name}_param_(\d+)(?:\+(\d+))?\]"
+    return re.sub(place, lambda found: f"[arguments+{8 * int(found[1]) + int(found[2] or 0)}]", text)
 
 
 def link(text: str, sm: int) -> bytes:

@@ -23,7 +23,7 @@ from quantplan.torch.weights.format import Format
 from quantplan.torch.weights.layout import Layout
 from quantplan.torch.weights.packed_weight import Activations, PackedWeight
 from quantplan.torch.weights.product import packed_linear, plain_product
-from quantplan.torch.weights.requantizing import row_scale
+from quantplan.torch.weights.requantizing import row_scales
 
 LAYERS: dict[type[Format], Any] = {}  # the subclass for each format
 
@@ -193,7 +193,7 @@ class PackedLinear(KeepsBuffers, nn.Linear):
         """Find the rows' scales now, since a CUDA graph could not keep them."""
         vars(self).pop("_plain", None)
         if self._activations and all(map(torch_private.has_values, (weight := self._unchecked()).planes.values())):
-            row_scale(weight)
+            row_scales(weight)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The weight's `(out, in)` values, or a stack of those. `dtype` defaults to the layer's own."""

@@ -26,6 +26,7 @@ from quantplan.torch.weights.requantizing import (
     fewest_tokens,
     input_gradient,
     quantizer_of,
+    quantizing,
     requantized_linear,
 )
 
@@ -243,9 +244,7 @@ def descriptors(
             yield weight.format.op.descriptor(**fields, **codes)
         if tokens >= fewest and backward and weight.activations.backward and not experts:
             yield weight.format.op.descriptor(**weight.gemm_fields, **sizes, **codes, transposed=True)
-            for m in token_buckets(tokens):
-                yield from quantizer.descriptors(
-                    (m, weight.shape[0]), dtype if dtype is torch.bfloat16 else torch.float32
-                )
+            op, own = quantizing(weight.activations, is_backward=True)
+            yield from (op.descriptor(element=dtype, shape=(m, weight.shape[0]), **own) for m in token_buckets(tokens))
         fields["m"] = min(tokens, max(0, fewest - 1))
     yield weight.format.op.descriptor(**fields)

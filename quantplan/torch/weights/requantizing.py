@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from quantplan.core.op import Fields
+from quantplan.core.op import Fields, Op
 from quantplan.interop import torch_private
-from quantplan.ops.dynamic import COMPUTE_SCALE
+from quantplan.ops.dynamic import COMPUTE_SCALE, DYNAMIC_QUANTIZE, GATED_QUANTIZE
 from quantplan.ops.gemm.heuristics.cost_model import cpu_slowness
 from quantplan.planning.granularity import ceil_div
 from quantplan.torch.dispatch.autograd import scatter_add, sum_rows
@@ -32,7 +32,7 @@ _GPU_CROSSOVER, _CPU_CROSSOVER = 128, 64  # tokens for each weight
 _SMALLEST_GPU_EXPERT = 2**22  # weights. Smaller ones save less time than quantizing their inputs takes
 _CPU_PRODUCTS = 2**25  # of a token and a weight, on which s8 saves the time that it costs the host
 _DECODED_AT_ONCE = 2**24  # weights, while their rows' scales are found
-_ROW_SCALES: WeakKeyDictionary[Any, dict[Any, tuple[Any, Tensor]]] = WeakKeyDictionary()  # by the codes' storage
+_ROW_SCALES: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()  # by the codes' storage
 
 _LIBRARY = torch.library.Library("quantplan", "FRAGMENT")
 _LIBRARY.define(
@@ -45,6 +45,20 @@ _LIBRARY.define(
 
 def quantizer_of(activations: Activations) -> InputQuantizer:
     return InputQuantizer(activations.quantized, "per_token", True, "symmetric")
+
+
+def quantizing(activations: Activations, is_backward: bool) -> tuple[Op, Fields]:
+    """Return the op that quantizes a product's input, and its fields.
+
+    The backward pass sums along the weight's rows, so their scales must first multiply the gradient. They are positive,
+    so a gate of `relu` does just that, with no pass of its own.
+    """
+    fields = {"quantized": activations.quantized, "kind": "per_token"}
+    return (
+        (GATED_QUANTIZE, {**fields, "activation": "relu", "dynamic": True})
+        if is_backward
+        else (DYNAMIC_QUANTIZE, fields)
+    )
 
 
 def fewest_tokens(weight: PackedWeight, top_k: int = 1) -> int:
@@ -66,8 +80,12 @@ def _cpu_crossover(weight: PackedWeight) -> int:
     return min(max(2, _CPU_PRODUCTS // (prod(weight.shape[-2:]) or 1)), _CPU_CROSSOVER)
 
 
-def row_scale(weight: PackedWeight) -> Tensor:
-    """Return each row's largest magnitude over the largest code. It is kept until a plane is written or replaced."""
+def row_scales(weight: PackedWeight) -> dict[torch.dtype, tuple[Tensor, Tensor]]:
+    """Return each row's largest magnitude over the largest code. It is kept until a plane is written or replaced.
+
+    That is the entry for f32. For a backward pass in a narrower type, another has it rounded up to a value of that
+    type. Each entry has the scales in f32, and in its own type.
+    """
     assert weight.activations is not None
     codes, planes = weight.planes["weight"], weight.planes.values()
     known, key = _ROW_SCALES.setdefault(codes.untyped_storage(), {}), (codes.storage_offset(), weight.activations.text)
@@ -76,10 +94,19 @@ def row_scale(weight: PackedWeight) -> Tensor:
         return known[key][1]
     with torch.inference_mode(False), torch.no_grad():
         scale = _row_scale(weight, weight.activations.quantized)
-        if codes.is_cuda and torch.cuda.is_current_stream_capturing():  # it has yet to be computed
-            return scale
-        known[key] = state, known[key][1].copy_(scale) if key in known else scale  # a graph may hold its address
-    return known[key][1]
+        narrow = [_rounded_up(scale, dtype) for dtype in (torch.bfloat16, torch.float16) if weight.activations.backward]
+        scales = {one.dtype: (one.float(), one) for one in (scale, *narrow)}
+        if codes.is_cuda and torch.cuda.is_current_stream_capturing():  # they have yet to be computed
+            return scales
+        for dtype, kept in known[key][1].items() if key in known else ():  # a graph may hold their addresses
+            scales[dtype] = kept[0].copy_(scales[dtype][0]), kept[1].copy_(scales[dtype][1])
+        known[key] = state, scales
+    return scales
+
+
+def _rounded_up(scale: Tensor, dtype: torch.dtype) -> Tensor:
+    limits = torch.finfo(dtype)
+    return (scale * (1 + limits.eps) + limits.tiny * limits.eps).to(dtype)
 
 
 def _row_scale(weight: PackedWeight, quantized: str) -> Tensor:
@@ -128,9 +155,9 @@ class RequantizedProduct:
     ) -> None:
         assert hollow.activations
         self.hollow, self.setting, self.is_backward = hollow, hollow.activations, bool(fields.get("transposed"))
-        op, fields, quantizer = hollow.format.op, {**hollow.gemm_fields, **fields}, quantizer_of(self.setting)
+        op, fields = hollow.format.op, {**hollow.gemm_fields, **fields}
         self.names, self._fewest = _described(self.setting.text)[1], cache(partial(fewest_tokens, hollow))
-        self.of_floats, self._quantize = Route(op, fields, vet), Route(quantizer.op, quantizer.fields).run
+        self.of_floats, self._quantize = Route(op, fields, vet), Route(*quantizing(self.setting, self.is_backward)).run
         self._of_codes = cache(lambda dtype: Route(op, {**fields, "element": dtype}, vet))
 
     def takes_codes(self, operands: Mapping[str, Any]) -> bool:
@@ -155,13 +182,11 @@ class RequantizedProduct:
 
     def _with_codes(self, operands: dict[str, Any]) -> Route:
         """Quantize the activation, and return the GEMM for that."""
-        input, scale = operands["activation"], row_scale(self.holding(map(operands.__getitem__, self.names)))
-        dtype = input.dtype
-        if self.is_backward:  # the sums run along the rows, so their scales join the gradient. f16 would underflow
-            input = torch.mul(input, scale, out=torch.empty_like(input)) if dtype is torch.bfloat16 else input * scale
-        codes = self._quantize({"input": input})
+        input, scales = operands["activation"], row_scales(self.holding(map(operands.__getitem__, self.names)))
+        scale, gate = scales[input.dtype if self.is_backward else torch.float32]
+        codes = self._quantize({"gate": gate.expand_as(input), "up": input} if self.is_backward else {"input": input})
         operands.update(activation=codes["output"], activation_scale=codes["scale"], row_scale=scale)
-        return self._of_codes(dtype)
+        return self._of_codes(input.dtype)
 
 
 class _Tracked(torch.autograd.Function):

@@ -323,7 +323,9 @@ class FewTokensConfig:
     @property
     def producer_warps(self) -> tuple[int, int, int]:
         """Those that load weights, those that load activations, and those that run the epilogue."""
-        return (2, 1, 1) if self.shares_sm else (2 if self.hopper else 4, 2, 2)
+        if self.shares_sm or self.hopper:
+            return (2, 1, 1) if self.shares_sm else (2, 2, 2)
+        return (6, 1, 1) if self.block_m <= 8 else (4, 2, 2)
 
     @property
     def threads(self) -> int:

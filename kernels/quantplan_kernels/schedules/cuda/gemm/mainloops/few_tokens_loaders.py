@@ -12,7 +12,7 @@ from typing import NamedTuple
 from quantplan_kernels.dsl import memory
 from quantplan_kernels.dsl.cuda import hopper, shared, tma
 from quantplan_kernels.dsl.cuda.pipeline import Pipeline, PipelineState
-from quantplan_kernels.dsl.cuda.ptx import statement, statement_if
+from quantplan_kernels.dsl.cuda.ptx import statement_if
 from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, i32, i64, u8, u16, u32
 from quantplan_kernels.dsl.primitives import at_least, at_most, branch, lane_numbers, loop, where
 from quantplan_kernels.jobs.gemm.column_order import gather_columns, is_reordered, source_columns
@@ -23,6 +23,7 @@ from quantplan_kernels.schedules.cuda.gemm.mainloops.few_tokens_cta import FewTo
 from quantplan_kernels.schedules.cuda.gemm.mainloops.weight_loader import weight_box
 
 _LANES_IN_A_ROW = 8  # that copy its codes
+_UNROLLED = 4  # copies, since a lone warp takes tens of nanoseconds over each turn of a loop
 
 
 class _Stage(NamedTuple):
@@ -111,8 +112,10 @@ class WeightLoader:
             return none
 
         def by_threads() -> Lanes:
-            first, copy = split(self.thread, _LANES_IN_A_ROW)[0], partial(self._copy_codes, stage)
-            return loop(first, stage.tile.rows, self.threads // _LANES_IN_A_ROW, copy, none)[1]
+            """Warps beyond the first four are left to copy the scales."""
+            threads, copy = min(self.threads, 4 * WARP), partial(self._copy_codes, stage)
+            first = where(self.thread < threads, split(self.thread, _LANES_IN_A_ROW)[0], stage.tile.rows)
+            return loop(first, stage.tile.rows, threads // _LANES_IN_A_ROW, copy, none)[1]
 
         def after_stores() -> None:
             shared.finish_copies()
@@ -174,18 +177,20 @@ def _copy(place: Lanes, source: _Range, lane: Lanes, lanes: int) -> Lanes:
 
     Those are the bytes of a misaligned array, and any that share their vector with the array's end.
     """
-    start, destination = source.begin & -VECTOR, shared.address_of(place)
+    start, destination, step = source.begin & -VECTOR, shared.address_of(place), _UNROLLED * lanes * VECTOR
     whole, address = at_most(source.end + VECTOR - 1 & -VECTOR, source.size & -VECTOR) - start, source.array + start
     whole = where((source.array & VECTOR - 1 == 0) & (source.begin < source.end), whole, 0).to(i32)
 
-    def copy_vector(offset: Lanes, _: None) -> None:
-        statement("cp.async.cg.shared.global.L2::128B [$0], [$1], 16;", destination + offset, address + offset.to(i64))
+    def copy_vectors(offset: Lanes, _: None) -> None:
+        for later in range(0, step, lanes * VECTOR):
+            text = f"cp.async.cg.shared.global.L2::128B [$0 + {later}], [$1 + {later}], 16;"
+            statement_if(offset < whole - later, text, destination + offset, address + offset.to(i64))
 
     def copy_byte(offset: Lanes, _: None) -> None:
         shared.store(place + offset, memory.load(address + offset.to(i64), u8))
 
     first, end = at_least(whole, (source.begin - start).to(i32)), (source.end - start).to(i32)
-    loop(lane * VECTOR, whole, lanes * VECTOR, copy_vector, None)
+    loop(lane * VECTOR, whole, step, copy_vectors, None)
     loop(first + lane, end, lanes, copy_byte, None)
     return (first < end).to(i32)
 
@@ -222,7 +227,6 @@ class ActivationLoader:
         return (first + 8 * cta.lane).to(i64), at_most(cta.argument("k") - first, cta.block_k) - 8 * cta.lane
 
     def _copy(self, stage: _Stage) -> None:
-        """The chunks are unrolled, since a lone warp takes tens of nanoseconds over each turn of a loop."""
         cta, (column, width) = self.cta, self._columns(stage)
 
         def copy(row: Lanes, place: Lanes) -> None:
