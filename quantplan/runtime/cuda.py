@@ -138,7 +138,8 @@ def _kernel(recipe: Recipe, signature: Signature, index: int, instructions: int,
                 driver.call(
                     "cuFuncSetAttribute", function, names.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100
                 )
-            driver.call("cuFuncSetAttribute", function, limit, driver.gpu(index).shared_bytes)
+            static = driver.call("cuFuncGetAttribute", names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+            driver.call("cuFuncSetAttribute", function, limit, driver.gpu(index).shared_bytes - static)
     struct = Struct(f"{_CONFIG.format}{_MAPS_BYTES}s{signature.struct.format}")
     return _Kernel(ctypes.c_void_p.from_param(function), recipe.threads, struct.pack_into)
 

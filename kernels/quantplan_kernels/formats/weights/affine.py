@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import reduce
 from itertools import product, starmap
+from operator import or_
 
 from quantplan_kernels.dsl.bytewise import EACH_BYTE, spread_nibbles, to_floats
 from quantplan_kernels.dsl.cuda.primitives import permute
 from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, f32, i32, join, u8, u32, unsigned
-from quantplan_kernels.dsl.primitives import branch
+from quantplan_kernels.dsl.primitives import fma
 from quantplan_kernels.formats.half2 import Half2, Unscaled
 from quantplan_kernels.formats.numbers import FORMATS
 from quantplan_kernels.formats.weights.format import ScalePlane, Span, StoredScales
@@ -70,16 +72,18 @@ class Affine(RowScaled):
         scale = look_up(p, "scale", index, unsigned(FORMATS[self.scale_element].storage))
         if self._is_fp8:
             return (scale,)
-        return scale, branch(
-            p.byte_zero_points != 0,
-            lambda: look_up(p, "zero_point", index, u8),
-            lambda: look_up(p, "zero_point", index, u32),
+        # Zero points of either width have a register of their own, since two loads into one would wait for each other.
+        in_bytes = p.byte_zero_points != 0
+        return (
+            scale,
+            look_up(p, "zero_point", index, u8, in_bytes),
+            look_up(p, "zero_point", index, u32, in_bytes ^ True),
         )
 
     def decode_scales(self, stored: StoredScales) -> Scale:
         format = FORMATS[self.scale_element]
         scale = join([format.decode(one.to(unsigned(format.storage)).view(format.storage)) for one in stored[0]])
-        return Scale(scale, None if self._is_fp8 else stored[1].view(i32) + self._offset)
+        return Scale(scale, None if self._is_fp8 else reduce(or_, stored[1:]).view(i32) + self._offset)
 
     def values(self, words: Lanes, count: int, scale: Scale) -> Lanes:
         if scale.zero is None:
@@ -89,7 +93,10 @@ class Affine(RowScaled):
 
     def levels(self, scale: Scale) -> Lanes:
         assert scale.zero is not None
-        return (constant([code ^ self._offset for code in range(16)], f32) - scale.zero.to(f32)) * scale.scale
+        codes, zero = constant([code ^ self._offset for code in range(16)], f32), scale.zero.to(f32)
+        if self.scale_element == "f32":
+            return (codes - zero) * scale.scale
+        return fma(codes, scale.scale, -zero * scale.scale)  # every product with a 16-bit scale is exact
 
     def pairs(self, half2: Half2, span: Span) -> Iterator[Lanes]:
         """Codes less their zero point are exact, so a scale of the activations' own type leaves just one rounding."""

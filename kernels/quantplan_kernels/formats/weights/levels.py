@@ -80,8 +80,13 @@ def look_up_bytes(table: Lanes, words: Lanes, high_first: bool = False) -> Itera
 def _look_up(table: Lanes, word: Lanes) -> Lanes:
     """`prmt` looks up a code's low three bits in both halves of the table, and then chooses by its top bit."""
     a, b, c, d = table
-    within, upper = (join([x, x >> 16]) for x in (word & 0x77777777, word >> 1 & 0x44444444 | 0x32103210))
+    within, upper = (join([x, _upper_half(x)]) for x in (word & 0x77777777, word >> 1 & 0x44444444 | 0x32103210))
     return permute(permute(a, b, within), permute(c, d, within), upper)
+
+
+def _upper_half(word: Lanes) -> Lanes:
+    """A shift would go through the same pipe as `prmt`, which is the busiest."""
+    return ptx("dp2a.lo.u32.u32 $0, $1, 256, 0;", u32, word)
 
 
 def nibbles(words: Lanes, count: int, high_first: bool = False) -> Lanes:

@@ -91,8 +91,8 @@ class Pass(NamedTuple):
         )
 
     def _batch(self, problem: GemmProblem) -> int:
-        """Return the tokens of a batch, whose buffer may take half of the workspace."""
-        fitting = max(1, problem.room // 2 // (self.token_bytes(problem) or 1))
+        """Return the tokens of a batch, whose buffer may take most of the workspace."""
+        fitting = max(1, problem.room * 5 // 8 // (self.token_bytes(problem) or 1))
         return ceil_div(problem.bucket or 1, ceil_div(problem.bucket or 1, fitting))
 
     def _inner(self, problem: GemmProblem) -> GemmProblem:

@@ -137,7 +137,7 @@ def _packed(problem: GemmProblem) -> Program:
         "read_once": int(tokens_per_weight <= config.tokens and not problem.transposed),
         "constant_weight": int(problem.constant_weight),
     }
-    if config.gathers:
+    if config.sorts:
         own |= {"table_start": config.sorted_table_start, "end_slot": problem.slots}
         own |= {"output_bytes": problem.columns * problem.element_bytes, "element_bytes": problem.element_bytes}
     launches = [_launch(problem, choice, "packed", own, pdl=config.hopper, tensor_maps=maps)]

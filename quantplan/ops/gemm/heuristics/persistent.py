@@ -26,7 +26,7 @@ from quantplan_kernels.schedules.cuda.gemm.configs import (
 # `block_m` on packed weights: where they are decoded quickly, where they are rounded once, and for other activations.
 _QUICK, _ROUNDED_ONCE = (8, 16, 24, 32, 48, 64, 96, 128), (64, 128, 160, 192, 224, 256)
 _QUICK_FOR_EXPERTS, _ROUNDED_ONCE_FOR_EXPERTS = (16, 32, 64), (16, 32, 48, 64, 96, 144, 192, 224, 256)
-_GATHERED = 8, 16, 32
+_GATHERED = 8, 16
 _TRANSPOSED, _F32, _S8, _FP8 = (64, 128, 256), (16, 32, 64), (16, 32, 64, 128, 192, 256), (16, 32, 64, 128)
 _SCALED_TILES = {  # with `wgmma` and without: `block_m`, `block_n` and the CTAs of a cluster
     True: (
@@ -37,7 +37,6 @@ _SCALED_TILES = {  # with `wgmma` and without: `block_m`, `block_n` and the CTAs
 }
 _SPLITS = 2, 3, 4, 6, 8  # workers for each tile, where there are too few tiles for all
 _CYCLES_PER_MICROSECOND, _L2_BYTES_PER_CYCLE = 1700, 40  # for one SM
-_GATHERING = 0.012 / CHUNK
 _L2_BYTES = 15e6  # that activations can count on
 
 
@@ -128,6 +127,7 @@ class Choice(NamedTuple):
         start = {
             "launches": 3.1 if config.hopper else 4.8,
             "staging": self._stages(problem) * problem.slots * token_bytes / 1.65e6,
+            "waiting": 1.0 * self._stages(problem),
         }
         if table:
             return start | self._terms_for_experts(problem, table)
@@ -150,12 +150,8 @@ class Choice(NamedTuple):
         sm_count = problem.context.device.sm_count
         multiplying = tiles * (_tile_microseconds(problem, config) + _epilogue_microseconds(config)) / sm_count
         reading = routing.likely_experts(table.slots) * rounds * problem.weight_bytes / BYTES_PER_MICROSECOND
-        if self.gathers:  # two warps take this long over each token of a K tile
-            multiplying += problem.slots * problem.gemm_n * problem.gemm_k / config.block_n * _GATHERING / sm_count
-        return {
-            "sorting": 1.0 if self.gathers else 5.0 * rounds,
-            **overlapped(multiplying=multiplying, reading=reading),
-        }
+        waiting = {"sorting": 1.0 if self.gathers else 5.0 * rounds, "changing_tiles": tiles / sm_count}
+        return waiting | overlapped(multiplying=multiplying, reading=reading)
 
 
 def staged_k_blocks(problem: GemmProblem) -> int:
@@ -237,6 +233,7 @@ def packed_config(problem: GemmProblem, block_m: int, block_n: int, gathers: boo
         scales=format.staged_scales(SPAN, k),
         skewed=bool((format.packed_bytes(k) | format.packed_bytes(CHUNK)) % VECTOR),
         gathers=gathers,
+        sorts=gathers and bool(problem.routing),
     )
 
 
@@ -263,9 +260,12 @@ def _packed_configs(problem: GemmProblem) -> Iterator[PersistentConfig]:
         heights = (128, 192) if hopper and (gathers or size > 16) and size <= widest_for_three else (128,)
         return [one for block_n in heights if _fits(one := packed_config(problem, size, block_n, gathers))]
 
-    if problem.routing and problem.activation_bytes < 4 and not problem.transposed:
-        gathering = (one for size in _GATHERED[not hopper :] for one in fitting(size, gathers=True))
-        yield from (one for one in gathering if one.can_sort(problem.slots, problem.routing.experts))
+    for size in _GATHERED[not hopper :] if problem.activation_bytes < 4 and not problem.transposed else ():
+        if problem.routing:
+            yield from (one for one in fitting(size, True)[-1:] if one.can_sort(problem.slots, problem.routing.experts))
+        elif problem.m <= size:
+            yield from fitting(size, True)
+            break
     for size in usable:
         if problem.routing or size in (32, 64, 128) or size >= min(columns, 160, usable[-1]):
             yield from fitting(size)[-1:] if problem.routing else fitting(size)

@@ -112,7 +112,8 @@ class PackedConfig(PersistentConfig):
     transposed: bool
     scales: int  # staged for each span
     skewed: bool  # a chunk of a row may start within a vector
-    gathers: bool  # the CTA sorts the experts' slots and gathers their tokens itself, with no launch ahead of it
+    gathers: bool  # the CTA gathers its tokens from the activation, and no launch ahead stages them
+    sorts: bool  # it sorts the experts' slots too
 
     @property
     def weight_format(self) -> WeightFormat:
@@ -197,7 +198,7 @@ class PackedConfig(PersistentConfig):
     def sorted_table_bytes(self) -> int:
         """There may be an expert for each thread. The epilogue reads up to a tile past the last slot."""
         tiles = MOST_SLOTS_IN_SHARED // self.block_m + self.threads
-        return self.gathers * ((tiles + 1) * TILE_BYTES + 2 * (MOST_SLOTS_IN_SHARED + self.block_m))
+        return self.sorts * ((tiles + 1) * TILE_BYTES + 2 * (MOST_SLOTS_IN_SHARED + self.block_m))
 
     @property
     def sorted_table_start(self) -> int:
@@ -323,9 +324,7 @@ class FewTokensConfig:
     @property
     def producer_warps(self) -> tuple[int, int, int]:
         """Those that load weights, those that load activations, and those that run the epilogue."""
-        if self.shares_sm or self.hopper:
-            return (2, 1, 1) if self.shares_sm else (2, 2, 2)
-        return (6, 1, 1) if self.block_m <= 8 else (4, 2, 2)
+        return (2, 1, 1) if self.shares_sm else (2 if self.hopper else 4, 2, 2)
 
     @property
     def threads(self) -> int:

@@ -1,7 +1,7 @@
-"""The producer that gathers an expert's few tokens from the activation, straight into the packed mainloop's stages.
+"""The producer that gathers a tile's few tokens from the activation, straight into the packed mainloop's stages.
 
-It leaves them as `stage_activations.py` would. They pass through registers, so two warps keep up with only some tens
-of tokens. The warps take eight tokens each, and alternate in taking the first eight.
+It leaves them as `stage_activations.py` would. Two warps take eight tokens each, and alternate in taking the first
+eight. A load from a busy L2 takes as long as a K tile does, and registers hold no more, so a tile has at most 16.
 """
 
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from quantplan_kernels.dsl import memory
-from quantplan_kernels.dsl.cuda import shared, tma
+from quantplan_kernels.dsl.cuda import hopper, shared, tma
 from quantplan_kernels.dsl.cuda.pipeline import PipelineState
 from quantplan_kernels.dsl.cuda.primitives import interleave_halves
 from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, i32, i64, join, u32
@@ -37,8 +37,10 @@ class ActivationGatherer:
         cta, p, size = self.cta, self.cta.p, self.config.activation_bits // 8
         is_aligned = (p.activation | p.activation_padding * size) & _ELEMENTS * size - 1 == 0
         fillers = (partial(self._fill, *way) for way in ((self._load_vector, _TOKENS), (self._load_singly, 1)))
+        hopper.wait_for_the_kernel_ahead()
         branch(is_aligned & (is_reordered(cta.job, p) ^ True), *fillers)
-        zero_invalid_slots(p, (2 * cta.cta + self.warp).to(i64), 2 * p.workers.value, cta.lane)
+        if self.config.sorts:
+            zero_invalid_slots(p, (2 * cta.cta + self.warp).to(i64), 2 * p.workers.value, cta.lane)
 
     def _load_vector(self, p: Arguments, token: Lanes, column: Lanes) -> Lanes:
         dtype = self.cta.job.activation_format.storage

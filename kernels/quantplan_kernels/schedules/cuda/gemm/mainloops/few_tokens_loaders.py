@@ -112,10 +112,8 @@ class WeightLoader:
             return none
 
         def by_threads() -> Lanes:
-            """Warps beyond the first four are left to copy the scales."""
-            threads, copy = min(self.threads, 4 * WARP), partial(self._copy_codes, stage)
-            first = where(self.thread < threads, split(self.thread, _LANES_IN_A_ROW)[0], stage.tile.rows)
-            return loop(first, stage.tile.rows, threads // _LANES_IN_A_ROW, copy, none)[1]
+            first, copy = split(self.thread, _LANES_IN_A_ROW)[0], partial(self._copy_codes, stage)
+            return loop(first, stage.tile.rows, self.threads // _LANES_IN_A_ROW, copy, none)[1]
 
         def after_stores() -> None:
             shared.finish_copies()

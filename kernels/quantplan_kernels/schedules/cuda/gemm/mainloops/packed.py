@@ -2,7 +2,7 @@
 
 Four threads share a row of A, and each supplies a quarter of K. Which quarter is of no account so long as B agrees, so
 each takes a span of neighbours, just as they lie in the checkpoint, and `stage_activations.py` orders B to match.
-For experts with few tokens each, `activation_gatherer.py` does that within the kernel.
+For tiles of few tokens, `activation_gatherer.py` does that within the kernel.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -86,7 +86,7 @@ class PackedMainloop(PersistentMainloop):
         return self.config.hopper and not self.config.gathers, uses_tma(self.config, self.p)
 
     def __post_init__(self) -> None:
-        branch(self.config.gathers, partial(sort_in_shared, self))
+        branch(self.config.sorts, partial(sort_in_shared, self))
         super().__post_init__()
         vars(self)["_empty_arrivals"] = (*map(empty_barrier_arrivals, self.by_tma),)
 
