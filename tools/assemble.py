@@ -124,8 +124,6 @@ def breaches(launch: Launch, usage: Usage, architecture: str) -> Iterator[str]:
     static, dynamic, limit = usage.static_bytes, launch.shared_bytes, 1024 * SHARED_KIB[architecture]
     if static + dynamic > limit:
         yield f"{static} + {dynamic} bytes of shared memory are more than {limit}"
-    if static and dynamic:
-        yield "it has static shared memory, but the runtime asks the driver for all of the card's as dynamic"
     if usage.registers * (threads := launch.threads or launch.recipe.threads) > REGISTERS:
         yield f"{threads} threads of {usage.registers} registers are too many"
 

@@ -67,11 +67,13 @@ def on(device: str) -> list[Choice]:
         *_grid("NF4", (1, 4, 16, 32, 64, 256), BLOCK[1:3], "f32"),
         *_grid("NF4", (4, 8, 16), [(14336, 4099), (14336, 4104)]),
         *_grid("u4", (1, 8, 16, 32, 128, 512), BLOCK[1:], sm90a=False),
+        *_grid("Q4_K", (8, 16), BLOCK[1:], sm90a=False),
         *_grid("u4", (1, 16, 128, 512, 1000, 2048, 4096), BLOCK[1:], activation_quantized="s8"),
         *_grid("Q6_K", (128, 512, 2048), BLOCK[1:], activation_quantized="s8"),
         *_grid("u4", (128, 256, 512, 2048), BLOCK[1:], activation_quantized="fp8e4m3"),
         *_grid("w8a8", (1, 8, 16, 32, 128), (*BLOCK[1:], *_OTHERS[:2])),
         *_grid("w8a8", (8, 16, 32, 64), BLOCK[1:3], sm90a=False),
         *_grid("NF4", (1, 2, 4, 8, 64), _MIXTURES),
+        *_grid("u4", (1, 2, 4, 8, 16), _MIXTURES[:2]),
         *_grid("w8a8", (1, 8, 64, 512), _MIXTURES[::3]),
     ]

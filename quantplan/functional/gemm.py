@@ -10,7 +10,6 @@ from quantplan.functional.calls import call
 from quantplan.interop.elements import ElementLike, FloatLike
 from quantplan.ops import gemm
 from quantplan.ops.gated import GatedKindLike, GatePlace
-from quantplan.ops.gemm.definition import ADDED
 from quantplan.ops.microscaling import MxFormat
 from quantplan.ops.nf4 import Levels
 from quantplan.ops.quantized_gemm import AFFINE_GEMM, MX_GEMM
@@ -67,9 +66,9 @@ class MxGemmFields(GemmFields, total=False):
     format: Required[MxFormat]
 
 
-def added(*operands: Any) -> dict[str, Any]:
+def added(ids: Any, weights: Any, token_scale: Any, row_scale: Any) -> dict[str, Any]:
     """Name the keyword operands that all these functions have."""
-    return dict(zip(ADDED, operands, strict=True))
+    return {"expert_ids": ids, "routing_weights": weights, "activation_scale": token_scale, "row_scale": row_scale}
 
 
 def nf4_gemm(

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from quantplan.core.selection import Candidate, Program, SelectContext
 from quantplan.core.vocabulary import ArchSku, BackendKind
 from quantplan.planning import elementwise, teams
+from quantplan.planning.early_start import starting_early
 from quantplan.planning.granularity import ScaleBlocks, ceil_div
 from quantplan.planning.jobs import Job, KernelOp, sku_of
 from quantplan.runtime.launch import Constants, Launch
@@ -49,8 +50,9 @@ Schedule = Callable[[Job, BackendKind, ScaleBlocks, Constants], Launch]
 
 def _one_kernel(variant: str, schedule: Schedule, problem: ScalingProblem, *, reads: int = 1) -> Program:
     op, context, job, blocks, constants, _ = problem
-    launch = schedule(job, context.backend, blocks, constants)._replace(pdl=variant in _BETWEEN_GEMMS)
-    sku = sku_of(op, variant, arch=ArchSku.SM90 if launch.pdl and context.has_sm90 else None)
+    launch = schedule(job, context.backend, blocks, constants)
+    launch = starting_early(launch, context) if variant in _BETWEEN_GEMMS else launch
+    sku = sku_of(op, variant, arch=ArchSku.SM90 if launch.pdl else None)
     again = (reads - 1) * _input_bytes(problem)
     return Program(sku, [launch] if launch.work else [], blocks.elements * op.operations, 0, again)
 

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 import quantplan as qp
 from quantplan import functional as F
 from quantplan.reference import gemm, scaled_gemm
+from quantplan.runtime.launch import launches_in
 from quantplan.verification.findings import gemm_inputs
 from tests.ops.test_gemm_tiles import serving
 from tests.support.frameworks import to_numpy, to_torch
@@ -100,6 +101,27 @@ def test_many_experts_and_many_rounds(device, format):
 
 @needs_gpu
 @pytest.mark.parametrize("preference", [None, SM80])
+@pytest.mark.parametrize(("m", "experts", "top_k"), [(128, 384, 16), (97, 300, 5), (33, 33, 1), (100, 511, 9)])
+def test_a_cta_sorts_up_to_its_limits(m, experts, top_k, preference):
+    desc = describe("u4", m, 40, 256, experts=experts, top_k=top_k)
+    assert ("gathering" in qp.select(desc, preference, device="cuda").sku.id) == (experts <= 384 or not preference)
+    inputs = random_inputs(desc)
+    for ids in routings(desc):
+        output = assert_keeps_guarantee(desc, "cuda", preference, inputs | {"expert_ids": ids})
+        assert_same_bits(run(desc, "cuda", preference, **inputs | {"expert_ids": ids})["output"], output)
+
+
+@pytest.mark.parametrize("m", [1, 16, 128])
+def test_a_layer_that_is_generating_launches_its_two_gemms_and_at_most_their_sum(m):
+    routing = {"experts": 128, "top_k": 8}
+    gate_up = describe("u4", m, 1536, 2048, **routing, gated="swiglu")
+    down = describe("u4", m, 2048, 768, **routing, shared_activation=False, sum_experts=True)
+    counts = [len([*launches_in(qp.select(desc, device="sm_90")._program.launches)]) for desc in (gate_up, down)]
+    assert counts == [1, 1 + (m > 1)]
+
+
+@needs_gpu
+@pytest.mark.parametrize("preference", [None, SM80])
 @pytest.mark.parametrize("format", ["Q4_0", "u4"])
 @pytest.mark.parametrize(("m", "n"), [(2, 301), (9, 9001)])
 def test_workers_share_the_tiles_of_any_routing(format, m, n, preference):
@@ -179,7 +201,13 @@ def test_the_workspace_grows_as_the_slots_do():
 
 @pytest.mark.parametrize(
     ("format", "m", "sm", "fields"),
-    [("u4", 1, 90, {}), ("NF4", 300, 90, {}), ("nvfp4", 9, 80, {"transposed": True}), ("fp8 blocks", 300, 90, {})],
+    [
+        ("u4", 1, 90, {}),
+        ("u4", 9, 90, {}),
+        ("NF4", 300, 90, {}),
+        ("nvfp4", 9, 80, {"transposed": True}),
+        ("fp8 blocks", 300, 90, {}),
+    ],
 )
 def test_the_kernels_compile(format, m, sm, fields):
     checked_ptx(describe(format, m, 512, 1024, **fields), None, sm)

@@ -33,6 +33,7 @@ def for_packed(settings: Sequence[Fields], element: ElementKind, device: Device)
     return [
         Probes(settings, [*floats, *codes, *_epilogues(few, ["swiglu"])]),
         Probes(settings[:1], _epilogues(few, GatedActivationKind)),
+        Probes(settings[:1], _with(_epilogues(few, ["swiglu"]), activation_quantized=CODES)),
     ]
 
 
@@ -74,6 +75,7 @@ def _for_experts(sm_count: int) -> list[Fields]:
     grouped = every(m=[7, 20, 40], experts=[2], top_k=[2])
     grouped += every(m=[256], experts=[32], top_k=[1, 3, 4, 6, 10, 15, 20, 25, 29])
     grouped += every(m=[7, 95, 192], experts=[2], top_k=[2], transposed=[True])
+    grouped += every(m=[127], experts=[1024], top_k=[20])  # too many for a CTA to sort
     single = every(m=[1], n=[5, 16 * sm_count - 3, 256 * sm_count], k=[2048, 2080], experts=[2], top_k=[2])
     single += every(m=[300], n=[4096], k=[14336], experts=[128], top_k=[2])
     return [*({**one, "n": 152, "k": k} for one in grouped for k in (768, 800)), *single]

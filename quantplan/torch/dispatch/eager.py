@@ -39,7 +39,11 @@ class Route:
             if (first.requires_grad or (bias is not None and bias.requires_grad)) and self.function.gradient:
                 apply: Any = _apply_to_plain if torch_private.has_values(first) else _Tracked.apply
                 return apply(first, bias, self, operands)
-        return self.run(operands)[self.result]
+        shortcut, execute = self._latest  # as in `run`, whose own call would show in a layer's host time
+        if not (bound := shortcut(operands)):
+            return self._run_another(operands)[self.result]
+        execute(*bound)
+        return operands[self.result]
 
     def run(self, operands: dict[str, Any]) -> Mapping[str, Any]:
         """The op's results, among its operands."""
@@ -47,7 +51,7 @@ class Route:
         if bound := shortcut(operands):
             execute(*bound)
             return operands
-        return self._run_another({name: operands.get(name) for name in self.function.inputs})
+        return self._run_another(operands)
 
     def call_for_gradient(self, op: Op, operands: Mapping[str, Any], fields: Fields) -> Any:
         if torch.compiler.is_dynamo_compiling() or is_watched(*operands.values()):
@@ -57,7 +61,8 @@ class Route:
             route = self._for_gradient = Route(op, fields)
         return route.call({**operands})
 
-    def _run_another(self, inputs: dict[str, Any]) -> Mapping[str, Any]:
+    def _run_another(self, operands: Mapping[str, Any]) -> Mapping[str, Any]:
+        inputs = {name: operands.get(name) for name in self.function.inputs}
         self.vet(inputs)
         if not all(one is None or (torch_private.has_values(one) and not one.is_nested) for one in inputs.values()):
             done = dispatch(self.op, inputs, self.fields)

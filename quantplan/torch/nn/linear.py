@@ -153,19 +153,16 @@ class PackedLinear(KeepsBuffers, nn.Linear):
         routing_weights: Tensor | None = None,
         **fields: Unpack[ProductFields],
     ) -> Any:
-        fits = (expert_ids is None) is (self.experts is None) and (
-            routing_weights is None or not torch.is_grad_enabled()
-        )
+        is_dense = expert_ids is None
+        fits = is_dense is (self.experts is None) and (routing_weights is None or not torch.is_grad_enabled())
         if fits and not is_dynamo_compiling() and type(input) is Tensor and not is_watched(input):
             operands, (product, products, names) = own_tensors(self), self._plain
             if operands.keys() >= names:  # a pruned or parametrized tensor is not among them
                 if operands["layout"] is not self._checked:
                     self._check()
-                operands["activation"], operands["expert_ids"], operands["routing_weights"] = (
-                    input,
-                    expert_ids,
-                    routing_weights,
-                )
+                operands["activation"] = input
+                if not is_dense or routing_weights is not None:
+                    operands["expert_ids"], operands["routing_weights"] = expert_ids, routing_weights
                 if (result := (products(**fields) if fields else product)(operands)) is not None:
                     return result
         return packed_linear(

@@ -45,7 +45,9 @@ def warm_layers(model: nn.Module, max_tokens: int, backward: bool, fields_of: Ca
             device, kind = device_name((weight := layer.packed).device), weight.device.type
             lowered = [torch.get_autocast_dtype(kind)] if torch.is_autocast_enabled(kind) else []
             for dtype in dict.fromkeys([weight.dtype, *usual, *lowered]):
-                calls = partial(descriptors, weight, **fields_of(layer)) if module is layer else module._descriptors
+                calls: Any = (
+                    partial(descriptors, weight, **fields_of(layer)) if module is layer else module._descriptors
+                )
                 problems += [(desc, device) for desc in calls(max_tokens, dtype, backward)]
         except QuantPlanError as error:
             raise type(error)(f"{name or 'model'}: {error}") from None

@@ -244,7 +244,9 @@ def descriptors(
             yield weight.format.op.descriptor(**fields, **codes)
         if tokens >= fewest and backward and weight.activations.backward and not experts:
             yield weight.format.op.descriptor(**weight.gemm_fields, **sizes, **codes, transposed=True)
-            op, own = quantizing(weight.activations, is_backward=True)
-            yield from (op.descriptor(element=dtype, shape=(m, weight.shape[0]), **own) for m in token_buckets(tokens))
+            op, gating = quantizing(weight.activations, is_backward=True)
+            yield from (
+                op.descriptor(element=dtype, shape=(m, weight.shape[0]), **gating) for m in token_buckets(tokens)
+            )
         fields["m"] = min(tokens, max(0, fewest - 1))
     yield weight.format.op.descriptor(**fields)

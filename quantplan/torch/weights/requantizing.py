@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from math import lcm, prod
-from typing import Any
+from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 import torch
@@ -28,11 +28,13 @@ from quantplan.torch.weights.format import Format
 from quantplan.torch.weights.input_quantizer import InputQuantizer
 from quantplan.torch.weights.packed_weight import Activations, PackedWeight
 
+_Scales: TypeAlias = dict[torch.dtype, tuple[Tensor, Tensor]]
+
 _GPU_CROSSOVER, _CPU_CROSSOVER = 128, 64  # tokens for each weight
 _SMALLEST_GPU_EXPERT = 2**22  # weights. Smaller ones save less time than quantizing their inputs takes
 _CPU_PRODUCTS = 2**25  # of a token and a weight, on which s8 saves the time that it costs the host
 _DECODED_AT_ONCE = 2**24  # weights, while their rows' scales are found
-_ROW_SCALES: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()  # by the codes' storage
+_ROW_SCALES: WeakKeyDictionary[Any, dict[Any, tuple[Any, _Scales]]] = WeakKeyDictionary()  # by the codes' storage
 
 _LIBRARY = torch.library.Library("quantplan", "FRAGMENT")
 _LIBRARY.define(
@@ -80,7 +82,7 @@ def _cpu_crossover(weight: PackedWeight) -> int:
     return min(max(2, _CPU_PRODUCTS // (prod(weight.shape[-2:]) or 1)), _CPU_CROSSOVER)
 
 
-def row_scales(weight: PackedWeight) -> dict[torch.dtype, tuple[Tensor, Tensor]]:
+def row_scales(weight: PackedWeight) -> _Scales:
     """Return each row's largest magnitude over the largest code. It is kept until a plane is written or replaced.
 
     That is the entry for f32. For a backward pass in a narrower type, another has it rounded up to a value of that
@@ -133,9 +135,8 @@ def requantized_linear(input: Tensor, weight: PackedWeight, operands: Mapping[st
 
 def input_gradient(dy: Tensor, weight: PackedWeight, ids: Tensor | None) -> Any:
     """Return `dy @ weight`. If autograd is recording that for a second derivative, `dy` is not quantized."""
-    operands = {name: plane for name, plane in weight.planes.items() if name != "column_order"}
     if torch.is_grad_enabled() and dy.requires_grad:
-        operands |= {"activation": dy, "expert_ids": ids}
+        operands = {**weight.planes, "column_order": None, "activation": dy, "expert_ids": ids}
         dx = call(weight.format.op, operands, {**weight.gemm_fields, "transposed": True})
     else:
         dx = requantized_linear(dy, weight, {"expert_ids": ids}, {"transposed": True})

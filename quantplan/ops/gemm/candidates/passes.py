@@ -13,6 +13,7 @@ from quantplan.ops.gemm.guarantees import with_gate, with_sum
 from quantplan.ops.gemm.heuristics.cost_model import BYTES_PER_MICROSECOND, Estimate, Terms
 from quantplan.ops.gemm.problem import GemmProblem, recipe
 from quantplan.planning import flat
+from quantplan.planning.early_start import starting_early
 from quantplan.planning.granularity import ceil_div
 from quantplan.planning.jobs import words
 from quantplan.runtime.launch import Constants, Launch, Rebound, Step, divisor
@@ -42,13 +43,9 @@ def matrix_pass(
     tiling = tiling or flat.vector_tiling(problem.context.arch(), bits)
     work, walk = tiling.walk(shape[0] * shape[1])
     kernel = recipe(f"passes.{job}", "flat", tiling.options(), **{"element": problem.element.value, **options})
-    return Launch(
-        kernel,
-        work,
-        {**words("output", "output_padding"), **operands},
-        {**constants, **walk, "width": divisor(shape[1] or 1)},
-        pdl=True,
-    )
+    operands = {**words("output", "output_padding"), **operands}
+    launch = Launch(kernel, work, operands, {**constants, **walk, "width": divisor(shape[1] or 1)})
+    return starting_early(launch, problem.context)
 
 
 class Pass(NamedTuple):

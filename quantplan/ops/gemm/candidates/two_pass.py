@@ -14,7 +14,9 @@ from quantplan.ops.gemm.guarantees import Fp8Sums, Kernel, sku_of
 from quantplan.ops.gemm.heuristics.cost_model import Estimate, Terms, cpu_slowness
 from quantplan.ops.gemm.problem import GemmProblem, recipe
 from quantplan.planning import flat
+from quantplan.planning.early_start import starting_early
 from quantplan.planning.granularity import ceil_div
+from quantplan.planning.jobs import words
 from quantplan.planning.weights import format_arguments, job_options, plane_words
 from quantplan.runtime.launch import Launch, Rebound, Step, divisor
 from quantplan_kernels.jobs.gemm.passes import TRANSPOSED_TILE
@@ -54,12 +56,9 @@ def _requantize(problem: GemmProblem, first: int, width: int) -> Launch:
     tiling, across = flat.Tiling(1, 128) if problem.context.device.sm else flat.Tiling(1), ceil_div(width, columns)
     work, walk = tiling.walk(4 * ceil_div(problem.n, 4 * rows) * across)
     constants |= {"first_row": 0, "first_column": first, "width": divisor(across), **walk}
-    return Launch(
-        recipe("passes.requantize_transposed", "flat", tiling.options(), **options),
-        work,
-        operands | {"output": "output", "output_padding": "output_padding"},
-        constants,
-        pdl=True,
+    kernel = recipe("passes.requantize_transposed", "flat", tiling.options(), **options)
+    return starting_early(
+        Launch(kernel, work, operands | words("output", "output_padding"), constants), problem.context
     )
 
 

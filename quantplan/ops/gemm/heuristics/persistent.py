@@ -37,6 +37,7 @@ _SCALED_TILES = {  # with `wgmma` and without: `block_m`, `block_n` and the CTAs
 }
 _SPLITS = 2, 3, 4, 6, 8  # workers for each tile, where there are too few tiles for all
 _CYCLES_PER_MICROSECOND, _L2_BYTES_PER_CYCLE = 1700, 40  # for one SM
+_GATHERING = 0.066  # microseconds that the gathering warps need for each token of a K tile
 _L2_BYTES = 15e6  # that activations can count on
 
 
@@ -125,9 +126,8 @@ class Choice(NamedTuple):
         config, table = self.config, self.table(problem)
         token_bytes = problem.gemm_k * problem.activation_bytes
         start = {
-            "launches": 3.1 if config.hopper else 4.8,
+            "launches": (2.3 if config.hopper else 2.8) if self.gathers else 3.1 if config.hopper else 4.8,
             "staging": self._stages(problem) * problem.slots * token_bytes / 1.65e6,
-            "waiting": 1.0 * self._stages(problem),
         }
         if table:
             return start | self._terms_for_experts(problem, table)
@@ -150,8 +150,8 @@ class Choice(NamedTuple):
         sm_count = problem.context.device.sm_count
         multiplying = tiles * (_tile_microseconds(problem, config) + _epilogue_microseconds(config)) / sm_count
         reading = routing.likely_experts(table.slots) * rounds * problem.weight_bytes / BYTES_PER_MICROSECOND
-        waiting = {"sorting": 1.0 if self.gathers else 5.0 * rounds, "changing_tiles": tiles / sm_count}
-        return waiting | overlapped(multiplying=multiplying, reading=reading)
+        sorting = {"sorting_in_shared": 2.0} if self.gathers else {"sorting": 5.0 * rounds}
+        return sorting | {"changing_tiles": tiles / sm_count} | overlapped(multiplying=multiplying, reading=reading)
 
 
 def staged_k_blocks(problem: GemmProblem) -> int:
@@ -195,13 +195,15 @@ def _k_tile_microseconds(config: PersistentConfig) -> float:
         loading = (config.block_m + config.block_n / config.cluster) * GROUP / _L2_BYTES_PER_CYCLE
         return max(multiplying, reading, loading) / _CYCLES_PER_MICROSECOND
     assert isinstance(config, PackedConfig)
-    width = config.block_m / 256
-    if config.transposed or config.activation_bits == 8:
+    width, overhead = config.block_m / 256, 0.82
+    if config.activation_bits == 8:
+        each, overhead = 0.29 + 0.38 * width, 0.14
+    elif config.transposed:
         each = 0.26 + 0.3 * width
     else:
         each = (0.178 + 0.78 * width + 0.15 * config.round_once * (1 - width)) * (1 + 0.82 * config.splits_f32)
     by_mma_sync = 0 if config.hopper else (0.146 + 0.625 * width) * config.k_slices / 4
-    return (each + by_mma_sync) * (config.block_n / 64 + 0.82)
+    return max((each + by_mma_sync) * (config.block_n / 64 + overhead), _GATHERING * config.block_m * config.gathers)
 
 
 @cache

@@ -6,6 +6,7 @@ of 32 slots at a time, and a thread takes an expert. Slots keep their order, so 
 
 from functools import partial
 from itertools import accumulate
+from typing import Any
 
 from quantplan_kernels.dsl import memory
 from quantplan_kernels.dsl.cuda import hopper, shared, tma
@@ -27,9 +28,9 @@ def sort_in_shared(cta: Mainloop) -> None:
     batches = (slots + WARP - 1 >> 5) + BATCHES_AT_ONCE - 1 & -BATCHES_AT_ONCE
     own_batches = [cta.warp + first for first in range(0, MOST_SLOTS_IN_SHARED // WARP, config.threads // WARP)]
 
-    def counter(batch: Lanes, expert: Lanes) -> Lanes:
+    def counter(batch: Lanes, expert: Lanes) -> Any:
         """The counters after the last batch's have each expert's first place."""
-        return SORT_COUNTS_START + 2 * (batch * experts + expert.to(i32))
+        return (batch * experts + expert.to(i32)) * 2 + SORT_COUNTS_START
 
     def load_id(slot: Lanes) -> Lanes:
         load = partial(memory.load, p.expert_ids + 4 * slot.to(i64), u32)
