@@ -51,7 +51,7 @@ Schedule = Callable[[Job, BackendKind, ScaleBlocks, Constants], Launch]
 def _one_kernel(variant: str, schedule: Schedule, problem: ScalingProblem, *, reads: int = 1) -> Program:
     op, context, job, blocks, constants, _ = problem
     launch = schedule(job, context.backend, blocks, constants)
-    launch = starting_early(launch, context) if variant in _BETWEEN_GEMMS else launch
+    launch = starting_early(launch, context.arch(ArchSku.SM90), context.device) if variant in _BETWEEN_GEMMS else launch
     sku = sku_of(op, variant, arch=ArchSku.SM90 if launch.pdl else None)
     again = (reads - 1) * _input_bytes(problem)
     return Program(sku, [launch] if launch.work else [], blocks.elements * op.operations, 0, again)

@@ -76,7 +76,7 @@ def _launcher(launches: Sequence[Launch], word_names: tuple[str, ...], index: in
         signature, constants = packing(launch, word_names)
         function, threads, pack_into = _kernel(launch.recipe, signature, index, instructions, launch.shared_bytes > 0)
         geometry = _GEOMETRY.pack(launch.work, 1, 1, launch.threads or threads, 1, 1, launch.shared_bytes)
-        attributes = _attributes(launch.cluster, launch.pdl and instructions >= 90)[0]
+        attributes = _attributes(launch.cluster, launch.pdl)[0]
         maps = tensor_maps.getter(launch, word_names)
         steps.append((function, pack_into, geometry, attributes, signature.pick, constants, maps))
     context, read_context, launch_kernel = _entry_points(index)
@@ -129,7 +129,8 @@ class _Kernel(NamedTuple):
 @cache
 def _kernel(recipe: Recipe, signature: Signature, index: int, instructions: int, asks_for_shared: bool) -> _Kernel:
     layout = signature.layout
-    function = once((index, instructions, recipe, layout), lambda: _load(recipe, layout, index, instructions))
+    key = index, instructions, recipe, layout, asks_for_shared  # the attributes below must not reach other launches
+    function = once(key, lambda: _load(recipe, layout, index, instructions))
     if asks_for_shared:
         with driver.on_gpu(index):
             names = driver.api().CUfunction_attribute

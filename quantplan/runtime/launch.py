@@ -77,7 +77,7 @@ class Launch(NamedTuple):
     only_with: str = ""  # an optional operand, without which the launch is left out
     shared_bytes: int = 0  # that the kernel leaves to its launch to provide
     cluster: int = 1  # CTAs that can reach each other's shared memory
-    pdl: bool = False  # from sm_90 on, it may start before the kernel ahead ends, since it waits for that itself
+    pdl: bool = False  # it may start before the kernel ahead ends, as it is compiled for sm_90 and waits for that
     tensor_maps: tuple[TensorMap, ...] = ()
 
     @property

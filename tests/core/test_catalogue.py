@@ -8,8 +8,11 @@ import pytest
 from pydantic import ValidationError
 
 import quantplan as qp
+from quantplan.core.op import op_of
 from quantplan.core.plan import skus_for
+from quantplan.core.selection import SelectContext, verdicts
 from quantplan.interop.devices import open_device
+from quantplan.runtime.launch import launches_in
 from tests.support.problems import TYPES, random_descriptors
 
 SAVED = """{"type": "DynamicQuantizeDescriptor", "version": 1, "kind": "per_group", "element": "bf16",
@@ -27,6 +30,17 @@ def test_whatever_select_could_give_is_listed(device, elements):
     for number, desc in enumerate(one for one in drawn if one.element in elements.split()):
         for sku in skus_for(desc, qp.PlanPreference(allow_sm90a=number % 3 > 0), open_device(device)):
             assert listed.get(sku.id) == sku, desc
+
+
+def test_a_launch_starts_early_only_if_its_kernel_can_wait():
+    """Before sm_90 the instruction that waits is left out."""
+    early = set()
+    for number, desc in enumerate(random_descriptors(np.random.default_rng(2), 600)):
+        context = SelectContext(open_device("sm_90"), qp.PlanPreference(allow_sm90a=number % 3 > 0))
+        for _, program in verdicts(op_of(desc).candidates(desc), op_of(desc).make_problem(desc, context), context):
+            if not isinstance(program, str) and any(one.pdl for one in launches_in(program.launches)):
+                early.add(program.sku.arch)
+    assert early == {"sm_90", "sm_90a"}
 
 
 def test_filters():

@@ -131,6 +131,12 @@ def test_a_small_gradient_in_sixteen_bits_is_not_lost_under_small_scales(device,
     assert_near(x.grad.float(), dy.float() @ layer.dequantize(torch.float32), 0.025)
 
 
+@pytest.mark.parametrize("activations", [None, "s8"])
+def test_a_layer_takes_only_the_fields_of_a_product(activations):
+    with pytest.raises(qp.InvalidProblemError, match="transposed: expected one of gated"):
+        qt.quantize_activations(qt.Nf4Linear(64, 64), activations, min_tokens=0)(torch.ones(2, 64), transposed=True)
+
+
 def test_the_gradient_undoes_a_column_order(device):
     dense = nn.Linear(K, N, device=device)
     plain = qt.AffineLinear.from_linear(dense, quantized="u4", kind="per_group", group_size=32)
@@ -243,5 +249,6 @@ def test_a_second_derivative_is_the_dense_layers(autocast):
     with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
         y = layer(x)
     (dx,) = torch.autograd.grad(y, x, dy.to(y.dtype), create_graph=True)
+    assert torch.equal(dx, torch.autograd.grad(y, x, dy.to(y.dtype), retain_graph=True)[0])
     (second,) = torch.autograd.grad(dx.sum(), dy)
     torch.testing.assert_close(second, layer.dequantize().sum(1).expand(5, 32), atol=0.02, rtol=0.02)

@@ -138,6 +138,11 @@ class GemmProblem(NamedTuple):
         return TRAITS[self.element].dtype.itemsize
 
     @property
+    def output_rows(self) -> dict[str, int]:
+        """The arguments with which a kernel zeroes the rows of invalid experts."""
+        return {"output_bytes": self.columns * self.element_bytes, "element_bytes": self.element_bytes}
+
+    @property
     def activation_bytes(self) -> int:
         """Those of one element."""
         return 1 if self.quantized else self.element_bytes
@@ -270,7 +275,5 @@ class GemmProblem(NamedTuple):
         """With a table, return the launches once for each round, each time after the one that sorts."""
         if not table:
             return launches
-        sorts = table.sorts(
-            self.slots, self.columns, self.element_bytes, self.context.device.sm_count, launches[-1].pdl
-        )
+        sorts = table.sorts(self.slots, self.output_rows, self.context.device.sm_count, launches[-1].pdl)
         return [launch for sort in sorts for launch in (sort, *launches)]

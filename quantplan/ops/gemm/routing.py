@@ -11,7 +11,7 @@ from quantplan.planning.granularity import ceil_div
 from quantplan.planning.jobs import words
 from quantplan.runtime.launch import Constants, Launch, divisor, record
 from quantplan_kernels.compile.recipe import Recipe
-from quantplan_kernels.jobs.gemm.routing import TILE_BYTES
+from quantplan_kernels.jobs.gemm.routing import slots_start
 
 _SORT = Recipe.of("gemm.nothing", {}, "gemm.sort_experts", {"threads": 1024, "registers": 64})
 _SLOTS_OF_A_WARP = 256  # that it loads at once
@@ -82,14 +82,14 @@ class SortedTable:
 
     @property
     def slots_start(self) -> int:
-        return (self.tiles + 1) * TILE_BYTES
+        return slots_start(self.tiles)
 
     @property
     def nbytes(self) -> int:
         return 0 if self.in_shared else self.slots_start + 4 * self.tiles * self.block_m
 
-    def sorts(self, slots: int, columns: int, element_bytes: int, sm_count: int, pdl: bool) -> Iterator[Launch]:
-        """Yield for each round the launch that fills the table, for an output of so many columns."""
+    def sorts(self, slots: int, output_rows: Constants, sm_count: int, pdl: bool) -> Iterator[Launch]:
+        """Yield for each round the launch that fills the table."""
         experts = self.routing.experts
         for first in range(0, slots, self.slots):
             count = min(self.slots, slots - first)
@@ -97,8 +97,7 @@ class SortedTable:
             zeroing_ctas = min(ceil_div(count, warps), sm_count)
             own = {"first_slot": first, "end_slot": first + count, "warps": warps, "warp_slots": ceil_div(count, warps)}
             own |= {"experts": experts, "zeroing_ctas": zeroing_ctas, "slots_start": self.slots_start}
-            own |= {"output_bytes": columns * element_bytes, "element_bytes": element_bytes}
             operands = words("expert_ids", "workspace", "output", "output_padding")
-            constants: Constants = {**own, "block_m": divisor(self.block_m)}
+            constants: Constants = {**own, **output_rows, "block_m": divisor(self.block_m)}
             how: Any = {"threads": 32 * warps, "shared_bytes": 4 * (32 + experts), "pdl": pdl}
             yield Launch(_SORT, experts + zeroing_ctas, operands, constants, **how)

@@ -52,9 +52,7 @@ def packed_linear(
         raise InvalidProblemError(f"weight: expected a PackedWeight, such as layer.packed, got {type(weight).__name__}")
     if (expert_ids is None) is not (len(weight.shape) == 2):
         raise InvalidProblemError(f"expert_ids: expected {'some' if expert_ids is None else 'None'} for {weight}")
-    for name in fields:
-        if name not in _PRODUCT_FIELDS:
-            raise InvalidProblemError(f"{name}: expected one of {', '.join(_PRODUCT_FIELDS)}")
+    _check_fields(fields)
     operands = {"bias": bias, "expert_ids": expert_ids, "routing_weights": routing_weights}
     if weight.format.quantizer is None and weight.activations is None:
         return _gemm(weight, {"activation": input, **operands}, fields, out)
@@ -76,6 +74,12 @@ def packed_linear(
     apply: Any = _WithTangent.apply if is_transforming else _StraightThrough.apply
     apply = torch.compiler.disable(apply) if is_transforming and is_dynamo_compiling() else apply
     return _finish_apart(apply(_Form(weight), input, bias, expert_ids, *planes.values()), weight, operands, fields)
+
+
+def _check_fields(fields: Fields) -> None:
+    for name in fields:
+        if name not in _PRODUCT_FIELDS:
+            raise InvalidProblemError(f"{name}: expected one of {', '.join(_PRODUCT_FIELDS)}")
 
 
 def _finish_apart(sums: Tensor, weight: PackedWeight, operands: Mapping[str, Any], fields: Fields) -> Any:
@@ -186,6 +190,7 @@ def plain_product(
 
     It gives `None` for a call that it cannot serve.
     """
+    _check_fields(fields)
     if weight.activations:
         return partial(_plain_requantized, RequantizedProduct(weight, fields, vet), bool(fields.get("gated")))
     op, shape, fields = weight.format.op, weight.shape, {**weight.gemm_fields, **fields}

@@ -18,7 +18,7 @@ from torch.compiler import is_dynamo_compiling
 
 from quantplan.core.op import Fields, Op
 from quantplan.interop import torch_private
-from quantplan.ops.dynamic import COMPUTE_SCALE, DYNAMIC_QUANTIZE, GATED_QUANTIZE
+from quantplan.ops.dynamic import COMPUTE_SCALE, GATED_QUANTIZE
 from quantplan.ops.gemm.heuristics.cost_model import cpu_slowness
 from quantplan.planning.granularity import ceil_div
 from quantplan.torch.dispatch.autograd import scatter_add, sum_rows
@@ -55,12 +55,9 @@ def quantizing(activations: Activations, is_backward: bool) -> tuple[Op, Fields]
     The backward pass sums along the weight's rows, so their scales must first multiply the gradient. They are positive,
     so a gate of `relu` does just that, with no pass of its own.
     """
-    fields = {"quantized": activations.quantized, "kind": "per_token"}
-    return (
-        (GATED_QUANTIZE, {**fields, "activation": "relu", "dynamic": True})
-        if is_backward
-        else (DYNAMIC_QUANTIZE, fields)
-    )
+    forward = quantizer_of(activations)
+    gated = {"quantized": forward.quantized, "kind": forward.kind, "activation": "relu", "dynamic": True}
+    return (GATED_QUANTIZE, gated) if is_backward else (forward.op, forward.fields)
 
 
 def fewest_tokens(weight: PackedWeight, top_k: int = 1) -> int:
@@ -134,12 +131,11 @@ def requantized_linear(input: Tensor, weight: PackedWeight, operands: Mapping[st
 
 
 def input_gradient(dy: Tensor, weight: PackedWeight, ids: Tensor | None) -> Any:
-    """Return `dy @ weight`. If autograd is recording that for a second derivative, `dy` is not quantized."""
+    """Return `dy @ weight`. Where autograd records that, a product of zeros carries the dense layer's derivative."""
+    dx = requantized_linear(dy, weight, {"expert_ids": ids}, {"transposed": True})
     if torch.is_grad_enabled() and dy.requires_grad:
-        operands = {**weight.planes, "column_order": None, "activation": dy, "expert_ids": ids}
-        dx = call(weight.format.op, operands, {**weight.gemm_fields, "transposed": True})
-    else:
-        dx = requantized_linear(dy, weight, {"expert_ids": ids}, {"transposed": True})
+        operands = {**weight.planes, "column_order": None, "activation": dy - dy.detach(), "expert_ids": ids}
+        dx = dx + call(weight.format.op, operands, {**weight.gemm_fields, "transposed": True})
     if (order := weight.planes.get("column_order")) is None:
         return dx
     return scatter_add(dx, order if ids is None else order[ids.clamp(0, len(order) - 1)])

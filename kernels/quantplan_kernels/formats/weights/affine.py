@@ -9,7 +9,6 @@ from operator import or_
 from quantplan_kernels.dsl.bytewise import EACH_BYTE, spread_nibbles, to_floats
 from quantplan_kernels.dsl.cuda.primitives import permute
 from quantplan_kernels.dsl.lanes import Arguments, Lanes, constant, f32, i32, join, u8, u32, unsigned
-from quantplan_kernels.dsl.primitives import fma
 from quantplan_kernels.formats.half2 import Half2, Unscaled
 from quantplan_kernels.formats.numbers import FORMATS
 from quantplan_kernels.formats.weights.format import ScalePlane, Span, StoredScales
@@ -93,10 +92,7 @@ class Affine(RowScaled):
 
     def levels(self, scale: Scale) -> Lanes:
         assert scale.zero is not None
-        codes, zero = constant([code ^ self._offset for code in range(16)], f32), scale.zero.to(f32)
-        if self.scale_element == "f32":
-            return (codes - zero) * scale.scale
-        return fma(codes, scale.scale, -zero * scale.scale)  # every product with a 16-bit scale is exact
+        return (constant([code ^ self._offset for code in range(16)], f32) - scale.zero.to(f32)) * scale.scale
 
     def pairs(self, half2: Half2, span: Span) -> Iterator[Lanes]:
         """Codes less their zero point are exact, so a scale of the activations' own type leaves just one rounding."""

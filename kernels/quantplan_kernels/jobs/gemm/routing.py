@@ -1,6 +1,7 @@
 """How an M tile finds its expert. Each tile meets one, so a kernel sees it as a tile of a dense GEMM.
 
-A *slot* is an entry of `expert_ids`, and so a row of the output.
+A *slot* is an entry of `expert_ids`, and so a row of the output. Once they are sorted by expert, a slot's *place* is
+its index among them. A *token* counts the same way, but with each expert's slots padded to whole tiles.
 """
 
 from collections.abc import Sequence
@@ -17,6 +18,11 @@ MOST_SLOTS_IN_SHARED = 2048
 TILE_BYTES = 8  # in the sorted table: a tile's expert, and the end of that expert's tokens
 
 _ZEROED_FOR_INVALID_EXPERT = "k gemm_k k_tiles bias activation_scale activation_zero_point weight_scale"
+
+
+def slots_start(tiles: int) -> int:
+    """Return where the slots lie in a sorted table that has room for so many tiles."""
+    return (tiles + 1) * TILE_BYTES
 
 
 class Routing:
@@ -94,12 +100,13 @@ class Sorted(_Routed):
 class SortedInShared(Sorted):
     """Each CTA has sorted all the slots for itself, into such a table at `table_start` in shared memory.
 
-    Slots are u16, and tiles leave no gaps between them. So a tile's entry also says how many places have been skipped.
+    Its slots are u16, one for each place. An entry is three u16: the expert, the end of its tokens, and the padding
+    that precedes them.
     """
 
     def tile_arguments(self, p: Arguments, m_tile: Lanes) -> Arguments:
-        expert, end, skipped, _ = shared.load(self.tile_address(p, m_tile), u32, 2).view(u16).to(i64)
-        return self._for_expert(p, expert)._replace(m=end, slots_start=p.slots_start - 2 * skipped)
+        expert, end, padding, _ = shared.load(self.tile_address(p, m_tile), u32, 2).view(u16).to(i64)
+        return self._for_expert(p, expert)._replace(m=end, slots_start=p.slots_start - 2 * padding)
 
     def output_row(self, p: Arguments, token: Lanes) -> Lanes:
         return join([shared.load(place, u16) for place in self.slot_address(p, at_most(token, p.m - 1))]).to(i64)

@@ -44,8 +44,7 @@ def matrix_pass(
     work, walk = tiling.walk(shape[0] * shape[1])
     kernel = recipe(f"passes.{job}", "flat", tiling.options(), **{"element": problem.element.value, **options})
     operands = {**words("output", "output_padding"), **operands}
-    launch = Launch(kernel, work, operands, {**constants, **walk, "width": divisor(shape[1] or 1)})
-    return starting_early(launch, problem.context)
+    return Launch(kernel, work, operands, {**constants, **walk, "width": divisor(shape[1] or 1)})
 
 
 class Pass(NamedTuple):
@@ -125,12 +124,12 @@ def _from_token(problem: GemmProblem, first: int, steps: list[Step]) -> Rebound:
     return Rebound(steps, {name: partial(moved, name, *place) for name, place in places.items()})
 
 
-def _then(program: Program, start: int, launch: Launch) -> list[Step]:
+def _then(problem: GemmProblem, program: Program, start: int, launch: Launch) -> list[Step]:
     """The GEMM writes the buffer, which is the launch's `input`."""
     buffer = in_workspace(start)
     return [
         Rebound(program.launches, {"output": buffer, "output_padding": number(0)}),
-        Rebound([launch], {"input": buffer}),
+        Rebound([starting_early(launch, program.sku.arch, problem.context.device)], {"input": buffer}),
     ]
 
 
@@ -141,7 +140,7 @@ def _gate(problem: GemmProblem, program: Program, start: int) -> Program:
         problem, "gate", shape, 8 * problem.element_bytes, words("input"), constants, gate=problem.gate.kind
     )
     return program._replace(
-        sku=with_gate(program.sku, problem.gate.kind, is_fused=False), launches=_then(program, start, launch)
+        sku=with_gate(program.sku, problem.gate.kind, is_fused=False), launches=_then(problem, program, start, launch)
     )
 
 
@@ -154,7 +153,7 @@ def _sum_experts(problem: GemmProblem, program: Program, start: int) -> Program:
     bits, shape = 8 * problem.element_bytes, (problem.m, problem.columns)
     tiling = flat.vector_tiling(problem.context.arch(), bits)._replace(steps=1)  # each vector takes several loads
     launch = matrix_pass(problem, "sum_experts", shape, bits, operands, constants, tiling)
-    return program._replace(sku=with_sum(program.sku, is_fused=False), launches=_then(program, start, launch))
+    return program._replace(sku=with_sum(program.sku, is_fused=False), launches=_then(problem, program, start, launch))
 
 
 def _reorder(problem: GemmProblem, program: Program, start: int) -> Program:

@@ -138,8 +138,7 @@ def _packed(problem: GemmProblem) -> Program:
         "constant_weight": int(problem.constant_weight),
     }
     if config.sorts:
-        own |= {"table_start": config.sorted_table_start, "end_slot": problem.slots}
-        own |= {"output_bytes": problem.columns * problem.element_bytes, "element_bytes": problem.element_bytes}
+        own |= {"table_start": config.sorted_table_start, "end_slot": problem.slots, **problem.output_rows}
     launches = [_launch(problem, choice, "packed", own, pdl=config.hopper, tensor_maps=maps)]
     if not config.gathers:
         launches = problem.after_sorting(choice.table(problem), [_staging(problem, choice, config), *launches])

@@ -57,9 +57,7 @@ def _requantize(problem: GemmProblem, first: int, width: int) -> Launch:
     work, walk = tiling.walk(4 * ceil_div(problem.n, 4 * rows) * across)
     constants |= {"first_row": 0, "first_column": first, "width": divisor(across), **walk}
     kernel = recipe("passes.requantize_transposed", "flat", tiling.options(), **options)
-    return starting_early(
-        Launch(kernel, work, operands | words("output", "output_padding"), constants), problem.context
-    )
+    return Launch(kernel, work, operands | words("output", "output_padding"), constants)
 
 
 def _panel_words(problem: GemmProblem, first: int, width: int, start: int) -> dict[str, Word]:
@@ -81,12 +79,11 @@ def _build(table: Table, problem: GemmProblem) -> Program:
     widths = [min(full.n, problem.gemm_n - first) for first in firsts]
     programs = {width: candidate.build(full._replace(n=width)) for width in widths}
     start = aligned(max(program.scratch_bytes for program in programs.values()))
+    inner, panel = programs[full.n].sku, {"output": in_workspace(start), "output_padding": number(0)}
     for first, width in zip(firsts, widths, strict=True):
-        steps.append(
-            Rebound([_requantize(problem, first, width)], {"output": in_workspace(start), "output_padding": number(0)})
-        )
+        launch = starting_early(_requantize(problem, first, width), inner.arch, problem.context.device)
+        steps.append(Rebound([launch], panel))
         steps.append(Rebound(programs[width].launches, _panel_words(problem, first, width, start)))
-    inner = programs[full.n].sku
     sums = next((one for one in Fp8Sums if one.value[0] is inner.precision_guarantee.math_precision), Fp8Sums.IN_F32)
     sku = sku_of(problem, Kernel("two_pass", (inner.variant,), inner.arch, fp8_sums=sums))
     return Program(sku, steps, problem.operations, start + full.n * full.k, 2 * problem.n * problem.k)

@@ -1,13 +1,13 @@
 """Each mainloop's tile shape and its layout of shared memory (smem). The host sizes its launches from these."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from quantplan_kernels.dsl.cuda.pipeline import BARRIER_BYTES, MOST_STAGES, Pipeline
 from quantplan_kernels.dsl.lanes import Lanes
 from quantplan_kernels.formats.weights.format import WeightFormat
 from quantplan_kernels.formats.weights.registry import WEIGHT_FORMATS
-from quantplan_kernels.jobs.gemm.routing import MOST_SLOTS_IN_SHARED, TILE_BYTES
+from quantplan_kernels.jobs.gemm.routing import MOST_SLOTS_IN_SHARED, slots_start
 
 WARP, WARPGROUP = 32, 128  # threads
 VECTOR = 16  # bytes in a thread's widest access, and in one `cp.async`
@@ -31,6 +31,11 @@ def swizzled(row: Lanes, vector: Lanes | int) -> Lanes:
 def odd_pitch(size: int) -> int:
     """Round a row's bytes up to an odd number of vectors, which puts the next row in other banks."""
     return (-(-size // VECTOR) | 1) * VECTOR
+
+
+def sort_batches(slots: Any) -> Any:
+    """Return the batches in which a CTA sorts so many slots, for an int or for `Lanes`."""
+    return (slots + WARP - 1 >> 5) + BATCHES_AT_ONCE - 1 & -BATCHES_AT_ONCE
 
 
 @dataclass(frozen=True)
@@ -162,7 +167,7 @@ class PackedConfig(PersistentConfig):
 
     @property
     def setmaxnreg_counts(self) -> tuple[int, int]:
-        of_producer = 80 if self.gathers else 48
+        of_producer = 80 if self.gathers else 48  # a gatherer holds eight tokens' vectors
         return of_producer, (self.registers * self.threads - of_producer * WARPGROUP) // self.consumers & -8
 
     @property
@@ -198,7 +203,7 @@ class PackedConfig(PersistentConfig):
     def sorted_table_bytes(self) -> int:
         """There may be an expert for each thread. The epilogue reads up to a tile past the last slot."""
         tiles = MOST_SLOTS_IN_SHARED // self.block_m + self.threads
-        return self.sorts * ((tiles + 1) * TILE_BYTES + 2 * (MOST_SLOTS_IN_SHARED + self.block_m))
+        return self.sorts * (slots_start(tiles) + 2 * (MOST_SLOTS_IN_SHARED + self.block_m))
 
     @property
     def sorted_table_start(self) -> int:
@@ -209,9 +214,8 @@ class PackedConfig(PersistentConfig):
         return self.sorted_table_start + self.sorted_table_bytes
 
     def can_sort(self, slots: int, experts: int) -> bool:
-        """The sort keeps a count for each expert in each batch of slots, and one more, in the stages."""
-        batches = -(-slots // (WARP * BATCHES_AT_ONCE)) * BATCHES_AT_ONCE
-        fits = SORT_COUNTS_START + 2 * (batches + 1) * experts + VECTOR <= self.pipelines[0].barriers
+        """The sort keeps in the stages a row of u16 counts for each batch of slots, and one for the first places."""
+        fits = SORT_COUNTS_START + 2 * (sort_batches(slots) + 1) * experts + VECTOR <= self.pipelines[0].barriers
         return fits and slots <= MOST_SLOTS_IN_SHARED and experts <= self.threads
 
     @property
@@ -227,7 +231,7 @@ class PackedConfig(PersistentConfig):
         room = self.shared_limit - scratch - self.sorted_table_bytes - 2560  # for barriers, and a staging CTA
         activation_stage_bytes = self.slices_per_stage * self.block_m * SLICE_BYTES
         weight_stage_bytes = self.scales_start + self.block_n * self.scale_pitch
-        fewest = 3 if self.slices_per_stage == 4 and not self.gathers else 4
+        fewest = 3 if self.slices_per_stage == 4 and not self.gathers else 4  # stages that the activations need
         weight_stages = max(2, min(8, (room - fewest * activation_stage_bytes) // weight_stage_bytes))
         activation_stages = min(8, (room - weight_stages * weight_stage_bytes) // activation_stage_bytes)
         weights_start = activation_stages * activation_stage_bytes + scratch

@@ -80,7 +80,10 @@ def _sort(p: Arguments, expert: Lanes, thread: Lanes) -> None:
 
 
 def zero_invalid_slots(p: Arguments, first: Lanes, stride: Lanes, lane: Lanes) -> None:
-    """A warp writes zeros to the output rows whose ids are out of range, among every so many slots from `first` on."""
+    """A warp writes zeros to the output rows whose ids are out of range, among every so many slots from `first` on.
+
+    Each thread tests one slot, and then the whole warp clears each row that was found.
+    """
 
     def zero(start: Lanes, dtype: DType, count: int) -> None:
         size, zeros = dtype.itemsize * count, constant([0] * count, dtype)

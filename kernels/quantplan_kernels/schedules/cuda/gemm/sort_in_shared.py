@@ -14,7 +14,7 @@ from quantplan_kernels.dsl.cuda.ptx import ptx
 from quantplan_kernels.dsl.lanes import Lanes, constant, i32, i64, join, u16, u32
 from quantplan_kernels.dsl.primitives import at_most, branch, loop, where
 from quantplan_kernels.jobs.gemm.routing import MOST_SLOTS_IN_SHARED, SORTED_IN_SHARED
-from quantplan_kernels.schedules.cuda.gemm.configs import BATCHES_AT_ONCE, SORT_COUNTS_START, VECTOR, WARP
+from quantplan_kernels.schedules.cuda.gemm.configs import BATCHES_AT_ONCE, SORT_COUNTS_START, VECTOR, WARP, sort_batches
 from quantplan_kernels.schedules.cuda.gemm.pipeline import Mainloop
 from quantplan_kernels.schedules.cuda.gemm.sort_experts import NO_EXPERT
 from quantplan_kernels.schedules.cuda.team import barrier, from_lane, popcount, warp_total
@@ -25,7 +25,7 @@ _TILE = 1 << 16  # a count of tiles shares a word with a count of slots, so that
 def sort_in_shared(cta: Mainloop) -> None:
     """Every thread calls this, and a barrier must follow. The counts lie in the stages, which are not yet in use."""
     p, config, experts, slots = cta.p, cta.config, cta.p.experts.to(i32), cta.p.end_slot.to(i32)
-    batches = (slots + WARP - 1 >> 5) + BATCHES_AT_ONCE - 1 & -BATCHES_AT_ONCE
+    batches = sort_batches(slots)
     own_batches = [cta.warp + first for first in range(0, MOST_SLOTS_IN_SHARED // WARP, config.threads // WARP)]
 
     def counter(batch: Lanes, expert: Lanes) -> Any:
@@ -55,6 +55,7 @@ def sort_in_shared(cta: Mainloop) -> None:
         first, earlier = (shared.load(counter(one, id), u16).to(u32) for one in (batches, batch))
         shared.store(SORTED_IN_SHARED.slot_address(p, first + earlier + rank), (batch * WARP + cta.lane).to(u16))
 
+    # Zero the counts, and make each batch's histogram.
     zeros, first, end = constant([0] * 4, u32), SORT_COUNTS_START + cta.thread * VECTOR, counter(batches, batches * 0)
     loop(first, end, config.threads * VECTOR, lambda at, _: shared.store(at, zeros), None)
     barrier()
@@ -65,17 +66,22 @@ def sort_in_shared(cta: Mainloop) -> None:
         for batch, id in zip(own_batches, ids, strict=True)
     ]
     barrier()
+    # Scan down the batches, and then across the experts.
     total = loop(constant(0, i32), where(cta.thread < experts, batches, 0), BATCHES_AT_ONCE, add_batches, zeros[0])[1]
     first_place = _describe_tiles(cta, total)
     branch(cta.thread < experts, lambda: shared.store(counter(batches, cta.thread), first_place.to(u16)))
     barrier()
+    # Scatter the slots. The fence is for TMA, which will overwrite the counts.
     for batch, id, rank in zip(own_batches, ids, ranks, strict=True):
         branch(id < experts.to(u32), partial(place, batch, id, rank))
     branch(config.hopper, tma.fence_async_proxy)
 
 
 def _describe_tiles(cta: Mainloop, slots: Lanes) -> Lanes:
-    """Write the entries for the thread's expert, which has so many slots. Return the place of the first of those."""
+    """Write the entries for the thread's expert, which has so many slots. Return the place of the first of those.
+
+    The last thread writes the number of tiles. `block_m` is a power of two.
+    """
     block_m, tile_address = cta.config.block_m, partial(SORTED_IN_SHARED.tile_address, cta.p)
     tiles = slots + block_m - 1 >> block_m.bit_length() - 1
     before = _exclusive_sum(cta, tiles * _TILE + slots)

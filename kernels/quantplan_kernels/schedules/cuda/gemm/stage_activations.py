@@ -2,8 +2,8 @@
 
 An MMA takes one word of K from each of four threads in turn, and a thread decodes a span of 64 neighbours. So a token's
 chunk is transposed as a matrix of words with a row for each span, which lets the weights stay as they are stored.
-Each CTA of the GEMM doing that for itself gains little even at 8 tokens. The copy also takes care of strides,
-alignment, experts' gathering and the end of a row, and leaves each stage as one range of bytes to fetch.
+The copy also takes care of strides, alignment, experts' gathering and the end of a row, and leaves each stage as one
+range of bytes, which TMA can multicast.
 """
 
 from collections.abc import Callable, Iterable

@@ -82,7 +82,7 @@ class PackedMainloop(PersistentMainloop):
 
     @property
     def by_tma(self) -> tuple[Lanes | bool, Lanes | bool]:
-        """Whether it brings the activations, and whether it brings the weights."""
+        """Whether TMA brings the activations, and whether it brings the weights."""
         return self.config.hopper and not self.config.gathers, uses_tma(self.config, self.p)
 
     def __post_init__(self) -> None:
@@ -101,11 +101,17 @@ class PackedMainloop(PersistentMainloop):
         super().initialise_barriers()
 
     def produce(self, thread: Lanes) -> None:
-        """The first two warps load the weights, and the others the activations. One that is spare signals."""
+        """Warps 0 and 1 load the weights, warp 2 loads the activations, and warp 3 raises stream-K's flags.
+
+        To gather the activations takes warp 3 too. Then warp 1 raises the flags, if TMA leaves it nothing to do.
+        """
         warp, config = self.producer_warp, self.config
         load_activations, is_spare = self._load_activations, warp == 3
         if config.gathers:
-            load_activations, is_spare = ActivationGatherer(self, config, warp & 1).run, (warp == 1) & self.by_tma[1]
+            load_activations, is_spare = (
+                ActivationGatherer(self, config, warp & 1).run,
+                (warp == 1) & uses_tma(config, self.p),
+            )
         load = partial(branch, warp < LOADER_THREADS // WARP, WeightLoader(self, config, thread).run, load_activations)
         branch(is_spare, self.signal_handoff, load)
 
