@@ -21,7 +21,7 @@ from benchmarks.serving.engines import DECODE, ENGINES, MAX_TOKENS, Engine, serv
 from benchmarks.sizes import LLAMA_8B
 from benchmarks.timing import card
 from quantplan.torch.formats import encoder
-from quantplan.torch.nn.warming import warm_products
+from quantplan.torch.nn.warming import warm_layers
 
 WORKLOADS = *DECODE, "prefill"
 _START = "start-up"
@@ -61,13 +61,10 @@ def _compile_kernels(engines: list[Engine], device: str) -> None:
     encoders = [encoder(name) if name else encoder("w4a16", mode="symmetric") for name in formats]
     blocks = (nn.ModuleList(map(encode, dense)) for encode in encoders)
     codes = ((engine.options or {}).get("activations") for engine in engines)
-    layers = [layer for block in map(qt.quantize_activations, blocks, codes) for layer in block]
-    plain = [(layer.packed, {}) for layer in layers]
-    gated = [
-        (layer.packed, {"gated": "swiglu", "gate": "first"}) for layer in layers if layer.out_features == 2 * inner
-    ]
-    warm_products(plain + gated, MAX_TOKENS, constant_weight=True)
-    del dense, layers, plain, gated
+    model = nn.ModuleList(map(qt.quantize_activations, blocks, codes))
+    gates = {2 * inner: {"gated": "swiglu", "gate": "first"}}
+    warm_layers(model, MAX_TOKENS, False, lambda layer: {"constant_weight": True, **gates.get(layer.out_features, {})})
+    del dense, model
     torch.cuda.empty_cache()
 
 
