@@ -22,25 +22,12 @@ _PROMPT = 16  # tokens
 _ERROR = 0.15  # of a layer's output; rounding normal weights to 4 bits costs about 0.1
 
 
-def _generate(model: Any, ids: torch.Tensor, **options: Any) -> None:
+def _generate(model: Any, ids: torch.Tensor, **options: str) -> None:
     prompt, count = ids[:, :_PROMPT], ids.shape[1]
     lengths = {"min_new_tokens": count, "max_new_tokens": count}
     model.generate(
         prompt, attention_mask=torch.ones_like(prompt), do_sample=False, pad_token_id=0, **lengths, **options
     )
-
-
-def _generate_with_one_cache(model: Any, ids: torch.Tensor) -> None:
-    """A new cache may lie at new addresses. Then torch records another graph, and checks each old one at every step."""
-    (kept := _static_cache(model, ids.shape[1])).reset()
-    _generate(model, ids, past_key_values=kept)
-
-
-@cache
-def _static_cache(model: Any, tokens: int) -> Any:
-    from transformers import StaticCache
-
-    return StaticCache(config=model.config, max_cache_len=_PROMPT + tokens - 1)
 
 
 @torch.no_grad()
@@ -74,10 +61,7 @@ _STATIC = partial(_generate, cache_implementation="static")  # with which transf
 _UNDER_A_GRAPH = {1: {"H100": 1.8}, 16: {}, 64: {}, 128: {"H100": 1.2}, 256: {"H100": 0.95}}
 _TRAINING = partial(Workload, "forward and backward", _forward_and_backward)
 WORKLOADS = (
-    *(
-        Workload(f"generate with {what}", run, 128, {"H100": 1.35, "H200": 1.15}, "w4a16")
-        for what, run in (("one static cache", _generate_with_one_cache), ("a new static cache", _STATIC))
-    ),
+    Workload("generate with a static cache", _STATIC, 128, {"H100": 1.35, "H200": 1.15}, "w4a16"),
     Workload("eager generate", _generate, 24, {"H100": 0.95}),
     _TRAINING(512, {"H100": 0.8}),
     _TRAINING(2048, {"H100": 0.9}),

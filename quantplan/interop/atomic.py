@@ -126,7 +126,7 @@ def _make_ready(file: Path, target: Path) -> None:
     with file.open("rb+") as stream:
         os.fsync(stream.fileno())
     if target.is_file() and not target.is_symlink():
-        with suppress(PermissionError):  # as where a file system has no modes
+        with suppress(PermissionError, FileNotFoundError):  # it has no modes, or another writer has just removed it
             shutil.copymode(target, file)
 
 

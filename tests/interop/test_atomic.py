@@ -4,6 +4,7 @@ import errno
 import glob
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -108,6 +109,17 @@ def test_subfolders_are_merged(tmp_path):
     with replacing_model(tmp_path) as draft:
         write_files(draft / "templates", {"b": "new"})
     assert (os.listdir(tmp_path), contents(tmp_path / "templates")) == (["templates"], {"a": "old", "b": "new"})
+
+
+def test_an_old_file_may_vanish_while_its_mode_is_being_copied(tmp_path, monkeypatch):
+    def copy_after_another_writer(target, file, copy=shutil.copymode):
+        target.unlink()
+        copy(target, file)
+
+    save(tmp_path, model_files("old", 1))
+    monkeypatch.setattr(shutil, "copymode", copy_after_another_writer)
+    save(tmp_path, new := model_files("new", 1))
+    assert {name: (tmp_path / name).read_text() for name in new} == new
 
 
 def test_a_draft_in_use_is_not_swept_and_threads_may_write(tmp_path):

@@ -10,7 +10,7 @@ from quantplan import functional as F
 from quantplan.reference import gemm, scaled_gemm
 from quantplan.runtime.launch import launches_in
 from quantplan.verification.findings import gemm_inputs
-from tests.ops.test_gemm_tiles import serving
+from tests.ops.test_gemm_tiles import persistent, serving
 from tests.support.frameworks import to_numpy, to_torch
 from tests.support.harness import HAS_GPU, args_for, assert_same_bits, needs_gpu, run, variants
 from tests.support.ptx import checked_ptx
@@ -100,15 +100,21 @@ def test_many_experts_and_many_rounds(device, format):
 
 
 @needs_gpu
-@pytest.mark.parametrize("preference", [None, SM80])
+@persistent
 @pytest.mark.parametrize(("m", "experts", "top_k"), [(128, 384, 16), (97, 300, 5), (33, 33, 1), (100, 511, 9)])
 def test_a_cta_sorts_up_to_its_limits(m, experts, top_k, preference):
     desc = describe("u4", m, 40, 256, experts=experts, top_k=top_k)
-    assert ("gathering" in qp.select(desc, preference, device="cuda").sku.id) == (experts <= 384 or not preference)
+    assert ("gathering" in serving(desc, preference).sku.id) == (experts <= 384 or preference.allow_sm90a)
     inputs = random_inputs(desc)
     for ids in routings(desc):
         output = assert_keeps_guarantee(desc, "cuda", preference, inputs | {"expert_ids": ids})
         assert_same_bits(run(desc, "cuda", preference, **inputs | {"expert_ids": ids})["output"], output)
+
+
+def test_an_expert_of_codes_with_few_tokens_gets_a_narrow_tile():
+    """Threads copy a tile's tokens whether or not they exist, so a wider one took three times as long."""
+    desc = describe("s8", 64, 4096, 14336, experts=8, top_k=2)
+    assert "x64." in qp.select(desc, qp.PlanPreference(variant="wgmma"), device="sm_90").sku.id
 
 
 @pytest.mark.parametrize("m", [1, 16, 128])

@@ -73,7 +73,7 @@ class Pass(NamedTuple):
                 return estimate.terms(problem)
             batches, own = ceil_div(problem.m, self._batch(problem)), estimate.terms(inner(problem))
             moving = (
-                0 if self is REORDER else batches * 2.0 + problem.m * self.token_bytes(problem) / BYTES_PER_MICROSECOND
+                0 if self is REORDER else batches * 3.0 + problem.m * self.token_bytes(problem) / BYTES_PER_MICROSECOND
             )
             return {name: batches * term for name, term in own.items()} | {
                 "passes": batches * own.get("passes", 0) + moving

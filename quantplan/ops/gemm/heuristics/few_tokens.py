@@ -93,7 +93,9 @@ class Choice(NamedTuple):
         """Either the consumers or the loader of weights set the pace. Its few warps are slow at all but asking TMA."""
         config, is_wide = self.config, not problem.has_4_bit_codes
         multiplying = 0.35 + 0.12 * is_wide + (0.18 * config.token_tiles - 0.09) * (not config.sums_by_span)
-        copying = (0.96 if config.hopper else 0.5) * self.weights.stage_bytes / 2**15 * (not self.uses_tma(problem))
+        by_bytes = (0.96 if config.hopper else 0.5) * self.weights.stage_bytes / 2**15
+        by_rows = 0.007 * self.block_n * (self.warps_k == 1)  # a row of one chunk takes longer to find than to copy
+        copying = 0 if self.uses_tma(problem) else max(by_bytes, by_rows)
         loading = 0.13 + 0.21 * len(self.scale_pitches) * ceil_div(self.block_n, 64) + copying
         return sum(overlapped(consumers=0.3 + config.warp_rows / 16 * multiplying, loader=loading).values())
 

@@ -118,8 +118,10 @@ class Choice(NamedTuple):
             return {}
         rows = [format.packed_bytes(problem.k), *(4 * problem.k // plane.weights for plane in format.planes[1:])]
         by_threads = self.config.hopper and any(size % VECTOR for size in rows)
-        half = (terms["multiplying"] + terms["reading"]) / 2
-        return {"unpacking": half * (not problem.has_4_bit_codes), "copying": half * by_threads}
+        return {
+            "unpacking": terms["multiplying"] / 4 * (not problem.has_4_bit_codes),
+            "copying": (terms["multiplying"] + terms["reading"]) / 2 * by_threads,
+        }
 
     def terms(self, problem: GemmProblem) -> Terms:
         """Return the parts of its time that tell one choice from another, in microseconds."""
@@ -151,7 +153,8 @@ class Choice(NamedTuple):
         multiplying = tiles * (_tile_microseconds(problem, config) + _epilogue_microseconds(config)) / sm_count
         reading = routing.likely_experts(table.slots) * rounds * problem.weight_bytes / BYTES_PER_MICROSECOND
         sorting = {"sorting_in_shared": 2.0} if self.gathers else {"sorting": 5.0 * rounds}
-        return sorting | {"changing_tiles": tiles / sm_count} | overlapped(multiplying=multiplying, reading=reading)
+        changing = {"changing_tiles": tiles / sm_count} if problem.format else {}  # consumers wait for the first scales
+        return sorting | changing | overlapped(multiplying=multiplying, reading=reading)
 
 
 def staged_k_blocks(problem: GemmProblem) -> int:
@@ -266,7 +269,7 @@ def _packed_configs(problem: GemmProblem) -> Iterator[PersistentConfig]:
         if problem.routing:
             yield from (one for one in fitting(size, True)[-1:] if one.can_sort(problem.slots, problem.routing.experts))
         elif problem.m <= size:
-            yield from fitting(size, True)
+            yield from fitting(size, True)[:1]  # taller tiles gain less by it than by staging
             break
     for size in usable:
         if problem.routing or size in (32, 64, 128) or size >= min(columns, 160, usable[-1]):
