@@ -154,3 +154,16 @@ def test_formats_fill_one_tensor_with_no_copy_when_compiled(device):
     assert len(re.findall(r"= empty_strided_\w+\(", code)) == 1
     assert not re.search("cpp_fused|triton_poi|copy_", code)
     assert_equal(compiled(x[:3].clone()), project(x[:3]))
+
+
+def test_a_compiled_layer_is_guarded_by_one_tuple_that_tells_formats_apart():
+    """A guard for each setting took longer than the GEMMs of a step."""
+    dense, x = nn.Linear(64, 8), torch.randn(2, 64)
+    layers = [
+        qt.AffineLinear.from_linear(dense, quantized=one, kind="per_group", group_size=32) for one in ("s4", "u4")
+    ]
+    compiled = torch.compile(lambda layer: layer(x), backend="eager", fullgraph=True)
+    assert all(torch.equal(compiled(layer), layer(x)) for layer in layers)
+    guarded = [guard.name for guard in torch._dynamo.explain(layers[0])(x).out_guards]
+    assert any("_literals" in name for name in guarded)
+    assert not [name for name in guarded if "._types" in name or "._layout" in name or "._format.group_size" in name]

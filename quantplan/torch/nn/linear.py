@@ -1,7 +1,7 @@
 """The linear layer on a packed weight, whatever the format."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, ClassVar, Self, Unpack
 
@@ -88,6 +88,7 @@ class PackedLinear(KeepsBuffers, nn.Linear):
         self._format, self._shape = format, (shape := tuple(map(int, shape)))
         self._layout, self._types = format.layout(*shape[-2:]), {name: one.dtype for name, one in planes.items()}
         self.format, self.out_features, self.in_features, self.block_size = self._layout
+        self._literals = (*format.settings().items(),), (*self._layout,), (*self._types.items(),)
         self.experts = shape[0] if len(shape) == 3 else None
         return planes
 
@@ -131,8 +132,19 @@ class PackedLinear(KeepsBuffers, nn.Linear):
     @property
     def packed(self) -> PackedWeight:
         """The weight, on the layer's own memory."""
+        if is_dynamo_compiling():
+            return self._traced()
         self._check()
         return self._unchecked()
+
+    def _traced(self) -> PackedWeight:
+        """Each attribute that the compiler reads is a guard at every later call, and a tuple of literals is one."""
+        settings, layout, types = self._literals
+        _check_types(Layout(*layout), dict(types), planes := self._planes(dict(types)))
+        _check_layout(self.layout, *layout)
+        return PackedWeight(
+            type(self._format)(**dict(settings)), self._shape, planes, self._float_type, self._activations
+        )
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
@@ -229,9 +241,9 @@ class PackedLinear(KeepsBuffers, nn.Linear):
     def _unchecked(self) -> PackedWeight:
         return PackedWeight(self._format, self._shape, self._planes(), self._float_type, self._activations)
 
-    def _planes(self) -> dict[str, Tensor]:
+    def _planes(self, names: Iterable[str] = ()) -> dict[str, Tensor]:
         own = own_tensors(self)
-        return {name: own[name] if name in own else getattr(self, name) for name in self._types}
+        return {name: own[name] if name in own else getattr(self, name) for name in names or self._types}
 
     def _kept(self) -> dict[str, Tensor]:
         return super()._kept() | self._planes()  # which `shardable` makes parameters
@@ -282,9 +294,7 @@ class PackedLinear(KeepsBuffers, nn.Linear):
     def _check(self) -> None:
         """Refuse what loading a state dict would have, for loaders that set the tensors themselves."""
         _check_types(self._layout, self._types, self._planes())
-        if is_dynamo_compiling():
-            _check_layout(self.layout, *self._layout)
-        elif self.layout is not self._checked and _check_layout(self.layout, *self._layout):
+        if self.layout is not self._checked and _check_layout(self.layout, *self._layout):
             self._checked = self.layout
 
     def __setattr__(self, name: str, value: Any) -> None:
