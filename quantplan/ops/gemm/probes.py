@@ -76,9 +76,8 @@ def _for_experts(sm_count: int) -> list[Fields]:
     grouped += every(m=[256], experts=[32], top_k=[1, 10, 15, 20, 25, 29]) + every(m=[256], experts=[128], top_k=[1])
     grouped += every(m=[7, 95, 192], experts=[2], top_k=[2], transposed=[True])
     # These have too many slots for a CTA to sort.
-    grouped += every(m=[63, 127, 255], experts=[64, 128, 520], top_k=[35]) + every(
-        m=[255], experts=[128], top_k=[10, 18, 25]
-    )
+    grouped += every(m=[63, 127, 255], experts=[64, 128, 520], top_k=[35])
+    grouped += every(m=[255], experts=[128], top_k=[10, 18, 25])
     single = every(m=[1], n=[5, 16 * sm_count - 3, 256 * sm_count], k=[2048, 2080], experts=[2], top_k=[2])
     single += every(m=[9], n=[256 * sm_count], k=[4096, 4128], experts=[8], top_k=[8])
     single += every(m=[300], n=[4096], k=[14336], experts=[128], top_k=[2])

@@ -127,8 +127,9 @@ class Choice(NamedTuple):
         """Return the parts of its time that tell one choice from another, in microseconds."""
         config, table = self.config, self.table(problem)
         token_bytes = problem.gemm_k * problem.activation_bytes
+        gathering, staging = (2.3, 3.1) if config.hopper else (2.8, 4.8)
         start = {
-            "launches": (2.3 if config.hopper else 2.8) if self.gathers else 3.1 if config.hopper else 4.8,
+            "launches": gathering if self.gathers else staging,
             "staging": self._stages(problem) * problem.slots * token_bytes / 1.65e6,
         }
         if table:
