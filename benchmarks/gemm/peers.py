@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache, partial
+from importlib.resources import files
 
 import torch
 
@@ -9,7 +10,7 @@ from benchmarks.case import Tensors
 from benchmarks.families import nf4
 from benchmarks.gemm.operands import Dense, Packed
 from benchmarks.gemm.points import U4_GROUP, Point
-from benchmarks.timing import Calls
+from benchmarks.timing import Calls, card
 from quantplan.checkpoints.integers import as_words, pack, unpack
 
 Layer = Callable[[torch.Tensor], torch.Tensor]
@@ -97,6 +98,8 @@ def _gemlite(weight: torch.Tensor, scale: torch.Tensor, zero_point: torch.Tensor
     n, k, element = len(weight), 2 * weight.shape[1], gemlite.DType.BF16
     if (n, k) not in _GEMLITE_TUNED:
         raise LookupError("it ships no config for this shape")
+    if card("cuda") == "H200":  # for which it ships none, though that is the same chip
+        gemlite.GemLiteLinear.load_config(str(files(gemlite) / "configs" / "h100.json"))
     layer = gemlite.GemLiteLinear(4, U4_GROUP, k, n, element, element)
     layer.pack(unpack(weight, 4), scale, zero_point.to(scale.dtype))
     return layer

@@ -3,6 +3,7 @@
 from typing import Any
 
 from quantplan_kernels.dsl.lanes import DType, Lanes, builder, constant, each, join, llvm_type, u32, unsigned
+from quantplan_kernels.dsl.primitives import branch
 from quantplan_kernels.dsl.target import Primitive, target
 
 WIDEST = 16  # bytes in a GPU thread's widest access
@@ -32,6 +33,12 @@ def gather(addresses: Lanes, dtype: DType) -> Lanes:
 def gather_ahead(addresses: Lanes, dtype: DType) -> Lanes:
     """The same, of unsigned integers and as u32, where what follows each will soon be wanted too."""
     return gather(addresses, dtype).to(u32)
+
+
+@Primitive
+def gather_ahead_if(condition: Lanes, addresses: Lanes, dtype: DType, otherwise: Lanes) -> Lanes:
+    """Unless the condition holds, nothing is read."""
+    return branch(condition, lambda: gather_ahead(addresses, dtype), lambda: otherwise)
 
 
 def store(address: Lanes, x: Lanes, *, streaming: bool = False) -> None:

@@ -84,7 +84,18 @@ def _multiply_high(a: Lanes, b: Lanes) -> Lanes:
 
 @memory.gather_ahead.overload("cuda")
 def _gather_ahead(addresses: Lanes, dtype: DType) -> Lanes:
-    return ptx(f"ld.global.L2::256B.u{8 * dtype.itemsize} $0, [$1];", u32, addresses, volatile=True)
+    return ptx(_load_ahead(dtype), u32, addresses, volatile=True)
+
+
+@memory.gather_ahead_if.overload("cuda")
+def _gather_ahead_if(condition: Lanes, addresses: Lanes, dtype: DType, otherwise: Lanes) -> Lanes:
+    """The load has a predicate, as a branch would cost a mainloop more than the loads do."""
+    text = f"{{.reg .pred wanted; setp.ne.u32 wanted, $2, 0; mov.u32 $0, $3; @wanted {_load_ahead(dtype)}}}"
+    return ptx(text, u32, addresses, condition.to(u32), otherwise, volatile=True)
+
+
+def _load_ahead(dtype: DType) -> str:
+    return f"ld.global.L2::256B.u{8 * dtype.itemsize} $0, [$1];"
 
 
 def permute(a: Lanes, b: Lanes, selector: Lanes | int) -> Lanes:

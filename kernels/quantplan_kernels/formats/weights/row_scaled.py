@@ -8,11 +8,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from quantplan_kernels.dsl import memory
-from quantplan_kernels.dsl.cuda.ptx import ptx
 from quantplan_kernels.dsl.lanes import Arguments, DType, Lanes, broadcast, constant, each, i64, u32, u64
 from quantplan_kernels.dsl.offsets import Offset
-from quantplan_kernels.dsl.primitives import at_most, branch, where
-from quantplan_kernels.dsl.target import Primitive
+from quantplan_kernels.dsl.primitives import at_most, where
 from quantplan_kernels.formats.weights.format import (
     SHORTEST_BLOCK,
     ZERO,
@@ -143,17 +141,4 @@ def look_up(p: Arguments, name: str, index: Lanes, dtype: DType, wanted: Lanes |
     """As u32, the bits at each index of an operand, or of the number that stands in for it. If not `wanted`, zeros."""
     address, number = getattr(p, name), getattr(p, f"{name}_value").to(u32)
     otherwise = broadcast(number if wanted is True else where(wanted & (address == 0), number, 0), len(index))
-    return _load_if((address != 0) & wanted, address + index.to(i64) * dtype.itemsize, dtype, otherwise)
-
-
-@Primitive
-def _load_if(condition: Lanes, addresses: Lanes, dtype: DType, otherwise: Lanes) -> Lanes:
-    return branch(condition, lambda: memory.gather_ahead(addresses, dtype), lambda: otherwise)
-
-
-@_load_if.overload("cuda")
-def _load_under_a_predicate(condition: Lanes, addresses: Lanes, dtype: DType, otherwise: Lanes) -> Lanes:
-    """A branch would cost a mainloop more than the loads do."""
-    load = f"@wanted ld.global.L2::256B.u{8 * dtype.itemsize} $0, [$2];"
-    text = f"{{.reg .pred wanted; setp.ne.u32 wanted, $1, 0; mov.u32 $0, $3; {load}}}"
-    return ptx(text, u32, condition.to(u32), addresses, otherwise, volatile=True)
+    return memory.gather_ahead_if((address != 0) & wanted, address + index.to(i64) * dtype.itemsize, dtype, otherwise)
