@@ -166,4 +166,4 @@ def test_a_compiled_layer_is_guarded_by_one_tuple_that_tells_formats_apart():
     assert all(torch.equal(compiled(layer), layer(x)) for layer in layers)
     guarded = [guard.name for guard in torch._dynamo.explain(layers[0])(x).out_guards]
     assert any("_literals" in name for name in guarded)
-    assert not [name for name in guarded if "._types" in name or "._layout" in name or "._format.group_size" in name]
+    assert not [name for name in guarded if re.search(r"\._types|\._layout|\._format\.group_size|\.default$", name)]

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict
 from functools import cache, partial
 from typing import Any, ClassVar, Self, Unpack
 
@@ -88,7 +89,7 @@ class PackedLinear(KeepsBuffers, nn.Linear):
         self._format, self._shape = format, (shape := tuple(map(int, shape)))
         self._layout, self._types = format.layout(*shape[-2:]), {name: one.dtype for name, one in planes.items()}
         self.format, self.out_features, self.in_features, self.block_size = self._layout
-        self._literals = (*format.settings().items(),), (*self._layout,), (*self._types.items(),)
+        self._literals = (*asdict(format).items(),), (*self._layout,), (*self._types.items(),)
         self.experts = shape[0] if len(shape) == 3 else None
         return planes
 
@@ -138,7 +139,10 @@ class PackedLinear(KeepsBuffers, nn.Linear):
         return self._unchecked()
 
     def _traced(self) -> PackedWeight:
-        """Each attribute that the compiler reads is a guard at every later call, and a tuple of literals is one."""
+        """Each attribute that the compiler reads is a guard at every later call, and a tuple of literals is one.
+
+        It has every field of the format, since torch 2.11 guards a default by running Python, for 20 µs a layer.
+        """
         settings, layout, types = self._literals
         _check_types(Layout(*layout), dict(types), planes := self._planes(dict(types)))
         _check_layout(self.layout, *layout)
