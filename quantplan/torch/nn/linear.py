@@ -27,6 +27,7 @@ from quantplan.torch.weights.product import packed_linear, plain_product
 from quantplan.torch.weights.requantizing import row_scales
 
 LAYERS: dict[type[Format], Any] = {}  # the subclass for each format
+_FORMATS: dict[str, type[Format]] = {}
 
 # These load, move, shard or record a module's tensors by their keys, and compute with none. To them `layer.weight` is
 # the codes, as in a state dict. No hook tells a module who is asking, and accelerate checks and casts a value by it.
@@ -59,7 +60,8 @@ class PackedLinear(KeepsBuffers, nn.Linear):
     _transient = "_checked", "_plain"
 
     def __init_subclass__(cls, format: type[Format] | None = None) -> None:
-        LAYERS.update({format: cls} if format else {})
+        if format:
+            LAYERS[format], _FORMATS[_name_of(format)] = cls, format
 
     def __init__(
         self,
@@ -73,6 +75,7 @@ class PackedLinear(KeepsBuffers, nn.Linear):
     ) -> None:
         nn.Module.__init__(self)
         self._dtype, stack = dtype or torch.get_default_dtype(), () if experts is None else (experts,)
+        self._activations = None
         planes = self._take_format(format, (*stack, out_features, in_features))
         function: Any = format.op.function
         with making_state():
@@ -89,7 +92,8 @@ class PackedLinear(KeepsBuffers, nn.Linear):
         self._format, self._shape = format, (shape := tuple(map(int, shape)))
         self._layout, self._types = format.layout(*shape[-2:]), {name: one.dtype for name, one in planes.items()}
         self.format, self.out_features, self.in_features, self.block_size = self._layout
-        self._literals = (*asdict(format).items(),), (*self._layout,), (*self._types.items(),)
+        fields, types = (*asdict(format).items(),), (*self._types.items(),)
+        self._literals = _name_of(type(format)), fields, shape, (*self._layout,), types
         self.experts = shape[0] if len(shape) == 3 else None
         return planes
 
@@ -134,21 +138,9 @@ class PackedLinear(KeepsBuffers, nn.Linear):
     def packed(self) -> PackedWeight:
         """The weight, on the layer's own memory."""
         if is_dynamo_compiling():
-            return self._traced()
+            return _traced(self)
         self._check()
         return self._unchecked()
-
-    def _traced(self) -> PackedWeight:
-        """Each attribute that the compiler reads is a guard at every later call, and a tuple of literals is one.
-
-        It has every field of the format, since torch 2.11 guards a default by running Python, for 20 µs a layer.
-        """
-        settings, layout, types = self._literals
-        _check_types(Layout(*layout), dict(types), planes := self._planes(dict(types)))
-        _check_layout(self.layout, *layout)
-        return PackedWeight(
-            type(self._format)(**dict(settings)), self._shape, planes, self._float_type, self._activations
-        )
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
@@ -159,7 +151,7 @@ class PackedLinear(KeepsBuffers, nn.Linear):
             raise AttributeError("weight")
         if sys._getframe(1).f_globals.get("__name__", "").startswith(_STORAGE_HANDLERS):
             return codes  # type: ignore[no-any-return]
-        like = torch.empty(self._shape, dtype=self._float_type, device="meta")
+        like = torch.empty(self._shape, dtype=_float_type(self), device="meta")
         return Decoded(like, codes.device, partial(self.dequantize, like.dtype), self._path or repr(self), codes)
 
     def forward(
@@ -169,9 +161,12 @@ class PackedLinear(KeepsBuffers, nn.Linear):
         routing_weights: Tensor | None = None,
         **fields: Unpack[ProductFields],
     ) -> Any:
+        if is_dynamo_compiling():
+            routing = {"expert_ids": expert_ids, "routing_weights": routing_weights}
+            return packed_linear(input, _traced(self), self.bias, **routing, **fields)
         is_dense = expert_ids is None
         fits = is_dense is (self.experts is None) and (routing_weights is None or not torch.is_grad_enabled())
-        if fits and not is_dynamo_compiling() and type(input) is Tensor and not is_watched(input):
+        if fits and type(input) is Tensor and not is_watched(input):
             operands, (product, products, names) = own_tensors(self), self._plain
             if operands.keys() >= names:  # a pruned or parametrized tensor is not among them
                 if operands["layout"] is not self._checked:
@@ -238,16 +233,11 @@ class PackedLinear(KeepsBuffers, nn.Linear):
         notes["activations"] = self._activations and self._activations.quantized
         return ", ".join([str(self._layout), *(f"{name}={one}" for name, one in notes.items() if one is not None)])
 
-    @property
-    def _float_type(self) -> torch.dtype:
-        return self._dtype if self.bias is None else self.bias.dtype
-
     def _unchecked(self) -> PackedWeight:
-        return PackedWeight(self._format, self._shape, self._planes(), self._float_type, self._activations)
+        return PackedWeight(self._format, self._shape, self._planes(), _float_type(self), self._activations)
 
-    def _planes(self, names: Iterable[str] = ()) -> dict[str, Tensor]:
-        own = own_tensors(self)
-        return {name: own[name] if name in own else getattr(self, name) for name in names or self._types}
+    def _planes(self) -> dict[str, Tensor]:
+        return _tensors_of(self, self._types)
 
     def _kept(self) -> dict[str, Tensor]:
         return super()._kept() | self._planes()  # which `shardable` makes parameters
@@ -325,6 +315,31 @@ def linear_with(weight: Tensor) -> nn.Linear:
     linear = nn.Linear(weight.shape[1], weight.shape[0], False, "meta")
     linear.weight = nn.Parameter(weight.detach().contiguous(), False)
     return linear
+
+
+def _traced(layer: PackedLinear) -> PackedWeight:
+    """Return the weight to the compiler, with as few guards as can be: they take most of a small step's host time.
+
+    Each attribute or method that is read is a guard for each layer, and a tuple of literals is one. That has every
+    field of the format, since torch 2.11 guards a default by running Python.
+    """
+    kind, fields, shape, layout, types = layer._literals
+    _check_types(Layout(*layout), dict(types), planes := _tensors_of(layer, dict(types)))
+    _check_layout(*_tensors_of(layer, ["layout"]).values(), *layout)
+    return PackedWeight(_FORMATS[kind](**dict(fields)), shape, planes, _float_type(layer), layer._activations)
+
+
+def _name_of(kind: type[Format]) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _tensors_of(layer: PackedLinear, names: Iterable[str]) -> dict[str, Tensor]:
+    own = own_tensors(layer)
+    return {name: own[name] if name in own else getattr(layer, name) for name in names}
+
+
+def _float_type(layer: PackedLinear) -> torch.dtype:
+    return layer._dtype if layer.bias is None else layer.bias.dtype
 
 
 def _check_types(layout: Layout, types: Mapping[str, torch.dtype], tensors: Mapping[str, Any]) -> None:

@@ -53,6 +53,7 @@ def terms(problem: GemmProblem) -> Terms:
     multiplying = problem.m_tiles(block_m) * problem.n * problem.k / 1e6 * each
     return {
         "launches": 3.0,
+        "routing": 1.5 * bool(problem.routing),
         "multiplying": multiplying,
         "finding_scales": multiplying * bool(problem.format and problem.format.operands),
     }

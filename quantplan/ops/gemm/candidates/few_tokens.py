@@ -11,7 +11,7 @@ from quantplan.ops.gemm.candidates.objections import (
 )
 from quantplan.ops.gemm.guarantees import Fp8Sums, Kernel, sku_of
 from quantplan.ops.gemm.heuristics import few_tokens
-from quantplan.ops.gemm.heuristics.cost_model import BYTES_PER_MICROSECOND, Estimate, Terms, overlapped
+from quantplan.ops.gemm.heuristics.cost_model import BYTES_PER_MICROSECOND, Estimate, Terms, decoding, overlapped
 from quantplan.ops.gemm.heuristics.promises import QUICK_ROUNDINGS, tokens_per_weight
 from quantplan.ops.gemm.problem import GemmProblem
 from quantplan.ops.gemm.routing import SortedTable
@@ -45,8 +45,9 @@ def _not_for_packed(problem: GemmProblem) -> str | None:
 def _packed_terms(problem: GemmProblem) -> Terms:
     choice = few_tokens.choose(problem)
     assert choice
-    terms = choice.terms(problem)
-    return terms | {"unpacking": terms["multiplying"] / 4 * (not problem.has_4_bit_codes)}
+    fills_card = 2 * choice.ctas(problem) > problem.context.device.sm_count  # or else the next starts on idle SMs
+    draining = {"draining": fills_card * min(choice.tokens, 8) / 8}
+    return choice.terms(problem) | draining | decoding(problem, problem.m_tiles(choice.tokens))
 
 
 def _packed(problem: GemmProblem) -> Program:

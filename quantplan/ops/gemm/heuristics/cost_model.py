@@ -21,6 +21,7 @@ Terms: TypeAlias = dict[str, float]
 
 COEFFICIENTS = files(__package__) / "coefficients.json"
 BYTES_PER_MICROSECOND = 2.5e6  # that a kernel reads from device memory
+_DECODED_PER_MICROSECOND = 2.5e5  # weights, by one SM
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,13 @@ def card_of(device: Device) -> str:
 def cpu_slowness() -> int:
     """Return AVX-512's vector width over this CPU's. The CPU's terms are for one core with AVX-512."""
     return 1 if cpu_has("avx512f") else 2 if cpu_has("avx2") else 4
+
+
+def decoding(problem: GemmProblem, m_tiles: float) -> Terms:
+    """Return the part of decoding that depends on the format. Codes of other than 4 bits share a coefficient."""
+    kind = problem.weights.family if problem.has_4_bit_codes else "others"
+    weights = m_tiles * problem.n * problem.k / problem.context.device.sm_count
+    return {f"decoding_{kind}": weights / _DECODED_PER_MICROSECOND}
 
 
 def overlapped(**times: float) -> Terms:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from quantplan.core.binding import aligned
 from quantplan.interop.elements import ElementKind
-from quantplan.ops.gemm.heuristics.cost_model import BYTES_PER_MICROSECOND, Terms, overlapped
+from quantplan.ops.gemm.heuristics.cost_model import BYTES_PER_MICROSECOND, Terms, decoding, overlapped
 from quantplan.ops.gemm.heuristics.promises import QUICK_ROUNDINGS, most_roundings
 from quantplan.ops.gemm.problem import GemmProblem
 from quantplan.ops.gemm.routing import SortedTable, slots_per_round
@@ -113,13 +113,14 @@ class Choice(NamedTuple):
         return bool(problem.format) and not self.gathers
 
     def format_terms(self, problem: GemmProblem, terms: Terms) -> Terms:
-        """Return what a format adds: codes that no table of 16 decodes, and rows that TMA cannot take."""
+        """Return what a format adds: its own decoding, and rows that TMA cannot take."""
         if not (format := problem.format):
             return {}
         rows = [format.packed_bytes(problem.k), *(4 * problem.k // plane.weights for plane in format.planes[1:])]
+        routing, tokens = problem.routing, self.config.tokens
         by_threads = self.config.hopper and any(size % VECTOR for size in rows)
         return {
-            "unpacking": terms["multiplying"] / 4 * (not problem.has_4_bit_codes),
+            **decoding(problem, routing.likely_tiles(problem.slots, tokens) if routing else problem.m_tiles(tokens)),
             "copying": (terms["multiplying"] + terms["reading"]) / 2 * by_threads,
         }
 
@@ -139,6 +140,8 @@ class Choice(NamedTuple):
         imbalance = busiest * _all_workers(problem, config) / (tiles * k_tiles)
         reading = problem.weight_bytes / BYTES_PER_MICROSECOND * imbalance**0.33
         terms = start | overlapped(multiplying=busiest * _k_tile_microseconds(config), reading=reading)
+        if self.gathers and config.hopper:  # its warps slow the consumers, and staging overlaps the kernel ahead
+            terms["gathering"] = 0.15 * busiest
         terms["storing"] = 0.4 * problem.transposed + _epilogue_microseconds(config) * ceil_div(tiles, workers)
         if streamed and (others := ceil_div(k_tiles, share) - (k_tiles % share == 0)):
             terms["reducing"] = _reduction_microseconds(config, others)
