@@ -150,7 +150,12 @@ class GemmProblem(NamedTuple):
     @property
     def has_4_bit_codes(self) -> bool:
         """Tell by the weight's size. Other codes take more instructions to decode."""
-        return 4 <= 8 * self.weight_bytes / (self.n * self.k) < 5
+        return 4 <= self.weight_bits < 5
+
+    @property
+    def weight_bits(self) -> float:
+        """For each weight, with its share of the scales."""
+        return 8 * self.weight_bytes / (self.n * self.k)
 
     @property
     def weight_bytes(self) -> int:

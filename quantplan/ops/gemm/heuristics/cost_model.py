@@ -46,8 +46,12 @@ def cpu_slowness() -> int:
 
 
 def decoding(problem: GemmProblem, m_tiles: float) -> Terms:
-    """Return the part of decoding that depends on the format. Codes of other than 4 bits share a coefficient."""
-    kind = problem.weights.family if problem.has_4_bit_codes else "others"
+    """Return the part of decoding that depends on the format. Each family has a coefficient, and slow codes share one.
+
+    Those are codes of 6 bits or more; or, where weights are rounded to 8 bits, any that no table of 16 serves.
+    """
+    is_slow = not problem.has_4_bit_codes if problem.quantized else problem.weight_bits >= 6
+    kind = "slow" if is_slow else problem.weights.family
     weights = m_tiles * problem.n * problem.k / problem.context.device.sm_count
     return {f"decoding_{kind}": weights / _DECODED_PER_MICROSECOND}
 
