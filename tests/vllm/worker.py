@@ -17,6 +17,7 @@ from unittest.mock import patch
 
 import torch
 from vllm import LLM, ModelRegistry, SamplingParams
+from vllm.compilation import monitor
 from vllm.distributed import destroy_model_parallel
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers import rotary_embedding
@@ -134,6 +135,7 @@ def main(device, folder, *names):
             torch.distributed.barrier()
             destroy_model_parallel()
         rotary_embedding._ROPE_DICT.clear()
+        monitor.cudagraph_capturing_enabled = True  # one of vLLM 0.26's runners turns it off, and the other never on
         torch.compiler.reset()
 
 
