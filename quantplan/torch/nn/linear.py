@@ -20,24 +20,19 @@ from quantplan.runtime.forking import lazy
 from quantplan.torch.dispatch.calls import is_watched
 from quantplan.torch.nn.base import KeepsBuffers, making_state, refuse_rounded
 from quantplan.torch.weights.decoded import Decoded, stored
-from quantplan.torch.weights.format import Format
+from quantplan.torch.weights.format import FORMATS, Format
 from quantplan.torch.weights.layout import Layout
 from quantplan.torch.weights.packed_weight import Activations, PackedWeight
 from quantplan.torch.weights.product import packed_linear, plain_product
 from quantplan.torch.weights.requantizing import row_scales
 
 LAYERS: dict[type[Format], Any] = {}  # the subclass for each format
-_FORMATS: dict[str, type[Format]] = {}
 
 # These load, move, shard or record a module's tensors by their keys, and compute with none. To them `layer.weight` is
 # the codes, as in a state dict. No hook tells a module who is asking, and accelerate checks and casts a value by it.
 _STORAGE_HANDLERS = (
-    *(
-        "accelerate.utils.",
-        "accelerate.hooks",
-        "transformers.core_model_loading",
-        "transformers.integrations.accelerate",
-    ),
+    *("accelerate.utils.", "accelerate.hooks"),
+    *("transformers.core_model_loading", "transformers.integrations.accelerate"),
     *("torch.nn.modules.module", "torch.distributed.", "torch.export.", "torch._export.", "torch.fx.", "torch.jit."),
 )
 
@@ -50,9 +45,7 @@ class PackedLinear(KeepsBuffers, nn.Linear):
     bias: nn.Parameter | None  # type: ignore[assignment]
     experts: int | None = None  # of a stack, whose planes and bias have a leading axis of so many
 
-    _presets: ClassVar[
-        Mapping[str, Fields]
-    ] = {}  # the names that `QuantplanConfig` knows, and `from_linear`'s keywords
+    _presets: ClassVar[Mapping[str, Fields]] = {}  # `from_linear`'s keywords for each name in `QuantplanConfig`
     _path = ""  # in its model, for errors
     _checked: Tensor | None = None  # the `layout` that a call has found right
     _dtype = torch.float32  # what a dense layer in its place would have, for when there is no bias to tell
@@ -61,7 +54,7 @@ class PackedLinear(KeepsBuffers, nn.Linear):
 
     def __init_subclass__(cls, format: type[Format] | None = None) -> None:
         if format:
-            LAYERS[format], _FORMATS[_name_of(format)] = cls, format
+            LAYERS[format] = cls
 
     def __init__(
         self,
@@ -75,7 +68,7 @@ class PackedLinear(KeepsBuffers, nn.Linear):
     ) -> None:
         nn.Module.__init__(self)
         self._dtype, stack = dtype or torch.get_default_dtype(), () if experts is None else (experts,)
-        self._activations = None
+        self._activations = None  # the class's default would cost the compiler more guards
         planes = self._take_format(format, (*stack, out_features, in_features))
         function: Any = format.op.function
         with making_state():
@@ -93,7 +86,7 @@ class PackedLinear(KeepsBuffers, nn.Linear):
         self._layout, self._types = format.layout(*shape[-2:]), {name: one.dtype for name, one in planes.items()}
         self.format, self.out_features, self.in_features, self.block_size = self._layout
         fields, types = (*asdict(format).items(),), (*self._types.items(),)
-        self._literals = _name_of(type(format)), fields, shape, (*self._layout,), types
+        self._literals = format.key, fields, shape, (*self._layout,), types
         self.experts = shape[0] if len(shape) == 3 else None
         return planes
 
@@ -161,7 +154,7 @@ class PackedLinear(KeepsBuffers, nn.Linear):
         routing_weights: Tensor | None = None,
         **fields: Unpack[ProductFields],
     ) -> Any:
-        if is_dynamo_compiling():
+        if is_dynamo_compiling():  # as at the end, but `self.packed` would be one more guard for each layer
             routing = {"expert_ids": expert_ids, "routing_weights": routing_weights}
             return packed_linear(input, _traced(self), self.bias, **routing, **fields)
         is_dense = expert_ids is None
@@ -326,11 +319,7 @@ def _traced(layer: PackedLinear) -> PackedWeight:
     kind, fields, shape, layout, types = layer._literals
     _check_types(Layout(*layout), dict(types), planes := _tensors_of(layer, dict(types)))
     _check_layout(*_tensors_of(layer, ["layout"]).values(), *layout)
-    return PackedWeight(_FORMATS[kind](**dict(fields)), shape, planes, _float_type(layer), layer._activations)
-
-
-def _name_of(kind: type[Format]) -> str:
-    return f"{kind.__module__}.{kind.__qualname__}"
+    return PackedWeight(FORMATS[kind](**dict(fields)), shape, planes, _float_type(layer), layer._activations)
 
 
 def _tensors_of(layer: PackedLinear, names: Iterable[str]) -> dict[str, Tensor]:

@@ -16,6 +16,8 @@ from quantplan.torch.weights.layout import Layout
 if TYPE_CHECKING:
     from quantplan.torch.weights.packed_weight import PackedWeight
 
+FORMATS: dict[str, type["Format"]] = {}  # by `key`, for the compiler's sake: it takes literals, and no objects
+
 
 class Cell(NamedTuple):
     """A plane is a row-major grid of cells, each of which has `items` elements for `rows` × `columns` weights.
@@ -37,6 +39,11 @@ class Format(ABC):
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
     op: ClassVar[Op]  # the GEMM, whose inputs have the names of the planes
+    key: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        cls.key = f"{cls.__module__}.{cls.__qualname__}"
+        FORMATS[cls.key] = cls
 
     @abstractmethod
     def cells(self, k: int) -> dict[str, Cell]:

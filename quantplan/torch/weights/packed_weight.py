@@ -55,7 +55,7 @@ class PackedWeight:
 
     def _quantizing(self, quantized: str, min_tokens: int | None, backward: bool) -> "PackedWeight":
         """Return it with the setting of `quantize_activations`."""
-        described = type(self.format).__name__, self.format.settings(), self.shape, [*self.planes]
+        described = self.format.key, self.format.settings(), self.shape, [*self.planes]
         text = repr((*described, quantized, min_tokens, backward))
         return replace(self, activations=Activations(quantized, min_tokens, backward, text))
 

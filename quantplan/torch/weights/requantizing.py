@@ -24,7 +24,7 @@ from quantplan.planning.granularity import ceil_div
 from quantplan.torch.dispatch.autograd import scatter_add, sum_rows
 from quantplan.torch.dispatch.calls import call, is_watched
 from quantplan.torch.dispatch.eager import Route
-from quantplan.torch.weights.format import Format
+from quantplan.torch.weights.format import FORMATS
 from quantplan.torch.weights.input_quantizer import InputQuantizer
 from quantplan.torch.weights.packed_weight import Activations, PackedWeight
 
@@ -208,8 +208,8 @@ _apply_tracked = torch_private.bare_apply(_Tracked)
 @cache
 def _described(text: str) -> tuple[PackedWeight, list[str]]:
     kind, settings, shape, names, quantized, min_tokens, backward = literal_eval(text)
-    format = next(one for one in Format.__subclasses__() if one.__name__ == kind)(**settings)
-    return PackedWeight(format, shape, {}, activations=Activations(quantized, min_tokens, backward, text)), names
+    activations = Activations(quantized, min_tokens, backward, text)
+    return PackedWeight(FORMATS[kind](**settings), shape, {}, activations=activations), names
 
 
 @cache

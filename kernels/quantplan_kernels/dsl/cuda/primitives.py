@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from quantplan_kernels.dsl import memory, primitives
-from quantplan_kernels.dsl.cuda.ptx import instruction, ptx
+from quantplan_kernels.dsl.cuda.ptx import instruction, predicated, ptx
 from quantplan_kernels.dsl.lanes import (
     DType,
     Lanes,
@@ -90,7 +90,7 @@ def _gather_ahead(addresses: Lanes, dtype: DType) -> Lanes:
 @memory.gather_ahead_if.overload("cuda")
 def _gather_ahead_if(condition: Lanes, addresses: Lanes, dtype: DType, otherwise: Lanes) -> Lanes:
     """The load has a predicate, as a branch would cost a mainloop more than the loads do."""
-    text = f"{{.reg .pred wanted; setp.ne.u32 wanted, $2, 0; mov.u32 $0, $3; @wanted {_load_ahead(dtype)}}}"
+    text = f"mov.u32 $0, $3; {predicated(_load_ahead(dtype), 2)}"
     return ptx(text, u32, addresses, condition.to(u32), otherwise, volatile=True)
 
 

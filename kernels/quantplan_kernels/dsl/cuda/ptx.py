@@ -30,10 +30,14 @@ def statement(text: str, *operands: Lanes) -> None:
     builder().asm(signature, text, constraints, [operand.ir for operand in operands], True)
 
 
+def predicated(text: str, operand: int) -> str:
+    """Return the PTX that runs one instruction where the operand with this number, a u32, is not 0."""
+    return f"{{.reg .pred wanted; setp.ne.u32 wanted, ${operand}, 0; @wanted {text}}}"
+
+
 def statement_if(condition: Lanes, text: str, *operands: Lanes) -> None:
     """One instruction under a predicate, where a branch would cost more than it skips."""
-    guard = f".reg .pred wanted; setp.ne.u32 wanted, ${len(operands)}, 0;"
-    statement(f"{{{guard} @wanted {text}}}", *operands, condition.to(u32))
+    statement(predicated(text, len(operands)), *operands, condition.to(u32))
 
 
 def keep(x: Lanes) -> Lanes:
