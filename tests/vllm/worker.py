@@ -119,6 +119,7 @@ def import_architectures():
 def main(device, folder, *names):
     import_architectures()
     gc.freeze()  # or else vLLM's many collections take most of the time
+    gc.unfreeze = lambda: None  # which each engine calls as it ends
     makers = {name: once(partial(CASES[name].make, Path(folder, name))) for name in names}
     for name, make in makers.items():
         Path(folder, name).mkdir()
