@@ -28,5 +28,5 @@ from quantplan.runtime.errors import (
 globals().update(ops.load_families())
 moved.let_pickles_open()
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["functional", *(name for name, value in globals().items() if callable(value) and name[0] != "_")]
