@@ -18,7 +18,7 @@ from unittest.mock import patch
 import torch
 from vllm import LLM, ModelRegistry, SamplingParams
 from vllm.compilation import monitor
-from vllm.distributed import destroy_model_parallel
+from vllm.distributed import destroy_model_parallel, parallel_state
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers import rotary_embedding
 
@@ -120,6 +120,8 @@ def main(device, folder, *names):
     import_architectures()
     gc.freeze()  # or else vLLM's many collections take most of the time
     gc.unfreeze = lambda: None  # which each engine calls as it ends
+    if "RANK" in os.environ:  # a second process group would read the first one's keys in the store, and hang
+        parallel_state.destroy_distributed_environment = lambda: None
     makers = {name: once(partial(CASES[name].make, Path(folder, name))) for name in names}
     for name, make in makers.items():
         Path(folder, name).mkdir()
