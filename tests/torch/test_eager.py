@@ -209,7 +209,8 @@ def test_new_token_counts_take_only_so_much_memory():
     def objects_after(counts):
         for tokens in counts:
             layer(x[:tokens]), layer(x[:tokens])
-        gc.collect()
+        for _ in range(8):  # each collection stops tracking one more level of nested tuples
+            gc.collect()
         return len(gc.get_objects())
 
     full, more = objects_after(range(calls.MOST_PLANS + 100)), range(calls.MOST_PLANS + 100, len(x))
