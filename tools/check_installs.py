@@ -119,7 +119,7 @@ def lowest(environment: Environment) -> None:
     tools = [one for group in groups.values() for one in group if isinstance(one, str) and "torch==" not in one]
     print(*floors, flush=True)
     environment.install(f"{ROOT}[cu13]", *floors, *tools)
-    environment.python("-m", "pytest", "--quiet", "-p", "no:cacheprovider", within=ROOT)
+    environment.python("-m", "pytest", "--quiet", "-n", "auto", "-p", "no:cacheprovider", within=ROOT)
 
 
 def checks() -> dict[str, Callable[[Environment], None]]:
