@@ -126,6 +126,7 @@ def train_in_shards(rank):
         fully_shard(qt.FakeQuantizedLinear(64, 8, weight={"learnable": True}), mesh=mesh)(xs[0, 0])
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="FSDP2 takes no parameter of integers")
 def test_each_rank_holds_half_of_a_shardable_model(tmp_path):
     every_kind()(torch.ones(4, 64)).sum().backward()
     on_two_ranks(tmp_path, train_in_shards)

@@ -54,6 +54,8 @@ def test_s8_sums_are_torchs(device):
 def test_fp8_agrees_with_torchs(device, rowwise):
     if device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("torch has no FP8 GEMM for this card")
+    if device == "cpu" and rowwise and torch.__version__ < "2.12":
+        pytest.skip("this torch has no scales by row on a CPU")
     x, w = (torch.randn(rows, 512, device=device).mul(50).to(FP8) for rows in (48, 80))
     of_x, of_w = (torch.rand((rows, 1) if rowwise else (), device=device) / 100 for rows in (48, 80))
     bias = torch.randn(80, device=device, dtype=torch.bfloat16)
